@@ -1,0 +1,6 @@
+# Llama 3.3 70B, in full, sharded.
+extends: llama3_8B_full_distributed
+model:
+  source: meta-llama/Llama-3.3-70B-Instruct
+optimizer:
+  _component_: memtune.optim.AdamW8bit

@@ -1,0 +1,12 @@
+# Llama 3.1 8B, in full.
+model:
+  source: meta-llama/Llama-3.1-8B-Instruct
+dataset:
+  source: yahma/alpaca-cleaned
+  max_seq_len: 2048
+optimizer:
+  _component_: memtune.optim.AdamW
+  lr: 1e-5
+lr_scheduler: {name: cosine, warmup_steps: 10}
+batch_size: 2
+enable_activation_checkpointing: true

@@ -1,0 +1,6 @@
+# Llama 3.1 8B, in full, with 8-bit state on the host.
+extends: llama3_8B_full
+optimizer:
+  _component_: memtune.optim.AdamW8bit
+optimizer_in_bwd: true
+offload_optimizer: host

@@ -1,0 +1,12 @@
+# SmolLM2 135M, in full.
+model:
+  source: HuggingFaceTB/SmolLM2-135M-Instruct
+dataset:
+  source: demo
+  max_seq_len: 512
+optimizer:
+  _component_: memtune.optim.AdamW
+  lr: 1e-4
+lr_scheduler: {name: cosine, warmup_steps: 2}
+batch_size: 1
+epochs: 2

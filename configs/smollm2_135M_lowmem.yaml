@@ -1,0 +1,6 @@
+# SmolLM2 135M, in full, with the savers that also work on a CPU.
+extends: smollm2_135M_full
+optimizer:
+  _component_: memtune.optim.AdamW8bit
+optimizer_in_bwd: true
+enable_activation_checkpointing: true

@@ -1,0 +1,41 @@
+"""memtune: fine-tune language models in the least memory, without changing the training result.
+
+These are the names that a recipe is written with. They are imported on first use, so that the commands which do not
+need torch never load it.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from memtune.cli.launch import launch
+    from memtune.config import Config, load_config
+    from memtune.data.batch import PackedBatch
+    from memtune.data.loader import Data
+    from memtune.engine.engine import Engine
+    from memtune.engine.model import Model
+    from memtune.errors import UserError
+    from memtune.losses import CrossEntropy
+    from memtune.optim.schedule import Schedule
+    from memtune.run.run import Run
+
+__all__ = [
+    "Config", "CrossEntropy", "Data", "Engine", "Model", "PackedBatch", "Run", "Schedule", "UserError", "launch",
+    "load_config",
+]  # fmt: skip
+_MODULES = {
+    "Config": "config", "CrossEntropy": "losses", "Data": "data.loader", "Engine": "engine.engine",
+    "Model": "engine.model", "PackedBatch": "data.batch", "Run": "run.run", "Schedule": "optim.schedule",
+    "UserError": "errors", "launch": "cli.launch", "load_config": "config",
+}  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    if name == "optim":
+        return importlib.import_module("memtune.optim")
+    if name not in _MODULES:
+        raise AttributeError(f"module 'memtune' has no attribute '{name}'")
+    from memtune.runtime.allocator import configure_allocators
+
+    configure_allocators()  # a recipe's first import is the last moment before torch reads these settings
+    return getattr(importlib.import_module(f"memtune.{_MODULES[name]}"), name)

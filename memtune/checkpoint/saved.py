@@ -1,0 +1,85 @@
+"""Reading a checkpoint. Its layout, in format version 1:
+
+    checkpoint.json                  the version, the step, the place in the data, the best validation so far
+    config.yaml, tokenizer/          as the run had them
+    rank-R/index.json                which rows of each weight, and which elements of each state, this rank wrote
+    rank-R/UNIT.safetensors          trained weights
+    rank-R/state-BUCKET.safetensors  optimizer state
+
+Everything is JSON, YAML or safetensors, so loading runs no pickled code.
+"""
+
+import functools
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from memtune.config import Config, load_config
+from memtune.errors import UserError
+from memtune.models.tensors import SafetensorsFiles
+from memtune.runtime.description import read_json
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Progress:
+    """Where a run stands, besides its tensors."""
+
+    step: int = 0
+    rows_done: int = 0
+    data: list[str] = field(default_factory=list)  # the sources' fingerprints
+    vocabulary: int = 0
+    end_token: str | None = None
+    best_step: int | None = None
+    best_val_loss: float | None = None
+    validations_since_best: int = 0
+
+
+def check_version(path: Path) -> dict[str, Any]:
+    values = read_json(path)
+    if values.get("format_version") != FORMAT_VERSION:
+        found = values.get("format_version")
+        raise UserError(f"{path} has format version {found}, and this memtune reads {FORMAT_VERSION}. Upgrade memtune.")
+    return values
+
+
+def list_checkpoints(run_folder: Path) -> dict[int, Path]:
+    """Whole checkpoints by step, oldest first."""
+    found = (re.fullmatch(r"step-(\d+)", path.parent.name) for path in run_folder.glob("checkpoints/*/checkpoint.json"))
+    return {step: run_folder / "checkpoints" / f"step-{step}" for step in sorted(int(m[1]) for m in found if m)}
+
+
+class Checkpoint:
+    """Also a source of tensors: any rows of a trained weight, whichever ranks wrote them."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        values = check_version(folder / "checkpoint.json")
+        self.progress = Progress(**values["progress"])
+        self.ranks: int = values["ranks"]
+        self.weights: dict[str, list[tuple[Path, range]]] = {}
+        self.pieces: dict[str, list[dict[str, Any]]] = {}
+        for rank in range(self.ranks):
+            index = read_json(folder / f"rank-{rank}" / "index.json")
+            for name, (file, start, stop) in index["weights"].items():
+                self.weights.setdefault(name, []).append((folder / f"rank-{rank}" / file, range(start, stop)))
+            for piece in index["pieces"]:
+                self.pieces.setdefault(piece["name"], []).append(
+                    piece | {"file": folder / f"rank-{rank}" / piece["file"]}
+                )
+        self.open = functools.lru_cache(maxsize=16)(lambda path: SafetensorsFiles([path]))
+
+    @functools.cached_property
+    def config(self) -> Config:
+        return load_config(self.folder / "config.yaml")
+
+    def read(self, name: str, rows: range, dtype: torch.dtype) -> torch.Tensor:
+        parts = []
+        for path, held in self.weights[name]:
+            if shared := range(max(rows.start, held.start) - held.start, min(rows.stop, held.stop) - held.start):
+                parts.append(self.open(path).read(name, shared, dtype))
+        return parts[0] if len(parts) == 1 else torch.cat(parts)

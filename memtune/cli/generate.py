@@ -1,0 +1,45 @@
+"""Ask a model, an adapter, a checkpoint or a run something. With no prompt, chat until an empty line."""
+
+import argparse
+import sys
+from collections.abc import Iterator
+
+from memtune.errors import UserError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a run, checkpoint, adapter or model folder, or a hub id")
+    parser.add_argument("text", nargs="?", metavar="PROMPT")
+    parser.add_argument("--prompt", help="the same as PROMPT")
+    parser.add_argument("--system", help="a system prompt")
+    parser.add_argument("--raw", action="store_true", help="continue the text, without the chat template")
+    parser.add_argument("--max-new-tokens", type=int, default=256)
+    parser.add_argument("--temperature", type=float, default=0.0, help="0, the default, takes the likeliest token")
+    parser.add_argument("--device", default="auto")
+
+
+def _typed() -> Iterator[str]:
+    while True:
+        print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline().strip()):
+            return
+        yield line
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.max_new_tokens < 1 or arguments.temperature < 0:
+        raise UserError("--max-new-tokens must be at least 1, and --temperature at least 0.")
+    from memtune.run.chat import Chat
+
+    chat, prompt = Chat(arguments.model, arguments.device), arguments.prompt or arguments.text
+    if arguments.system and (arguments.raw or not chat.tokenizer.chat_template):
+        raise UserError("--system needs a chat template. Put that text in the prompt instead.")
+    messages = [{"role": "system", "content": arguments.system}] if arguments.system else []
+    for question in [prompt] if prompt else _typed():
+        messages.append({"role": "user", "content": question})
+        answer = ""
+        for piece in chat.reply(messages, arguments.max_new_tokens, arguments.temperature, arguments.raw):
+            print(piece, end="", flush=True)
+            answer += piece
+        print()
+        messages.append({"role": "assistant", "content": answer})

@@ -1,0 +1,64 @@
+"""What every entry point shares: config arguments, notices, and errors as short messages with an exit status."""
+
+import argparse
+import contextlib
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+from memtune.errors import RunFailed, UserError, log
+from memtune.runtime.allocator import configure_allocators
+
+if TYPE_CHECKING:
+    from memtune.config import Config
+
+
+class _ToStderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        tqdm.write(record.getMessage(), sys.stderr)  # above a progress bar, not through it
+
+
+@contextlib.contextmanager
+def reporting() -> Iterator[None]:
+    configure_allocators()
+    if not any(isinstance(handler, _ToStderr) for handler in log.handlers):
+        log.addHandler(_ToStderr())
+        log.propagate = False
+    try:
+        yield
+    except (UserError, RunFailed) as error:
+        where = f" (rank {os.environ['RANK']})" if os.environ.get("RANK", "0") != "0" else ""
+        print(f"error{where}: {error}", file=sys.stderr)
+        raise SystemExit(2 if isinstance(error, UserError) else 1) from None
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+    except BrokenPipeError:  # `memtune preview --json | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def add_config_arguments(parser: argparse.ArgumentParser, required: bool = True) -> None:
+    parser.add_argument("--config", required=required, help="a built-in config's name, or a YAML file")
+    parser.add_argument(
+        "overrides", nargs="*", default=[], metavar="key=value", help="a.b=value sets a key; ~a.b resets it"
+    )
+
+
+def config_from(arguments: argparse.Namespace) -> "Config":
+    from memtune.config import load_config
+
+    return load_config(arguments.config, arguments.overrides)
+
+
+def launch(main: Callable[["Config"], None]) -> None:
+    """Call a recipe's `main` with the config that the command line gives: `--config CONFIG [key=value ...]`."""
+    from memtune.runtime import ranks
+
+    parser = argparse.ArgumentParser(description=sys.modules[main.__module__].__doc__)
+    add_config_arguments(parser)
+    with reporting():
+        main(config_from(parser.parse_intermixed_args()))
+    ranks.leave()

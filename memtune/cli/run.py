@@ -1,0 +1,69 @@
+"""Train. With --nproc_per_node, or any other of torchrun's options, the recipe runs under torchrun."""
+
+import argparse
+import runpy
+import sys
+
+from memtune.cli.launch import add_config_arguments, config_from
+from memtune.config.catalog import RECIPES, find_recipe
+from memtune.errors import RunFailed, UserError, log
+
+_TORCHRUN_VALUES = (
+    "nproc_per_node", "nnodes", "node_rank", "master_addr", "master_port", "local_addr", "rdzv_backend", "rdzv_endpoint",
+    "rdzv_id", "rdzv_conf", "max_restarts", "monitor_interval", "log_dir", "redirects", "tee", "local_ranks_filter", "role",
+)  # fmt: skip
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("recipe", help="a built-in recipe's name, or a .py file")
+    add_config_arguments(parser)
+    group = parser.add_argument_group("options for torchrun")
+    for name in _TORCHRUN_VALUES:
+        group.add_argument(*dict.fromkeys((f"--{name}", f"--{name.replace('_', '-')}")), metavar="X")
+    group.add_argument("--standalone", action="store_true")
+
+
+def _check_mode(arguments: argparse.Namespace, under_torchrun: bool) -> None:
+    recipe, config = RECIPES.get(arguments.recipe), config_from(arguments)
+    if recipe is None:
+        return
+    if recipe.lora != bool(config.lora):
+        other = arguments.recipe.replace(*(("lora", "full") if recipe.lora else ("full", "lora")))
+        has, fix = ("has no", "add lora.rank=8") if recipe.lora else ("has a", "add lora=null")
+        raise UserError(f"The config {arguments.config} {has} lora section. Run {other}, or {fix}.")
+    if recipe.distributed and not under_torchrun:
+        raise UserError(f"{arguments.recipe} runs on several devices. Say how many: memtune run --nproc_per_node 2 ...")
+    if under_torchrun and not recipe.distributed:
+        other = arguments.recipe.replace("single_device", "distributed")
+        raise UserError(f"{arguments.recipe} trains on one device. Run {other}, or leave out torchrun's options.")
+
+
+def _torchrun(options: list[str], command: list[str]) -> None:
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.run import main
+
+    try:
+        main([*options, *command])
+    except ChildFailedError as error:
+        rank, failure = error.get_first_failure()
+        if failure.exitcode == 2:  # the rank has said what is wrong
+            raise SystemExit(2) from None
+        ending = f"was killed by {failure.signal_name()}" if failure.exitcode < 0 else "failed, with the error above"
+        raise RunFailed(f"Rank {rank} {ending}, so all ranks were stopped.") from None
+    except SignalException:  # torchrun has passed it on, and waited for the ranks to save
+        return
+
+
+def run(arguments: argparse.Namespace) -> None:
+    command = [str(find_recipe(arguments.recipe)), "--config", arguments.config, *arguments.overrides]
+    options = [f"--{name}={value}" for name in _TORCHRUN_VALUES if (value := getattr(arguments, name)) is not None]
+    alone = all(option.startswith("--nproc_per_node") for option in options)
+    if arguments.standalone or (options and alone):  # picks a free port, so that runs on one machine do not collide
+        options.append("--standalone")
+    log.disabled = bool(options)  # the first rank will say the same
+    _check_mode(arguments, under_torchrun=bool(options))
+    if options:
+        return _torchrun(options, command)
+    sys.argv = command
+    runpy.run_path(command[0], run_name="__main__")

@@ -1,0 +1,103 @@
+"""`_component_` paths: importing the class, and fitting a config's arguments to it."""
+
+import contextlib
+import importlib
+import importlib.metadata
+import inspect
+import logging
+import warnings
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+from memtune.config.schema import Config
+from memtune.errors import UserError, first_line, notice, suggestion
+
+_OLD_PREFIX, _NEW_PREFIX = "torchao.prototype.low_bit_optim.", "torchao.optim."
+_CPU_OFFLOAD = "torchao.optim.CPUOffloadOptimizer"
+_TESTED = {"torchao": "0.18.0", "bitsandbytes": "0.50.2"}
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    level = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)
+
+
+def import_library(name: str) -> ModuleType:
+    """Import a module without its start-up warnings. If that fails, say which versions work together."""
+    library = name.partition(".")[0]
+    try:
+        with _quietly():
+            return importlib.import_module(name)
+    except Exception as error:  # a library built for another torch fails in many ways
+        fix = "Check the path, and that its package is installed."
+        if library in _TESTED and name in (library, f"{library}.optim", f"{library}.functional"):
+            fix = (
+                f"{library} {_TESTED[library]} is known to work with torch 2.13 "
+                f"(you have torch {importlib.metadata.version('torch')}): pip install {library}=={_TESTED[library]}"
+            )
+        raise UserError(f"Cannot import {name} ({first_line(error)}). {fix}") from error
+
+
+def load_component(path: Any) -> type:
+    module_name, _, name = str(path).rpartition(".")
+    if not module_name:
+        raise UserError(f"optimizer '{path}' is not a dotted path. Write one such as torch.optim.AdamW.")
+    module = import_library(module_name)
+    component = getattr(module, name, None)
+    if not isinstance(component, type) or not hasattr(component, "step"):
+        raise UserError(f"{module_name} has no optimizer class '{name}'.{suggestion(name, dir(module))}")
+    return component
+
+
+def accepts(component: type, argument: str) -> bool:
+    parameters = inspect.signature(component).parameters
+    return argument in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+def settle_optimizer(config: Config, inherited: set[str]) -> None:
+    """Translate other libraries' spellings, and check the arguments against the class.
+
+    `inherited` names the arguments that were written for an earlier class: those are dropped, not refused.
+    """
+    arguments = config.optimizer
+    path = str(arguments.get("_component_", ""))
+    if path.startswith(_OLD_PREFIX):
+        path = _NEW_PREFIX + path.removeprefix(_OLD_PREFIX)
+        notice(f"{_OLD_PREFIX}* has moved; using {path}.")
+    if path == _CPU_OFFLOAD:
+        path = str(arguments.pop("optimizer_class", "torch.optim.AdamW"))
+        config.optimizer_step_on = "host"
+        chosen = "optimizer_step_on=host"
+        if arguments.pop("offload_gradients", False):
+            config.optimizer_in_bwd = True
+            chosen += " optimizer_in_bwd=true"
+        notice(f"{_CPU_OFFLOAD} selects optimizer={path} {chosen}, which also accumulates, clips and schedules.")
+    arguments["_component_"] = path
+    component = load_component(path)
+    unknown = [name for name in arguments if name != "_component_" and not accepts(component, name)]
+    for name in unknown:
+        if name not in inherited:
+            hint = suggestion(name, inspect.signature(component).parameters) or f" Remove it with ~optimizer.{name}."
+            raise UserError(f"{path} takes no argument '{name}'.{hint}")
+        del arguments[name]
+    if unknown:
+        notice(f"Dropped optimizer arguments that {path} does not take: {', '.join(unknown)}.")
+    for index, group in enumerate(config.param_groups):
+        if not isinstance(group.get("match"), str) or len(group) < 2:
+            raise UserError(f"param_groups[{index}] needs a pattern and a setting, as in {{match: norm, lr: 1e-6}}.")
+        for name in group:
+            if name != "match" and not accepts(component, name):
+                raise UserError(f"param_groups[{index}] sets '{name}', which {path} does not take. Remove it.")
+    for values in (arguments, *config.param_groups):
+        for name in ("lr", "weight_decay"):
+            value = values.get(name, 0)
+            if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < float("inf"):
+                raise UserError(f"The optimizer's {name} is {value!r}. Write a number of at least 0, such as 2e-5.")

@@ -1,0 +1,89 @@
+"""Questions about the schema: which keys exist, their types, and whether values are within their limits."""
+
+import dataclasses
+import math
+import types
+import typing
+from collections.abc import Iterator
+from typing import Any
+
+from memtune.config.schema import Config
+from memtune.errors import UserError, suggestion
+
+
+def bare_type(annotation: Any) -> Any:
+    """`X` for `X | None`, and `list` for `list[X]`."""
+    if isinstance(annotation, types.UnionType):
+        annotation = typing.get_args(annotation)[0]
+    return typing.get_origin(annotation) or annotation
+
+
+def walk(section: Any = Config, prefix: str = "") -> Iterator[tuple[str, dataclasses.Field]]:
+    """Every dotted key with its field, each section before its keys."""
+    for field in dataclasses.fields(section):
+        yield prefix + field.name, field
+        if dataclasses.is_dataclass(bare_type(field.type)):
+            yield from walk(bare_type(field.type), f"{prefix}{field.name}.")
+
+
+FIELDS = dict(walk())
+
+
+def type_of(key: str) -> Any:
+    """The type of a dotted key: `Any` inside a free mapping, and an error for a key that does not exist."""
+    if key in FIELDS:
+        return bare_type(FIELDS[key].type)
+    if any(key.startswith(f"{name}.") and bare_type(field.type) in (dict, list) for name, field in FIELDS.items()):
+        return Any
+    same_leaf = [name for name in FIELDS if name.rpartition(".")[2] == key.rpartition(".")[2]]
+    hint = f" Did you mean '{same_leaf[0]}'?" if same_leaf else suggestion(key, FIELDS)
+    raise UserError(f"Unknown config key '{key}'.{hint or ' docs/config.md lists the keys.'}")
+
+
+def check_keys(values: dict[str, Any], prefix: str = "") -> None:
+    """Refuse unknown keys, and plain values where a section or list belongs."""
+    for name, value in values.items():
+        key = f"{prefix}{name}"
+        kind = type_of(key)
+        if "." in str(name):
+            raise UserError(f"'{key}' is the form for an override. In a file, nest the key under its section.")
+        if value is None:
+            continue
+        if (dataclasses.is_dataclass(kind) or kind is dict) and not isinstance(value, dict):
+            example = next((known for known in FIELDS if known.startswith(f"{key}.")), f"{key}.KEY")
+            raise UserError(f"'{key}' is a section, not a single value. Set one of its keys, as in {example}={value}.")
+        if dataclasses.is_dataclass(kind):
+            check_keys(value, f"{key}.")
+        elif kind is list and not isinstance(value, list):
+            values[name] = [value]
+        elif kind is int and isinstance(value, float) and value.is_integer():
+            values[name] = int(value)
+
+
+def flatten(config: Any, prefix: str = "") -> dict[str, Any]:
+    """A config's values by dotted key. A section that is null stands as one key."""
+    values = {}
+    for field in dataclasses.fields(config):
+        value = getattr(config, field.name)
+        if dataclasses.is_dataclass(value):
+            values.update(flatten(value, f"{prefix}{field.name}."))
+        else:
+            values[prefix + field.name] = value
+    return values
+
+
+def check_limits(config: Config) -> None:
+    """Hold every value to the limits on its field."""
+    for key, value in flatten(config).items():
+        limits = FIELDS[key].metadata
+        for item in value if isinstance(value, list) else [] if value is None else [value]:
+            if "choices" in limits and item not in limits["choices"]:
+                raise UserError(f"{key} is '{item}'. Use one of: {', '.join(limits['choices'])}.")
+            if isinstance(item, float) and math.isnan(item):
+                raise UserError(f"{key} is {item}. It must be a number.")
+            if "least" in limits and item < limits["least"]:
+                raise UserError(f"{key} is {item}. It must be at least {limits['least']}.")
+            if "above" in limits and item <= limits["above"]:
+                raise UserError(f"{key} is {item}. It must be above {limits['above']}.")
+            if "below" in limits and item >= limits["below"]:
+                raise UserError(f"{key} is {item}. It must be below {limits['below']}.")

@@ -1,0 +1,24 @@
+"""Choosing parameters and modules by name."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+from memtune.errors import UserError, suggestion
+
+
+def matches(name: str, pattern: str) -> bool:
+    """A pattern stands for whole parts of a dotted name, and may hold `*`: `layers.1` is not `layers.12`."""
+    return fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")
+
+
+def select(names: Iterable[str], patterns: Iterable[str], setting: str) -> set[str]:
+    """The names that any pattern matches. A pattern that matches none is an error."""
+    names, chosen = list(names), set()
+    for pattern in patterns:
+        found = {name for name in names if matches(name, pattern)}
+        if not found:
+            parts = {part for name in names for part in name.split(".")}
+            hint = suggestion(pattern, parts) or f" Names here look like {names[len(names) // 2]}."
+            raise UserError(f"{setting}: '{pattern}' matches nothing.{hint}")
+        chosen |= found
+    return chosen

@@ -1,0 +1,122 @@
+"""Every setting, with its type, default, limits and help text. docs/config.md is generated from this file."""
+
+import copy
+from dataclasses import dataclass, field
+from typing import Any
+
+PLACES = ("none", "host", "disk")
+FORMS = ("auto", "messages", "alpaca", "prompt_completion", "question_answer", "text")
+
+
+def setting(default: Any, text: str, **limits: Any) -> Any:
+    """A field. Limits: `choices`, `least` (inclusive), `above` and `below` (exclusive)."""
+    return field(default_factory=lambda: copy.deepcopy(default), metadata={"help": text, **limits})
+
+
+@dataclass
+class ModelConfig:
+    source: str = setting("", "Hub id or folder of a Hugging Face model.")
+    random_weights: bool = setting(False, "Use only the shape. Needs no download for a built-in config.")
+    overrides: dict[str, Any] = setting({}, "Entries that replace those of the model's config.json.")
+
+
+@dataclass
+class LoraConfig:
+    rank: int = setting(8, "Rank of each adapter.", least=1)
+    alpha: float = setting(16.0, "The adapter's output is scaled by alpha / rank.", above=0)
+    dropout: float = setting(0.0, "Dropout on the adapter's input.", least=0, below=1)
+    targets: list[str] = setting(["all-linear"], "Layers to adapt. `all-linear` is every one in the blocks.")
+    use_dora: bool = setting(False, "Also train each output's magnitude (DoRA).")
+    quantize_base: bool = setting(False, "Hold the blocks' frozen linear weights in NF4 (QLoRA).")
+    also_train: list[str] = setting([], "Modules trained in full, such as `embed_tokens` or `norm`.")
+    init_from: str | None = setting(None, "A PEFT adapter (folder or hub id) to continue. Its shape is adopted.")
+
+
+@dataclass
+class DatasetConfig:
+    source: str = setting("", "Hub id, file, folder or glob. `demo` is the packaged data, `synthetic` random tokens.")
+    name: str | None = setting(None, "A hub data set's configuration, or a workbook's sheet.")
+    split: str = setting("train", "A hub or saved data set's split.")
+    mix: list[dict[str, Any]] = setting([], "In place of `source`: [{source, weight, name, split, form, columns}].")
+    streaming: bool = setting(False, "Read a hub data set row by row instead of downloading it first.")
+    max_rows: int | None = setting(None, "Read only this many rows of each source.", least=1)
+    form: str = setting("auto", "What a row looks like.", choices=FORMS)
+    columns: dict[str, str] = setting({}, "memtune's name for a column, mapped to yours: {instruction: task}.")
+    encoding: str | None = setting(None, "Encoding of text files, when it is not UTF-8, UTF-16 or Windows-1252.")
+    max_seq_len: int = setting(2048, "Longer conversations are truncated, longer documents split.", least=2)
+    packed: bool = setting(True, "A micro-batch is `batch_size` rows of `max_seq_len` tokens, not examples.")
+    train_on_input: bool = setting(False, "Train on every token, not only on the answers.")
+    last_turn_only: bool = setting(False, "Train only on the last answer of a conversation.")
+    system_prompt: str | None = setting(None, "Given to conversations that have no system turn.")
+    chat_template: str | None = setting(None, "Jinja text, a Jinja file, or a model whose template to use.")
+    special_tokens: list[str] = setting([], "Tokens to add to the vocabulary.")
+    skip_bad_rows: bool = setting(False, "Skip and count rows that cannot be read, instead of stopping.")
+
+
+@dataclass
+class ValidationConfig:
+    share: float | None = setting(None, "Share of the rows to hold out.", above=0, below=1)
+    source: str | None = setting(None, "A second source to validate on, read with the `dataset` options.")
+    split: str | None = setting(None, "The split to validate on, of `source` or else of `dataset.source`.")
+    every_n_steps: int | None = setting(None, "null: at the end of each epoch. Always at the last step.", least=1)
+    keep_best: bool = setting(False, "Keep the checkpoint with the lowest validation loss.")
+    patience: int | None = setting(None, "Stop after this many validations without a new best.", least=1)
+
+
+@dataclass
+class ScheduleConfig:
+    name: str = setting("cosine", "Shape after the warm-up.", choices=("cosine", "linear", "constant"))
+    warmup_steps: int = setting(0, "Steps over which the rate rises from zero.", least=0)
+
+
+@dataclass
+class LossConfig:
+    chunk_tokens: Any = setting("auto", "Tokens whose logits exist at once: a number, `auto`, or null for all.")
+
+
+@dataclass
+class Config:
+    model: ModelConfig = setting(ModelConfig(), "The model to start from.")
+    lora: LoraConfig | None = setting(None, "null: a full fine-tune.")
+    dataset: DatasetConfig = setting(DatasetConfig(), "What to train on.")
+    validation: ValidationConfig | None = setting(None, "null: no validation.")
+    optimizer: dict[str, Any] = setting(
+        {"_component_": "memtune.optim.AdamW", "lr": 1e-5},
+        "`_component_` names any optimizer class; the other keys are its arguments.",
+    )
+    full_precision_params: list[str] = setting([], "Name patterns whose optimizer state stays 32-bit.")
+    min_size_for_low_bit: int = setting(4096, "Smaller tensors keep 32-bit state.", least=0)
+    stochastic_rounding: bool = setting(True, "Round updates into bf16 weights at random, so small ones survive.")
+    param_groups: list[dict[str, Any]] = setting([], "Own arguments for some parameters: [{match: norm, lr: 1e-6}].")
+    lr_scheduler: ScheduleConfig | None = setting(None, "null: a constant rate.")
+    loss: LossConfig = setting(LossConfig(), "The cross-entropy.")
+    batch_size: int = setting(2, "Rows (or examples) in a micro-batch, on each device.", least=1)
+    gradient_accumulation_steps: int = setting(1, "Micro-batches in an optimizer step, on each device.", least=1)
+    epochs: int = setting(1, "Passes over the data.", least=1)
+    max_steps: int | None = setting(None, "Train for exactly this many steps, whatever `epochs` says.", least=1)
+    clip_grad_norm: float | None = setting(None, "Limit on the norm of the whole gradient.", above=0)
+    shuffle: bool = setting(True, "Draw a new order each epoch.")
+    seed: int = setting(0, "Seeds data order, new weights, dropout and rounding.", least=0)
+    device: str = setting("auto", "`auto` is cuda if present, else cpu.")
+    dtype: str = setting("auto", "Type of the weights. `auto` is bf16.", choices=("auto", "bf16", "fp32"))
+    compile: bool = setting(True, "Compile the block, the loss and memtune's optimizers.")
+    enable_activation_checkpointing: bool | None = setting(None, "Keep only each block's input, and recompute.")
+    checkpoint_blocks: int | None = setting(None, "How many blocks recompute. null: all.", least=0)
+    enable_activation_offloading: bool | None = setting(None, "Blocks' inputs rest on the host.")
+    mlp_tile_tokens: int | None = setting(None, "Run the MLP on this many tokens at a time.", least=2)
+    optimizer_in_bwd: bool | None = setting(None, "Step each block as soon as its gradient is complete.")
+    offload_optimizer: str | None = setting(None, "Where optimizer state rests.", choices=PLACES)
+    offload_weights: str | None = setting(None, "Where a block rests when it is not running.", choices=PLACES)
+    optimizer_step_on: str = setting("device", "Which processor runs the optimizer.", choices=("device", "host"))
+    offload_dir: str | None = setting(None, "Folder for disk offload. null: `output_dir`.")
+    fsdp_cpu_offload: bool = setting(False, "Shards of weights and gradients rest on the host, and step there.")
+    fsdp_reshard_after_forward: bool = setting(True, "false: blocks stay gathered between the two passes.")
+    memory_budget: str | None = setting(None, "Choose the unset savers to fit this: `24GiB`, or `auto`.")
+    check_memory: bool = setting(True, "Refuse a run that is predicted not to fit.")
+    save_every_n_steps: int | None = setting(None, "null: only when interrupted.", least=1)
+    keep_last_n_checkpoints: int = setting(2, "Older checkpoints are removed.", least=1)
+    resume_from_checkpoint: bool = setting(False, "Continue the run in `output_dir`.")
+    export: bool | None = setting(None, "Write `model/` or `adapter/` at the end. null: unless weights are random.")
+    log_to: list[str] = setting([], "Besides metrics.jsonl.", choices=("tensorboard", "wandb"))
+    profile_step: int | None = setting(None, "Write a torch.profiler trace of this step.", least=1)
+    output_dir: str = setting("", "Default: runs/ and the config's name.")

@@ -1,0 +1,215 @@
+"""The forms that rows come in, each turned into a conversation, a completion or a document."""
+
+import json
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from memtune.data.rows import BadRow, check_nesting
+from memtune.errors import listing
+
+Message = dict[str, Any]
+
+# For each form, the sets of columns that show it. The first form that fits is taken.
+_SIGNATURES = {
+    "messages": [("messages",), ("conversations",), ("conversation",)],
+    "alpaca": [("instruction", "output"), ("instruction", "response"), ("input", "output")],
+    "prompt_completion": [("prompt", "completion")],
+    "question_answer": [
+        ("question", "answer"),
+        ("prompt", "response"),
+        ("question", "response"),
+        ("query", "response"),
+    ],
+    "text": [("text",)],
+}
+_REASONING = ("reasoning_content", "reasoning", "thinking")
+COLUMNS = {"system", "history", "context", "tools", *_REASONING} | {
+    column for signatures in _SIGNATURES.values() for signature in signatures for column in signature
+}
+_ROLES = {
+    "system": ("system", "developer"),
+    "user": ("user", "human"),
+    "assistant": ("assistant", "gpt", "model", "bot", "ai", "function_call"),
+    "tool": ("tool", "observation", "function", "function_response", "ipython"),
+}
+_ROLE_OF = {spelling: role for role, spellings in _ROLES.items() for spelling in spellings}
+
+
+@dataclass
+class Conversation:
+    messages: list[Message]  # OpenAI's form. A message with "weight": 0 is not trained.
+    tools: list[Any] | None = None
+
+
+@dataclass
+class Text:
+    """Text that no chat template touches. Only what follows the prompt is trained."""
+
+    prompt: str
+    completion: str
+    is_document: bool = False
+
+
+def _plain(name: Any) -> str:
+    return str(name).strip().strip("\ufeff\u200b").lower()
+
+
+def _plain_keys(values: dict[str, Any]) -> dict[str, Any]:
+    plain = {_plain(key): value for key, value in values.items()}
+    if len(plain) < len(values):
+        names = [_plain(key) for key in values if _plain(key)]
+        if len(set(names)) < len(names):
+            raise BadRow(f"two of its keys are '{max(names, key=names.count)}', apart from case or spaces")
+    return plain
+
+
+def rename_columns(row: dict[str, Any], columns: dict[str, str]) -> dict[str, Any]:
+    row = _plain_keys(row)
+    theirs = {ours: _plain(name) for ours, name in columns.items()}
+    kept = {name: value for name, value in row.items() if name not in theirs.values() and name not in theirs}
+    return kept | {ours: row[name] for ours, name in theirs.items() if name in row}
+
+
+def detect_form(row: dict[str, Any], wanted: str = "auto") -> tuple[str, tuple[str, ...]] | None:
+    fitting = [
+        (form, signature)
+        for form, signatures in _SIGNATURES.items()
+        for signature in signatures
+        if wanted in ("auto", form) and all(column in row for column in signature)
+    ]
+    # In a table that mixes forms, the other forms' columns are there, but null.
+    filled = [found for found in fitting if all(row[column] is not None for column in found[1])]
+    return (filled or fitting or [None])[0]
+
+
+def _text(value: Any, what: str, needed: bool = False) -> str:
+    if isinstance(value, str):
+        return value
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        if needed:
+            raise BadRow(f"{what} is null")
+        return ""
+    if isinstance(value, int | float):
+        return json.dumps(value)
+    if isinstance(value, list) and all(isinstance(part, dict) and "type" in part for part in value):
+        if others := [str(part["type"]) for part in value if not isinstance(part.get("text"), str)]:
+            raise BadRow(f"{what} holds parts that are not text ({listing(others)})")
+        return "".join(part["text"] for part in value)
+    raise BadRow(f"{what} is a {type(value).__name__}, where text belongs")
+
+
+def _structure(value: Any, what: str) -> Any:
+    """A list or mapping, which tables and some exports hold as JSON text."""
+    if not isinstance(value, str):
+        return value
+    try:
+        value = json.loads(value, strict=False) if value.strip() else None
+    except (ValueError, RecursionError) as error:
+        raise BadRow(f"{what} is not valid JSON ({error})") from error
+    check_nesting([value])
+    return value
+
+
+def _tool_calls(calls: Any) -> list[dict[str, Any]]:
+    found = []
+    for call in calls if isinstance(calls, list) else [calls]:
+        function = call.get("function", call) if isinstance(call, dict) else None
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise BadRow("a tool call has no name")
+        arguments = _structure(function.get("arguments", function.get("parameters")), "a tool call's arguments")
+        identity = {"id": call["id"]} if call.get("id") else {}
+        found.append(
+            {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments or {}}}
+        )
+    return found
+
+
+def _message(turn: Any, number: int) -> Message:
+    if not isinstance(turn, dict):
+        raise BadRow(f"turn {number} is not an object with a role and content")
+    turn = _plain_keys(turn)
+    spelling = _plain(turn.get("role", turn.get("from")))
+    if spelling not in _ROLE_OF:
+        raise BadRow(f"turn {number} has the role '{spelling}'. Use one of: {', '.join(_ROLES)}")
+    content, calls = turn.get("content", turn.get("value")), turn.get("tool_calls") or turn.get("function_call")
+    if spelling == "function_call":
+        content, calls = "", _structure(content, f"the call in turn {number}")
+    if _ROLE_OF[spelling] == "tool" and isinstance(content, dict):
+        content = json.dumps(content, ensure_ascii=False)
+    message = {"role": _ROLE_OF[spelling], "content": _text(content, f"the content of turn {number}", needed=not calls)}
+    if calls:
+        message["tool_calls"] = _tool_calls(_structure(calls, "tool_calls"))
+    extras = {key: turn[key] for key in ("name", "tool_call_id", "weight") if turn.get(key) is not None}
+    return message | extras | _reasoning(turn)
+
+
+def _reasoning(values: dict[str, Any]) -> Message:
+    found = [_text(values[key], key) for key in _REASONING if values.get(key)]
+    return {"reasoning_content": found[0]} if found else {}
+
+
+def _turns(value: Any, what: str) -> list[Message]:
+    turns = _structure(value, what)
+    if not isinstance(turns, list):
+        raise BadRow(f"{what} is not a list of turns")
+    return [_message(turn, number) for number, turn in enumerate(turns, 1)]
+
+
+def _exchange(question: str, answer: str) -> list[Message]:
+    return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+
+
+def _pair(row: dict[str, Any], asked: str, answered: str) -> list[Message]:
+    history = _structure(row.get("history"), "history") or []
+    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise BadRow("history is not a list of [question, answer] pairs")
+    messages = [m for pair in history for m in _exchange(*(_text(part, "history", needed=True) for part in pair))]
+    parts = [_text(row.get(column), f"'{column}'") for column in dict.fromkeys((asked, "input", "context"))]
+    messages += _exchange("\n\n".join(filter(None, parts)), _text(row[answered], f"'{answered}'", needed=True))
+    messages[-1] |= _reasoning(row)
+    return messages
+
+
+def read_row(value: Any, columns: dict[str, str], wanted: str) -> tuple[str, Conversation | Text]:
+    """The row's form, and its content."""
+    if isinstance(value, BadRow):
+        raise value
+    if isinstance(value, str | list):
+        value, columns = {"text" if isinstance(value, str) else "messages": value}, {}
+    if not isinstance(value, dict):
+        raise BadRow(f"it is {json.dumps(value)[:40]}, where an object belongs")
+    check_nesting(value)
+    row = rename_columns(value, columns)
+    if not (found := detect_form(row, wanted)):
+        needed = "; ".join(" + ".join(s[0]) for form, s in _SIGNATURES.items() if wanted in ("auto", form))
+        raise BadRow(
+            f"its columns are {listing(map(repr, value))}, and memtune needs {needed}. dataset.columns maps others"
+        )
+    form, signature = found
+    if form == "text":
+        return form, Text("", _text(row["text"], "'text'", needed=True), is_document=True)
+    if form == "messages":
+        messages = _turns(row[signature[0]], f"'{signature[0]}'")
+    elif form != "prompt_completion":
+        messages = _pair(row, *signature)
+    elif isinstance(row["prompt"], list):
+        answer = row["completion"]
+        last = (
+            _turns(answer, "'completion'")
+            if isinstance(answer, list)
+            else _exchange("", _text(answer, "'completion'", True))[1:]
+        )
+        messages = [turn | {"weight": 0} for turn in _turns(row["prompt"], "'prompt'")] + last
+    else:
+        return form, Text(_text(row["prompt"], "'prompt'"), _text(row["completion"], "'completion'", needed=True))
+    if not any(message["role"] == "assistant" for message in messages):
+        raise BadRow("it has no assistant turn to train on")
+    system = _text(row.get("system"), "'system'")
+    if system and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": system})
+    tools = _structure(row.get("tools"), "'tools'") or []
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise BadRow("'tools' is not a list of objects")
+    tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+    return form, Conversation(messages, tools or None)

@@ -1,0 +1,29 @@
+"""What every reader yields, and the limits on it."""
+
+from typing import Any, NamedTuple
+
+MAX_ROW_CHARACTERS = 64 << 20
+MAX_NESTING = 64
+
+
+class BadRow(Exception):
+    """Why one row cannot be used. The rows after it still can."""
+
+
+class Row(NamedTuple):
+    where: str  # the file and line, for messages
+    value: Any  # a mapping, or the `BadRow` that reading it raised
+
+
+def check_nesting(value: Any) -> None:
+    level = [value]
+    for _ in range(MAX_NESTING):
+        level = [
+            child
+            for item in level
+            for child in (item.values() if isinstance(item, dict) else item)
+            if isinstance(child, dict | list)
+        ]
+        if not level:
+            return
+    raise BadRow(f"it is nested more than {MAX_NESTING} levels deep")

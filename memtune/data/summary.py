@@ -1,0 +1,47 @@
+"""Telling the user what became of their data."""
+
+from memtune.data.loader import Data
+
+_LOSSES = {
+    "truncated": "truncated at dataset.max_seq_len, and so lost the end of an answer",
+    "dropped": "dropped, with no trained token within dataset.max_seq_len",
+    "skipped": "skipped as bad",
+    "empty": "had an empty answer",
+    "split": "became several examples, since the template rewrites earlier turns",
+}
+
+
+def losses(data: Data) -> list[str]:
+    """A line for each way in which rows were not trained just as they stand."""
+    tally = data.tally
+    lines = [
+        f"{count:,} row{'s' * (count > 1)} {text}." for key, text in _LOSSES.items() if (count := tally.counts[key])
+    ]
+    return lines + [f"The first bad row: {tally.first_skipped}."] * bool(tally.first_skipped)
+
+
+def describe(data: Data) -> list[str]:
+    config, rows, tally = data.config, data.training, data.tally
+    forms = ", ".join(f"{count:,} {form}" for form, count in tally.forms.most_common())
+    line = f"Data: {tally.counts['rows']:,} rows ({forms}) give {len(rows.corpus):,} examples and {rows.tokens.sum():,} tokens"
+    if config.dataset.packed:
+        line += f", packed {rows.tokens.mean() / config.dataset.max_seq_len:.1%} full"
+    lines = [f"{line}. {len(data):,} steps, {data.steps_per_epoch:,} to an epoch.", *losses(data)]
+    if data.held_out:
+        lines.append(f"{len(data.held_out.corpus):,} examples are for validation.")
+    if config.max_steps and config.max_steps > config.epochs * data.steps_per_epoch:
+        lines.append(
+            f"max_steps={config.max_steps} makes {config.max_steps / data.steps_per_epoch:.1f} passes over the data."
+        )
+    if data.has_default_template:
+        lines.append(
+            "The model has no chat template. Using '### User:' and '### Assistant:' headers, and exporting that."
+        )
+    if tally.rewrites:
+        lines.append(f"The chat template has no form for {', '.join(sorted(tally.rewrites))}: written as plain text.")
+    if tally.counts["chat"] and not data.end_token:
+        lines.append("The chat template ends an answer with no special token, so the model will not learn to stop.")
+    chat_only = [key for key in ("system_prompt", "last_turn_only") if getattr(config.dataset, key)]
+    if chat_only and not tally.counts["chat"]:
+        lines.append(f"dataset.{chat_only[0]} does nothing here: the data has no conversations.")
+    return lines

@@ -1,0 +1,152 @@
+"""Rendering conversations with any chat template, and finding the characters that the assistant wrote."""
+
+import itertools
+import json
+import os
+from typing import Any
+
+import jinja2
+
+from memtune.data.forms import Conversation, Message
+from memtune.data.rows import BadRow
+from memtune.data.tokenizer import DEFAULT_TEMPLATE
+from memtune.errors import UserError, first_line
+
+Span = tuple[int, int]
+_MARK = "zqxjmark"
+_USER, _ANSWER = {"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}
+
+
+def _call(name: str) -> Message:
+    call = {"id": "abcdefghi", "type": "function", "function": {"name": name, "arguments": {"x": 1}}}
+    return {"role": "assistant", "content": "", "tool_calls": [call]}
+
+
+class ChatTemplate:
+    """A tokenizer's template. What it can express is found by rendering samples; the rest is written as plain text."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self.source = tokenizer.chat_template or DEFAULT_TEMPLATE
+        self.rewrites: set[str] = set()  # what had to be written as text, for a notice
+        try:
+            sample = self.render([_USER, {"role": "assistant", "content": _MARK}])
+        except BadRow as error:
+            raise UserError(
+                f"A plain question and answer cannot be rendered: {error}. Set dataset.chat_template."
+            ) from error
+        if _MARK not in sample:
+            raise UserError("The chat template leaves out the assistant's text. Set dataset.chat_template.")
+        # After an answer come its end-of-turn token, which is trained, and a separator, which is not.
+        ending = sample.rpartition(_MARK)[2]
+        found = [
+            (ending.index(text), -len(text), text)
+            for text in tokenizer.get_added_vocab()
+            if text.strip() and text in ending
+        ]
+        self.end_token: str | None = min(found)[2] if found else None
+        self.separator = ending.partition(self.end_token)[2] if self.end_token else ""
+        tool = {
+            "type": "function",
+            "function": {"name": _MARK, "description": "d", "parameters": {"type": "object", "properties": {}}},
+        }
+        self.has_prompt = self.render([_USER], as_prompt=True) != self.render([_USER])
+        self.has_system = self._shows([{"role": "system", "content": _MARK}, _USER, _ANSWER])
+        self.has_tools = self._shows([_USER, _ANSWER], [tool])
+        self.has_calls = self._shows([_USER, _call(_MARK)])
+        self.has_results = self._shows(
+            [_USER, _call("f"), {"role": "tool", "content": _MARK, "tool_call_id": "abcdefghi"}]
+        )
+        keys = ("reasoning_content", "thinking")
+        self.reasoning_key = next((key for key in keys if self._shows([_USER, _ANSWER | {key: _MARK}])), None)
+
+    def render(self, messages: list[Message], tools: Any = None, as_prompt: bool = False) -> str:
+        try:
+            return self.tokenizer.apply_chat_template(
+                messages,
+                tools=tools,
+                chat_template=self.source if isinstance(self.source, str) else None,
+                add_generation_prompt=as_prompt,
+                tokenize=False,
+            )
+        except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
+            raise BadRow(f"the chat template says: {first_line(error)}") from error
+
+    def _shows(self, messages: list[Message], tools: Any = None) -> bool:
+        try:
+            return _MARK in self.render(messages, tools)
+        except BadRow:
+            return False
+
+    def _expressible(self, message: Message) -> Message:
+        message = dict(message)
+        if reasoning := message.pop("reasoning_content", None):
+            if self.reasoning_key:
+                message[self.reasoning_key] = reasoning
+            else:
+                self.rewrites.add("reasoning")
+                message["content"] = f"<think>\n{reasoning}\n</think>\n\n{message['content']}"
+        if "tool_calls" in message and not self.has_calls:
+            self.rewrites.add("tool calls")
+            calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.pop("tool_calls")]
+            parts = [message["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
+            message["content"] = "\n".join(filter(None, parts))
+        if message["role"] == "tool" and not self.has_results:
+            self.rewrites.add("tool results")
+            message = {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
+        return message
+
+    def _adapt(self, conversation: Conversation) -> tuple[list[Message], Any]:
+        messages, tools = [self._expressible(message) for message in conversation.messages], conversation.tools
+        if tools and not self.has_tools:
+            self.rewrites.add("lists of tools")
+            listed = "You can call these tools:\n" + "\n".join(
+                json.dumps(t["function"], ensure_ascii=False) for t in tools
+            )
+            own = messages.pop(0)["content"] + "\n\n" if messages[0]["role"] == "system" else ""
+            messages, tools = [{"role": "system", "content": own + listed}, *messages], None
+        if messages[0]["role"] == "system" and not self.has_system:
+            self.rewrites.add("system turns")
+            messages = _joined([messages[0] | {"role": "user"}, *messages[1:]])
+        return messages, tools
+
+    def sequences(self, conversation: Conversation, last_turn_only: bool) -> list[tuple[str, list[Span]]]:
+        """Texts with their trained spans. Usually there is one.
+
+        Each answer is trained after the prompt it would have at inference. A template that rewrites earlier turns,
+        as reasoning models' do, gives those turns another prompt than the whole text has, so they get their own.
+        """
+        messages, tools = self._adapt(conversation)
+        try:
+            whole = self.render(messages, tools)
+        except BadRow:  # many templates insist that roles alternate
+            messages = _joined(messages)
+            whole = self.render(messages, tools)
+            self.rewrites.add("two turns in a row from one speaker")
+        answers = [i for i, m in enumerate(messages) if i and m["role"] == "assistant" and m.get("weight", 1) != 0]
+        found: list[tuple[str, list[Span]]] = [(whole, [])]
+        for index in reversed(answers[-1:] if last_turn_only else answers):
+            prompt = self.render(messages[:index], tools, as_prompt=True)
+            text = whole if index + 1 == len(messages) else self.render(messages[: index + 1], tools)
+            end = len(text.removesuffix(self.separator).rstrip()) if self.end_token else len(text)
+            if not any(longer.startswith(text[:end]) for longer, _ in found):
+                found.append((text, []))
+            spans = next(spans for longer, spans in found if longer.startswith(text[:end]))
+            spans.append((self._answer_start(prompt, text, messages[: index + 1], tools), end))
+        return [sequence for sequence in reversed(found) if sequence[1]]
+
+    def _answer_start(self, prompt: str, text: str, messages: list[Message], tools: Any) -> int:
+        if self.has_prompt and text.startswith(prompt):
+            return len(prompt)
+        # The template has no prompt, or does not start a finished answer with it. See where another answer would differ.
+        other = self.render([*messages[:-1], {"role": "assistant", "content": "\uf8ff"}], tools)
+        start = len(os.path.commonprefix([other, text]))
+        return start - 1 if text[start - 1 : start] == " " and not prompt.endswith(" ") else start
+
+
+def _joined(messages: list[Message]) -> list[Message]:
+    """Runs of plain turns from one speaker, as one turn each."""
+    joined = []
+    for (role, plain), run in itertools.groupby(messages, lambda m: (m["role"], len(m) == 2 and m["role"] != "tool")):
+        joined += [{"role": role, "content": "\n\n".join(m["content"] for m in run)}] if plain else run
+    return joined

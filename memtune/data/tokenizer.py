@@ -1,0 +1,55 @@
+"""Loading the tokenizer, with the config's template and new tokens."""
+
+from pathlib import Path
+from typing import Any
+
+from memtune.config.schema import Config
+from memtune.errors import UserError, first_line
+from memtune.runtime import hub
+
+# For a base model. It uses no token that the model has not been trained on, so it works under LoRA too.
+DEFAULT_TEMPLATE = (
+    "{{ bos_token or '' }}{% for message in messages %}"
+    "{{ '### ' + message['role'] | capitalize + ':\\n' + message['content'] }}"
+    "{{ eos_token + '\\n\\n' if message['role'] == 'assistant' else '\\n\\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ '### Assistant:\\n' }}{% endif %}"
+)
+
+
+def open_tokenizer(source: str) -> Any:
+    from transformers import AutoTokenizer
+
+    folder = hub.fetch(source, hub.DESCRIPTION)
+    if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        raise UserError(f"{source} has no tokenizer files. Copy the base model's tokenizer.json and its config there.")
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:
+        raise UserError(f"Cannot load the tokenizer of {source}: {first_line(error)}") from error
+
+
+def _template(setting: str) -> str:
+    if "{{" in setting or "{%" in setting:
+        return setting
+    if Path(setting).expanduser().is_file():
+        return Path(setting).expanduser().read_text("utf-8-sig")
+    if setting.endswith((".jinja", ".j2", ".txt")):
+        raise UserError(f"dataset.chat_template: the file {setting} does not exist.")
+    if not (template := open_tokenizer(setting).chat_template):
+        raise UserError(f"dataset.chat_template: {setting} has no chat template. Name an instruct model.")
+    return template
+
+
+def load_tokenizer(config: Config, tokenizer: Any = None) -> Any:
+    adapter = Path(config.lora.init_from) if config.lora and config.lora.init_from else None
+    if tokenizer is None:
+        tokenizer = open_tokenizer(
+            str(adapter) if adapter and (adapter / "tokenizer.json").is_file() else config.model.source
+        )
+    if config.dataset.special_tokens:
+        tokenizer.add_tokens(config.dataset.special_tokens, special_tokens=True)
+    if config.dataset.chat_template:
+        tokenizer.chat_template = _template(config.dataset.chat_template)
+    if tokenizer.eos_token is None:
+        raise UserError(f"The tokenizer of {config.model.source} has no eos_token. Set one in tokenizer_config.json.")
+    return tokenizer

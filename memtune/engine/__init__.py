@@ -1,0 +1,1 @@
+"""The training step: the order of work, recompute, offload and sharding."""

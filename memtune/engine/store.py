@@ -1,0 +1,220 @@
+"""Where tensors rest when they are not in use. One mechanism serves activations, gradients, state and weights."""
+
+import os
+import tempfile
+from collections import deque
+from collections.abc import Hashable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from memtune.errors import RunFailed
+from memtune.runtime.link import Link, Transfer
+
+Tensors = dict[str, torch.Tensor]
+_ALIGN = 512
+DISK_CHUNK = 16 << 20
+
+
+class Store:
+    """The store that moves nothing: tensors stay on the device."""
+
+    def __init__(self) -> None:
+        self.held: dict[Hashable, Tensors] = {}
+
+    def put(self, key: Hashable, tensors: Tensors, reserve: int = 0) -> None:
+        """Hand tensors over. The caller must not change them afterwards. `reserve` is the most bytes to expect."""
+        self.held[key] = tensors
+
+    def prefetch(self, key: Hashable) -> None:
+        """Start bringing back what was put under `key`, if anything was."""
+
+    def take(self, key: Hashable) -> Tensors:
+        """The tensors, ready for the device's next work. Empty if nothing was put."""
+        return self.held.pop(key, {})
+
+    def peek(self, key: Hashable) -> Tensors:
+        """The tensors, to read only. They stay in the store."""
+        return self.held.get(key, {})
+
+    def flush(self) -> None:
+        """Let go of the device's copies of everything that was put."""
+
+    def close(self) -> None:
+        self.held.clear()
+
+
+@dataclass
+class _Entry:
+    room: Any  # the slot: a host buffer, or an offset in the file
+    capacity: int
+    layout: dict[str, tuple[int, torch.Size, torch.dtype]]  # each tensor's offset in the slot
+
+
+class _MovingStore(Store):
+    """Write-back and prefetch around a slot for each key. A slot outlives `take`, so unchanged tensors need no `put`.
+
+    Up to `window` bytes of earlier writes, besides the newest, may be under way and so still take device memory.
+    """
+
+    def __init__(self, link: Link, window: int) -> None:
+        self.link, self.window = link, window
+        self.entries: dict[Hashable, _Entry] = {}
+        self.writes: deque[tuple[Transfer, Tensors, int]] = deque()
+        self.reads: dict[Hashable, tuple[Transfer, Tensors]] = {}
+
+    def _allocate(self, size: int) -> Any:
+        raise NotImplementedError
+
+    def _move(self, entry: _Entry, tensors: Tensors, outward: bool) -> Transfer:
+        raise NotImplementedError
+
+    def put(self, key: Hashable, tensors: Tensors, reserve: int = 0) -> None:
+        tensors = {name: tensor.detach().contiguous() for name, tensor in tensors.items()}
+        layout, size = {}, 0
+        for name, tensor in tensors.items():
+            layout[name] = (size, tensor.shape, tensor.dtype)
+            size += -(-tensor.nbytes // _ALIGN) * _ALIGN
+        entry = self.entries.get(key)
+        if entry is None or entry.capacity < size:
+            capacity = max(size, -(-reserve // _ALIGN) * _ALIGN, _ALIGN)
+            entry = _Entry(self._allocate(capacity), capacity, layout)
+        self.entries[key] = entry = _Entry(entry.room, entry.capacity, layout)
+        self._finish_writes(self.window)
+        self.writes.append((self._move(entry, tensors, outward=True), tensors, size))
+
+    def _finish_writes(self, allowed: int) -> None:
+        while self.writes and sum(size for _, _, size in self.writes) > allowed:
+            self.writes[0][0].wait()
+            self.writes.popleft()
+
+    def prefetch(self, key: Hashable) -> None:
+        if key in self.entries and key not in self.reads:
+            entry, device = self.entries[key], self.link.device
+            tensors = {
+                name: torch.empty(shape, dtype=dtype, device=device) for name, (_, shape, dtype) in entry.layout.items()
+            }
+            self.reads[key] = self._move(entry, tensors, outward=False), tensors
+
+    def take(self, key: Hashable) -> Tensors:
+        self.prefetch(key)
+        if key not in self.reads:
+            return {}
+        transfer, tensors = self.reads.pop(key)
+        transfer.wait()
+        return tensors
+
+    peek = take
+
+    def flush(self) -> None:
+        self._finish_writes(-1)
+
+    def close(self) -> None:
+        for transfer, *_ in (*self.writes, *self.reads.values()):
+            transfer.synchronize()
+        self.writes.clear()
+        self.reads.clear()
+        self.entries.clear()
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.reshape(-1).view(torch.uint8)
+
+
+class HostStore(_MovingStore):
+    def _allocate(self, size: int) -> torch.Tensor:
+        return self.link.host_buffer(size)
+
+    def _move(self, entry: _Entry, tensors: Tensors, outward: bool) -> Transfer:
+        copies = []
+        for name, tensor in tensors.items():
+            start = entry.layout[name][0]
+            resting = entry.room[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+            copies.append((resting, tensor) if outward else (tensor, resting))
+        return self.link.copy(copies)
+
+
+class _DiskTransfer(Transfer):
+    def __init__(self, future: Future) -> None:
+        self.future = future
+
+    def wait(self) -> None:
+        self.future.result()
+
+    synchronize = wait
+
+
+class DiskStore(_MovingStore):
+    """One file, served in order by one thread. It has no name, so the system removes it however the process ends."""
+
+    def __init__(self, link: Link, window: int, folder: Path) -> None:
+        super().__init__(link, window)
+        self.folder, self.size = folder, 0
+        self.file = tempfile.TemporaryFile(dir=folder, prefix="memtune-offload-", buffering=0)  # noqa: SIM115
+        self.worker = ThreadPoolExecutor(1, "memtune-disk")
+        self.staging = None if link.device.type == "cpu" else link.host_buffer(DISK_CHUNK)
+
+    def _allocate(self, size: int) -> int:
+        start = self.size
+        self.size += -(-size // 4096) * 4096
+        return start
+
+    def _move(self, entry: _Entry, tensors: Tensors, outward: bool) -> Transfer:
+        parts = [(entry.room + entry.layout[name][0], as_bytes(tensor)) for name, tensor in tensors.items()]
+        return _DiskTransfer(self.worker.submit(self._run, parts, outward, self.link.mark()))
+
+    def _run(self, parts: list[tuple[int, torch.Tensor]], outward: bool, ready: Any) -> None:
+        unsettled = 0
+        try:
+            while parts:  # emptied as it goes, so that the pool keeps no tensor alive
+                offset, data = parts.pop(0)
+                for start in range(0, len(data), DISK_CHUNK):
+                    chunk = data[start : start + DISK_CHUNK]
+                    (self._write if outward else self._read)(offset + start, chunk, ready)
+                    unsettled += len(chunk)
+                    if unsettled >= 8 * DISK_CHUNK:
+                        self._leave_page_cache(outward)
+                        unsettled = 0
+            self._leave_page_cache(outward)
+        except OSError as error:
+            raise RunFailed(
+                f"Offload to {self.folder} failed: {error.strerror}. Free space, or set offload_dir."
+            ) from error
+
+    def _write(self, offset: int, chunk: torch.Tensor, ready: Any) -> None:
+        if self.staging is not None:
+            self.link.copy([(self.staging[: len(chunk)], chunk)], ready).synchronize()
+            chunk = self.staging[: len(chunk)]
+        data = memoryview(chunk.numpy())
+        while data:
+            written = os.pwrite(self.file.fileno(), data, offset)
+            data, offset = data[written:], offset + written
+
+    def _read(self, offset: int, chunk: torch.Tensor, ready: Any) -> None:
+        target = chunk if self.staging is None else self.staging[: len(chunk)]
+        if os.preadv(self.file.fileno(), [memoryview(target.numpy())], offset) != len(chunk):
+            raise OSError(0, "the file is shorter than what was written")
+        if self.staging is not None:
+            self.link.copy([(chunk, target)], ready).synchronize()
+
+    def _leave_page_cache(self, written: bool) -> None:
+        if hasattr(os, "posix_fadvise"):
+            if written:
+                os.fdatasync(self.file.fileno())  # only clean pages can be dropped
+            os.posix_fadvise(self.file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def close(self) -> None:
+        self.worker.shutdown(cancel_futures=True)
+        self.writes.clear()
+        self.reads.clear()
+        self.file.close()
+
+
+def open_store(place: str, link: Link, folder: Path, window: int = 0) -> Store:
+    if place == "disk":
+        folder.mkdir(parents=True, exist_ok=True)
+        return DiskStore(link, window, folder)
+    return HostStore(link, window) if place == "host" else Store()

@@ -1,0 +1,103 @@
+"""Applying the optimizer a bucket at a time, wherever its state rests and whichever processor steps."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+
+from memtune.config.schema import Config
+from memtune.engine.savers import Savers
+from memtune.engine.store import Tensors, open_store
+from memtune.engine.units import Unit, Units
+from memtune.errors import notice
+from memtune.optim.bucket import Bucket
+from memtune.optim.kinds import OptimizerKind
+from memtune.optim.layout import BUCKET_ELEMENTS, Piece, divide
+from memtune.runtime import ranks
+from memtune.runtime.device import HOST
+from memtune.runtime.link import Link, Transfer
+
+_SAMPLE = 1 << 14
+
+
+def buckets_in_flight(device: torch.device) -> int:
+    """How far state is read ahead, and written behind. On a GPU it is a whole block of an 8B model, so that the
+    copies hide behind that block's backward pass. On a CPU they compete with it for the same cores."""
+    return 2 if device.type == "cpu" else 28
+
+
+class Updates:
+    def __init__(
+        self, units: Units, kind: OptimizerKind, config: Config, savers: Savers, link: Link, folder: Path
+    ) -> None:
+        self.link, self.config = link, config
+        self.device = HOST if savers.step_on_host else link.device
+        shards = {unit.name: unit.shards(ranks.rank(), ranks.count()) for unit in units.all}
+        self.buckets = {
+            unit: [Bucket(f"{unit}-{index}", pieces, kind, config) for index, pieces in enumerate(some)]
+            for unit, some in divide(shards, kind, config).items()
+        }
+        self.ahead = buckets_in_flight(self.device)
+        state_link = Link(HOST) if savers.step_on_host else link
+        self.store = open_store(savers.state, state_link, folder, window=self.ahead * BUCKET_ELEMENTS * 2)
+        self.staging: dict[int, torch.Tensor] = {}
+        # Tallies for one look at how many updates rounding to nearest loses.
+        self.watching = config.dtype != "fp32" and not (config.stochastic_rounding and kind.separable)
+        self.tallies: list[torch.Tensor] = []
+
+    def __iter__(self) -> Iterator[Bucket]:
+        return (bucket for some in self.buckets.values() for bucket in some)
+
+    def prefetch(self, unit: Unit, first: int = 0) -> None:
+        for bucket in self.buckets.get(unit.name, [])[first : first + self.ahead]:
+            self.store.prefetch(bucket.key)
+
+    def step(self, unit: Unit, weights: Tensors, gradients: Tensors, rate: float, step: int) -> None:
+        buckets = self.buckets.get(unit.name, [])
+        for name in {piece.shard.name for bucket in buckets for piece in bucket.pieces} - gradients.keys():
+            gradients[name] = torch.zeros_like(weights[name])
+        work = [[_slices(bucket.pieces, tensors) for tensors in (weights, gradients)] for bucket in buckets]
+        visiting = bool(work) and work[0][0][0].device != self.device
+        arriving = self._download(0, *work[0]) if visiting else None
+        for index, bucket in enumerate(buckets):
+            self.prefetch(unit, index)
+            own_weights, own_gradients = work[index]
+            if arriving:
+                transfer, own_weights, own_gradients = arriving
+                transfer.synchronize()  # the link is in order, so this buffer's last upload has finished too
+                arriving = self._download(index + 1, *work[index + 1]) if index + 1 < len(work) else None
+            before = own_weights[0][:_SAMPLE].clone() if self.watching and rate > 0.9 else None
+            self.store.put(bucket.key, bucket.step(own_weights, own_gradients, self.store.take(bucket.key), rate, step))
+            if before is not None and before.dtype == torch.bfloat16 and len(bucket.pieces[0].shard.shape) > 1:
+                wanted = own_gradients[0][:_SAMPLE] != 0
+                self.tallies.append(torch.stack([(wanted & (before == own_weights[0][:_SAMPLE])).sum(), wanted.sum()]))
+            if visiting:
+                upload = self.link.copy(list(zip(work[index][0], own_weights, strict=True)))
+        if visiting:
+            upload.wait()
+
+    def _download(self, index: int, weights: list, gradients: list) -> tuple[Transfer, list, list]:
+        """Copy a bucket to one of two host buffers, so that the next one arrives while this one is stepped."""
+        tensors, start, copies = weights + gradients, 0, []
+        sizes = [-(-tensor.nbytes // 64) * 64 for tensor in tensors]
+        if len(self.staging.get(index % 2, ())) < sum(sizes):
+            self.staging[index % 2] = self.link.host_buffer(sum(sizes))
+        for tensor, size in zip(tensors, sizes, strict=True):
+            copies.append(self.staging[index % 2][start : start + tensor.nbytes].view(tensor.dtype))
+            start += size
+        return self.link.copy(list(zip(copies, tensors, strict=True))), copies[: len(weights)], copies[len(weights) :]
+
+    def finish_step(self) -> None:
+        self.store.flush()
+        if self.tallies:
+            lost, wanted = torch.stack(self.tallies).sum(0).tolist()
+            self.watching, self.tallies = False, []
+            if lost > wanted / 2:
+                fix = "use dtype=fp32" if self.config.stochastic_rounding else "set stochastic_rounding=true"
+                notice(
+                    f"{lost / wanted:.0%} of this step's updates were lost in rounding to bf16. To keep them, {fix}."
+                )
+
+
+def _slices(pieces: Sequence[Piece], tensors: Tensors) -> list[torch.Tensor]:
+    return [piece.of(tensors[piece.shard.name]) for piece in pieces]

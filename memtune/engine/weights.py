@@ -1,0 +1,91 @@
+"""Where a unit's weights are between uses: on the device, or in a store. `sharding.py` adds: spread over ranks."""
+
+import torch
+
+from memtune.engine.store import Store, Tensors
+from memtune.engine.units import Unit
+from memtune.models.tensors import TensorSource
+
+
+class ResidentWeights:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def load(self, unit: Unit, source: TensorSource) -> None:
+        unit.bind({name: source.read(name, range(len(t)), t.dtype).to(self.device) for name, t in unit.shapes.items()})
+
+    def prefetch(self, unit: Unit) -> None:
+        """Start what `fetch` will wait for."""
+
+    def fetch(self, unit: Unit) -> None:
+        """Make the unit ready to run."""
+
+    def release(self, unit: Unit, changed: bool = False) -> None:
+        """The unit is not needed for a while. Gradients that it has gathered are kept."""
+
+    def expect_backward(self, unit: Unit, last: bool) -> None:
+        """Announce a backward pass through the unit, and whether that completes its gradient."""
+
+    def prefetch_local(self, unit: Unit) -> None:
+        """Start what `local` will wait for."""
+
+    def local(self, unit: Unit) -> Tensors:
+        """This rank's part of each tensor, to read or change until `release`."""
+        self.fetch(unit)
+        return {name: unit.parameter(name).detach() for name in unit.shapes}
+
+    def whole(self, unit: Unit, name: str) -> torch.Tensor:
+        """One whole tensor, until `release`."""
+        return self.local(unit)[name]
+
+    def take_gradients(self, unit: Unit) -> Tensors:
+        """This rank's part of each gradient. The unit lets go of them."""
+        gradients = {}
+        for name in unit.trained:
+            parameter = unit.parameter(name)
+            if parameter.grad is not None:
+                gradients[name], parameter.grad = parameter.grad, None
+        return gradients
+
+
+class StreamedWeights(ResidentWeights):
+    """Only the running unit and the next one are on the device."""
+
+    def __init__(self, device: torch.device, store: Store) -> None:
+        super().__init__(device)
+        self.store = store
+        self.present: set[Unit] = set()
+        self.gradients: dict[Unit, Tensors] = {}
+
+    def load(self, unit: Unit, source: TensorSource) -> None:
+        super().load(unit, source)
+        self.present.add(unit)
+        self.store.put((unit.name, False), {name: unit.parameter(name) for name in unit.shapes.keys() - unit.trained})
+        self.release(unit, changed=True)
+        self.store.flush()
+
+    def prefetch(self, unit: Unit) -> None:
+        if unit not in self.present:
+            # Frozen and trained tensors have a slot each, so that LoRA writes back only its adapters.
+            self.store.prefetch((unit.name, False))
+            self.store.prefetch((unit.name, True))
+
+    prefetch_local = prefetch
+
+    def fetch(self, unit: Unit) -> None:
+        if unit not in self.present:
+            unit.bind(self.store.take((unit.name, False)) | self.store.take((unit.name, True)))
+            self.present.add(unit)
+            for name, gradient in self.gradients.pop(unit, {}).items():
+                unit.parameter(name).grad = gradient
+
+    def release(self, unit: Unit, changed: bool = False) -> None:
+        if unit in self.present:
+            self.gradients[unit] = self.take_gradients(unit)
+            if changed:
+                self.store.put((unit.name, True), {name: unit.parameter(name) for name in unit.trained})
+            unit.bind(unit.shapes)
+            self.present.remove(unit)
+
+    def take_gradients(self, unit: Unit) -> Tensors:
+        return super().take_gradients(unit) if unit in self.present else self.gradients.pop(unit, {})

@@ -1,0 +1,43 @@
+"""How memtune talks to the user about their own settings and files."""
+
+import difflib
+import logging
+import os
+from collections.abc import Iterable
+
+log = logging.getLogger("memtune")
+_said: set[str] = set()
+
+
+class UserError(Exception):
+    """A mistake that the user can fix. The command line prints the message alone and exits with status 2."""
+
+
+class RunFailed(Exception):
+    """A run that cannot go on, for a reason that the message explains. The exit status is 1."""
+
+
+def notice(message: str) -> None:
+    """Say something once per process, and only on the first rank."""
+    if message not in _said and os.environ.get("RANK", "0") == "0":
+        _said.add(message)
+        log.warning(message)
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence naming the nearest of `known`, or nothing when none is near."""
+    by_lower = {name.lower(): name for name in known}
+    nearest = difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=0.6)
+    return f" Did you mean '{by_lower[nearest[0]]}'?" if nearest else ""
+
+
+def listing(names: Iterable[str], most: int = 6) -> str:
+    """Names joined for a message, cut short when there are many."""
+    names = list(names)
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def first_line(error: BaseException) -> str:
+    """The part of a library's error that fits in a short message."""
+    return next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)

@@ -1,0 +1,112 @@
+"""The head and the cross-entropy fused, a chunk of trained tokens at a time, so that full logits never exist."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from memtune.config.schema import Config
+from memtune.data.batch import PackedBatch
+from memtune.models.linear import Linear, add_weight_gradient, linear
+from memtune.runtime.compiler import Compiled
+
+EAGER_ELEMENTS = 1 << 22  # uncompiled, the softmax takes fp32 temporaries, so it runs on this many logits at a time
+
+
+def chunk_size(setting: Any, vocabulary: int, tokens: int, device: torch.device) -> int:
+    """Tokens whose logits exist at once. Each chunk reads the whole head, so `auto` keeps chunks large enough to
+    hide that: about 256 MiB of bf16 logits on a GPU, and 64 MiB on a CPU."""
+    if setting == "auto":
+        setting = max(128, (1 << (25 if device.type == "cpu" else 27)) // vocabulary)
+    return max(1, min(setting or tokens, tokens))
+
+
+def _losses_and_gradient(logits: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each token's loss, and the gradient of their sum with respect to `logits` [tokens, vocabulary]."""
+    wide = logits.float()
+    log_sum = wide.logsumexp(-1, keepdim=True)
+    is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+    losses = log_sum[:, 0] - torch.where(is_target, wide, 0).sum(-1)
+    return losses, ((wide - log_sum).exp() - is_target.float()).to(logits.dtype)
+
+
+def _in_place(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """The same, with the gradient left in `logits`, in few and small uncompiled steps."""
+    losses = []
+    step = max(1, EAGER_ELEMENTS // logits.shape[1])
+    for part, wanted in zip(logits.split(step), targets[:, None].split(step), strict=True):
+        log_probabilities = part.log_softmax(-1, dtype=torch.float32)
+        losses.append(-log_probabilities.gather(1, wanted)[:, 0])
+        probabilities = log_probabilities.exp_()
+        part.copy_(probabilities.scatter_(1, wanted, probabilities.gather(1, wanted) - 1))
+    return torch.cat(losses)
+
+
+_compiled = Compiled(_losses_and_gradient)
+
+
+class _Chunked(torch.autograd.Function):
+    """Gradients are found in the forward pass, while each chunk's logits exist, so no product is done twice."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Any, targets: Any, head: Any, chunk: int, score: Any, *trained: Any) -> torch.Tensor:
+        learning = score.learning
+        ctx.found = found = [torch.zeros_like(tensor) for tensor in (hidden, *trained)] if learning else []
+        # A plain head's gradient is summed in place. Autograd would build another the size of the weight per chunk.
+        direct = type(head) is Linear and head.bias is None and bool(trained)
+        total = hidden.new_zeros((), dtype=torch.float32)
+        for start in range(0, len(hidden), chunk):
+            rows = slice(start, start + chunk)
+            with torch.set_grad_enabled(learning):
+                x = hidden[rows].detach().requires_grad_(learning)
+                logits = linear(x, head.weight.detach(), head.out_features) if direct else head(x)
+            losses, gradient = score(logits.detach(), targets[rows])
+            total += losses.sum()
+            if learning:
+                parts = torch.autograd.grad(logits, [x] if direct else [x, *trained], gradient)
+                found[0][rows] = parts[0]
+                if direct:
+                    add_weight_gradient(found[1], gradient, x)
+                for summed, part in zip(found[1:], parts[1:], strict=False):
+                    summed += part
+            del logits, gradient
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
+        found, ctx.found = ctx.found, None  # with no other owner, autograd adopts the tensors instead of copying them
+        for tensor in found:
+            _scale(tensor, scale)
+        return (found[0], None, None, None, None, *found[1:])
+
+
+def _scale(tensor: torch.Tensor, scale: torch.Tensor) -> None:
+    """Multiply by an fp32 scalar that is not first rounded to the tensor's type, which would bias every element."""
+    for part in tensor.view(-1).split(EAGER_ELEMENTS):
+        part.copy_(part.float().mul_(scale))
+
+
+class _Score:
+    def __init__(self, kernel: Callable[..., Any] | None) -> None:
+        self.kernel, self.learning = kernel, torch.is_grad_enabled()
+
+    def __call__(self, logits: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.kernel(logits, targets.clone()) if self.kernel else (_in_place(logits, targets), logits)
+
+
+class CrossEntropy:
+    """The summed next-token loss of a batch's trained tokens. The engine divides it by the step's token count."""
+
+    def __init__(self, config: Config) -> None:
+        self.chunk_tokens = config.loss.chunk_tokens
+        self.compile = config.compile
+
+    def __call__(self, hidden: torch.Tensor, head: nn.Module, batch: PackedBatch) -> torch.Tensor:
+        """`hidden` is [tokens, width], and `head` maps such rows to logits."""
+        assert isinstance(head, Linear)
+        chunk = chunk_size(self.chunk_tokens, head.out_features, batch.trained_tokens, hidden.device)
+        # On a CPU the softmax is a few percent of the head's products, and fusing it does not repay the compile.
+        score = _Score(_compiled if self.compile and hidden.is_cuda else None)
+        trained = [parameter for parameter in head.parameters() if parameter.requires_grad]
+        return _Chunked.apply(hidden.index_select(0, batch.trained_rows), batch.targets, head, chunk, score, *trained)

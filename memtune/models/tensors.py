@@ -1,0 +1,149 @@
+"""Where a model's first values come from. Tensors are read one at a time, so loading never holds two copies."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from memtune.errors import UserError, first_line, listing
+from memtune.models import nf4
+from memtune.runtime.description import read_json
+from memtune.runtime.device import derive_seed
+
+Shapes = Mapping[str, Sequence[int]]
+_READ_ELEMENTS = 1 << 22
+_EMBEDDINGS = ("model.embed_tokens.weight", "lm_head.weight")
+_NF4_STATE = ".quant_state.bitsandbytes__nf4"
+
+
+class TensorSource(Protocol):
+    def read(self, name: str, rows: range, dtype: torch.dtype) -> torch.Tensor:
+        """Some rows of a tensor, in memory of their own."""
+
+
+class SafetensorsFiles:
+    """Named tensors in safetensors files."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self.paths: dict[str, Path] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        for path in paths:
+            try:
+                with safe_open(path, "pt") as file:
+                    for name in file.keys():  # noqa: SIM118 (not a dict)
+                        self.paths[name], self.shapes[name] = path, tuple(file.get_slice(name).get_shape())
+            except (SafetensorError, OSError) as error:
+                raise UserError(f"Cannot read {path} ({first_line(error)}). Restore or download it again.") from error
+
+    def whole(self, name: str) -> torch.Tensor:
+        with safe_open(self.paths[name], "pt") as file:
+            return file.get_tensor(name).clone()
+
+    def read(self, name: str, rows: range, dtype: torch.dtype) -> torch.Tensor:
+        out = torch.empty(len(rows), *self.shapes[name][1:], dtype=dtype)
+        step = max(1, _READ_ELEMENTS // max(1, out[:1].numel()))
+        for start in range(0, len(rows), step):
+            # Pages of a mapped file count as this process's memory until it is closed, so close it often.
+            with safe_open(self.paths[name], "pt") as file:
+                part = rows[start : start + step]
+                out[start : start + step] = file.get_slice(name)[part.start : part.stop]
+        return out
+
+
+class ModelFiles:
+    """A Hugging Face folder, checked against the shapes that its config.json gives."""
+
+    def __init__(self, folder: Path, expected: Shapes) -> None:
+        index = folder / "model.safetensors.index.json"
+        names = sorted(set(read_json(index)["weight_map"].values())) if index.is_file() else ["model.safetensors"]
+        if not index.is_file() and not (folder / names[0]).is_file():
+            raise UserError(f"{folder} has no model.safetensors. Convert other formats with `save_pretrained`.")
+        self.files = SafetensorsFiles([folder / name for name in names])
+        self.expected = expected
+        self.in_nf4 = {name.removesuffix(_NF4_STATE) for name in self.files.shapes if name.endswith(_NF4_STATE)}
+        stored = {
+            name: shape
+            for name, shape in self.files.shapes.items()
+            if not name.endswith("rotary_emb.inv_freq") and name.partition(".weight.")[0] + ".weight" not in self.in_nf4
+        } | {name: tuple(self._nf4_state(name)["shape"]) for name in self.in_nf4}
+        if _EMBEDDINGS[1] not in expected:  # tied, and saved under either name or both
+            self._check_tie(stored)
+        problems = {
+            "missing": [name for name in expected if name not in stored],
+            "unexpected": [name for name in stored if name not in expected],
+            "of another shape": [name for name in expected if name in stored and stored[name] != tuple(expected[name])],
+        }
+        if found := [f"{kind}: {listing(names)}" for kind, names in problems.items() if names]:
+            raise UserError(f"The tensors in {folder} do not fit its config.json. Tensors {'; '.join(found)}.")
+
+    def _check_tie(self, stored: dict[str, tuple[int, ...]]) -> None:
+        embedding, head = _EMBEDDINGS
+        if head not in stored:
+            return
+        if embedding not in stored:
+            self.files.paths[embedding] = self.files.paths[head]
+            stored[embedding] = stored[head]
+        else:
+            rows = range(min(64, stored[head][0]))
+            if not torch.equal(*(self.files.read(name, rows, torch.float32) for name in _EMBEDDINGS)):
+                raise UserError(
+                    "config.json ties the embedding to the head, but the files hold two different tensors. "
+                    "Add model.overrides.tie_word_embeddings=false."
+                )
+        del stored[head]
+
+    def _nf4_state(self, name: str) -> dict[str, Any]:
+        return json.loads(self.files.whole(name + _NF4_STATE).numpy().tobytes())
+
+    def packed(self, name: str) -> torch.Tensor:
+        """A weight that bitsandbytes saved in NF4, in memtune's layout."""
+        state, codes, scales = self._nf4_state(name), self.files.whole(name), self.files.whole(f"{name}.absmax")
+        if state["blocksize"] != nf4.BLOCK:
+            raise UserError(f"{name} is quantised in blocks of {state['blocksize']}. Use the 16-bit model instead.")
+        elements = state["shape"][0] * state["shape"][1]
+        if "nested_offset" not in state:
+            return nf4.compress_scales(elements, codes, scales)
+        return nf4.pack(elements, codes, scales, self.files.whole(f"{name}.nested_absmax"), state["nested_offset"])
+
+    def read(self, name: str, rows: range, dtype: torch.dtype) -> torch.Tensor:
+        if name in self.in_nf4:
+            height, width = self.expected[name]
+            return nf4.dequantize(self.packed(name), (height, width), slice(0, height), dtype)[rows.start : rows.stop]
+        return self.files.read(name if name in self.files.shapes else _EMBEDDINGS[1], rows, dtype)
+
+
+class GrownVocabulary:
+    """A source with rows added to its embedding and head. A new row starts as the mean of the old ones."""
+
+    def __init__(self, source: TensorSource, stored_rows: int) -> None:
+        self.source, self.stored_rows = source, stored_rows
+
+    def read(self, name: str, rows: range, dtype: torch.dtype) -> torch.Tensor:
+        if name not in _EMBEDDINGS or rows.stop <= self.stored_rows:
+            return self.source.read(name, rows, dtype)
+        stored = range(self.stored_rows)
+        sums = [self.source.read(name, stored[at : at + 4096], torch.float32).sum(0) for at in stored[::4096]]
+        old = self.source.read(name, stored[rows.start :], dtype)
+        return torch.cat([old, (torch.stack(sums).sum(0) / len(stored)).to(dtype).expand(len(rows) - len(old), -1)])
+
+
+class RandomTensors:
+    """Weights for a model that is only a shape. A row's values depend on the seed and the name, not on the reader."""
+
+    def __init__(self, shapes: Shapes, seed: int) -> None:
+        self.shapes, self.seed = shapes, seed
+
+    def read(self, name: str, rows: range, dtype: torch.dtype) -> torch.Tensor:
+        if len(self.shapes[name]) == 1:
+            return torch.full((len(rows),), 0.0 if name.endswith("bias") else 1.0, dtype=dtype)
+        out, step = torch.empty(len(rows), self.shapes[name][1], dtype=dtype), 64
+        for start in range(rows.start - rows.start % step, rows.stop, step):
+            generator = torch.Generator().manual_seed(derive_seed(self.seed, name, start))
+            # Uniform values with the usual deviation of 0.02: they are drawn several times faster than normal ones.
+            values = torch.empty(step, out.shape[1]).uniform_(-0.0346, 0.0346, generator=generator)
+            first, last = max(start, rows.start), min(start + step, rows.stop)
+            out[first - rows.start : last - rows.start] = values[first - start : last - start]
+        return out

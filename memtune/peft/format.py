@@ -1,0 +1,115 @@
+"""An adapter folder as the `peft` library reads and writes it."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from memtune.config.schema import LoraConfig
+from memtune.errors import UserError, listing
+from memtune.models.decoder import Decoder
+from memtune.models.linear import Linear
+from memtune.runtime.description import read_json
+from memtune.models.tensors import SafetensorsFiles
+from memtune.peft.lora import LoraLinear
+from memtune.runtime import hub
+
+CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+_PREFIX = "base_model.model."
+_SUFFIXES = {".lora_A": ".lora_A.weight", ".lora_B": ".lora_B.weight", ".magnitude": ".lora_magnitude_vector"}
+_UNSUPPORTED = (
+    "rank_pattern", "alpha_pattern", "layer_replication", "lora_bias", "target_parameters", "trainable_token_indices",
+    "alora_invocation_tokens", "fan_in_fan_out",
+)  # fmt: skip
+
+
+def peft_name(name: str) -> str:
+    for ours, theirs in _SUFFIXES.items():
+        if name.endswith(ours):
+            return _PREFIX + name.removesuffix(ours) + theirs
+    return _PREFIX + name
+
+
+def _shortest(chosen: list[str], among: list[str]) -> list[str]:
+    """Names cut to their last part wherever that picks no other module. peft matches by a name's ending."""
+    tails = {name.rpartition(".")[2] for name in chosen}
+    safe = {tail for tail in tails if all(name in chosen for name in among if name.endswith(tail))}
+    return sorted({name.rpartition(".")[2] if name.rpartition(".")[2] in safe else name for name in chosen})
+
+
+def adapter_settings(decoder: Decoder, lora: LoraConfig, base: str) -> dict[str, Any]:
+    modules = dict(decoder.named_modules())
+    adapted = [name for name, module in modules.items() if isinstance(module, LoraLinear)]
+    in_full = [
+        name
+        for name, module in modules.items()
+        if name not in adapted and any(p.requires_grad for p in module.parameters(recurse=False))
+    ]
+    return {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "r": lora.rank,
+        "lora_alpha": int(lora.alpha) if float(lora.alpha).is_integer() else lora.alpha,
+        "lora_dropout": lora.dropout,
+        "use_dora": lora.use_dora,
+        "target_modules": _shortest(adapted, [name for name in modules if isinstance(modules[name], Linear)]),
+        "modules_to_save": _shortest(in_full, list(modules)) or None,
+        "bias": "none",
+        "inference_mode": True,
+    }
+
+
+class SavedAdapter:
+    """An adapter on disk or on the hub. Its tensors, not its patterns, say which layers it has."""
+
+    def __init__(self, source: str) -> None:
+        self.folder: Path = hub.fetch(source, (*hub.DESCRIPTION, *hub.WEIGHTS))
+        self.settings = read_json(self.folder / CONFIG_FILE)
+        odd = [key for key in _UNSUPPORTED if self.settings.get(key)]
+        if self.settings.get("peft_type") != "LORA" or self.settings.get("bias", "none") != "none":
+            odd.append(f"peft_type={self.settings.get('peft_type')} with bias={self.settings.get('bias')}")
+        if re.match("pissa|olora|corda|loftq", str(self.settings.get("init_lora_weights"))):
+            odd.append("an initialisation that changes the base weights")
+        self.files = SafetensorsFiles([self.folder / WEIGHTS_FILE])
+        if any("lora_embedding" in key for key in self.files.shapes):
+            odd.append("an adapter on the embedding")
+        if odd:
+            raise UserError(f"The adapter in {source} uses {listing(odd)}. Merge it with peft and train the result.")
+
+    def lora(self, quantize_base: bool = False, dropout: float = 0.0) -> LoraConfig:
+        names = [key.removeprefix(_PREFIX) for key in self.files.shapes]
+        # peft saves a copy of the frozen embedding beside an adapter on the head. That is not a trained module.
+        in_full = {name.rpartition(".")[0] for name in names if not re.search("lora_|base_layer", name)}
+        endings = tuple(self.settings.get("modules_to_save") or ())
+        rank, alpha = self.settings["r"], self.settings["lora_alpha"]
+        return LoraConfig(
+            rank=rank,
+            alpha=float(alpha * rank**0.5 if self.settings.get("use_rslora") else alpha),
+            dropout=dropout,
+            targets=[name.removesuffix(".lora_A.weight") for name in names if name.endswith(".lora_A.weight")],
+            use_dora=bool(self.settings.get("use_dora")),
+            quantize_base=quantize_base,
+            also_train=sorted(name for name in in_full if name.endswith(endings)),
+        )
+
+    def vocabulary(self) -> int:
+        """Rows of the embedding that the adapter carries, or 0."""
+        return self.files.shapes.get(peft_name("model.embed_tokens.weight"), (0,))[0]
+
+    def check_fits(self, decoder: Decoder) -> None:
+        for name, parameter in decoder.named_parameters(remove_duplicate=False):
+            stored = self.files.shapes.get(peft_name(name))
+            if parameter.requires_grad and stored != tuple(parameter.shape):
+                found = f"has shape {stored}" if stored else "is missing"
+                raise UserError(f"The adapter in {self.folder} does not fit this model: {name} {found}.")
+        if decoder.shape.tied and decoder.lm_head.weight.requires_grad:
+            pair = [
+                self.read(name, range(8), torch.float32) for name in ("model.embed_tokens.weight", "lm_head.weight")
+            ]
+            if not torch.equal(*pair):
+                raise UserError(f"The adapter in {self.folder} unties the embedding from the head. Merge it with peft.")
+
+    def read(self, name: str, rows: range, dtype: torch.dtype) -> torch.Tensor:
+        return self.files.read(peft_name(name), rows, dtype)

@@ -1,0 +1,90 @@
+"""The sizes of a job that no saver changes. They come from the engine's own units and buckets, on the meta device."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from memtune.config.schema import Config
+from memtune.engine.model import Model
+from memtune.engine.units import Unit, Units
+from memtune.models.linear import Linear
+from memtune.optim.bucket import is_widened
+from memtune.optim.kinds import OptimizerKind
+from memtune.optim.layout import Piece, divide
+from memtune.optim.rounding import BLOCK, COMPILED_ROWS, EAGER_ROWS, rows_for
+from memtune.peft.lora import LoraLinear
+from memtune.runtime.ranks import shard_rows
+
+# Measured bytes of temporaries for each element that a library steps at once, uncompiled or on a CPU.
+_TEMPORARIES = {"memtune": 40, "bitsandbytes": 30, "torchao": 12, "other": 8}
+
+
+@dataclass(frozen=True)
+class UnitSizes:
+    weights: int
+    gradients: int
+    shard_weights: int  # on the first rank, which holds the most
+    shard_gradients: int
+    buckets: tuple[int, ...]  # bytes of optimizer state in each
+
+
+def _state_bytes(piece: Piece, kind: OptimizerKind) -> int:
+    size = rows_for(piece.size) * BLOCK if kind.library == "memtune" else piece.size
+    if piece.full_precision or (kind.library == "torchao" and (size < 4096 or size % 128)):
+        each = 4.0
+    elif kind.low_bit:
+        each = (kind.bits or 8) / 8 + 4 / (128 if kind.bits == 4 else 256)  # and an fp32 scale for each block
+    else:
+        each = kind.bits / 8 if kind.bits else piece.shard.dtype.itemsize
+    return math.ceil(size * each * kind.moments)
+
+
+class Sizes:
+    def __init__(
+        self, model: Model, config: Config, kind: OptimizerKind, ranks: int, step_device: torch.device
+    ) -> None:
+        units, decoder = Units(model.decoder), model.decoder
+        self.shape, self.lora, self.item = decoder.shape, model.lora, decoder.dtype.itemsize
+        buckets = divide({unit.name: unit.shards(0, ranks) for unit in units.all}, kind, config)
+
+        def measure(unit: Unit) -> UnitSizes:
+            whole = {name: shape.nbytes for name, shape in unit.shapes.items()}
+            shard = {name: whole[name] // len(t) * len(shard_rows(len(t), 0, ranks)) for name, t in unit.shapes.items()}
+            state = tuple(sum(_state_bytes(piece, kind) for piece in some) for some in buckets.get(unit.name, []))
+            totals = [sum(sizes[name] for name in names) for sizes in (whole, shard) for names in (whole, unit.trained)]
+            return UnitSizes(totals[0], totals[1], totals[2], totals[3], state)
+
+        measured = {unit: measure(unit) for unit in units.all}
+        self.embedding, self.head = measured[units.embedding], measured[units.head]
+        self.block = max((measured[unit] for unit in units.blocks), key=lambda sizes: sizes.weights + sizes.gradients)
+        self.blocks = len(units.blocks)
+        self.total = UnitSizes(
+            sum(sizes.weights for sizes in measured.values()),
+            sum(sizes.gradients for sizes in measured.values()),
+            sum(sizes.shard_weights for sizes in measured.values()),
+            sum(sizes.shard_gradients for sizes in measured.values()),
+            tuple(size for sizes in measured.values() for size in sizes.buckets),
+        )
+        self.state = sum(self.total.buckets)
+        self.head_is_plain = type(decoder.lm_head) is Linear
+        adapted = [module for module in decoder.blocks[-1].modules() if isinstance(module, LoraLinear)]
+        self.adapted_inputs = sum(layer.in_features for layer in adapted)
+        self.adapted_outputs = sum(layer.out_features for layer in adapted)
+        self.adapted_layers = len(adapted)
+        pieces = [piece for some in buckets.values() for bucket in some for piece in bucket]
+        self.largest_bucket = max(sum(p.size for p in bucket) for some in buckets.values() for bucket in some)
+        self.step_workspace = self._step_workspace(max(pieces, key=lambda piece: piece.size), kind, config, step_device)
+
+    def _step_workspace(self, largest: Piece, kind: OptimizerKind, config: Config, device: torch.device) -> int:
+        widened = 0
+        if is_widened(largest, kind, config):  # weights, gradients and resting bf16 moments, each in fp32
+            widened = self.largest_bucket * (8 + (0 if kind.bits else 4 * kind.moments))
+        at_once = largest.size
+        if kind.library == "memtune":
+            compiled = config.compile and device.type in ("cpu", "cuda")
+            rows = COMPILED_ROWS.get(device.type, COMPILED_ROWS["other"]) if compiled else EAGER_ROWS
+            return min(at_once, rows * BLOCK) * (12 if compiled else _TEMPORARIES["memtune"])
+        if kind.arguments.get("fused") or (kind.library == "bitsandbytes" and device.type == "cuda"):
+            at_once = 0
+        return widened + at_once * _TEMPORARIES[kind.library]

@@ -1,0 +1,35 @@
+"""An estimate in words."""
+
+import dataclasses
+
+from memtune.config.schema import Config
+from memtune.config.sizes import format_size
+from memtune.plan.estimate import Estimate, Planner
+from memtune.plan.search import as_overrides, further_savers
+
+
+def _row(label: str, size: float) -> str:
+    return f"  {label.replace('_', ' '):<18}{format_size(size):>12}"
+
+
+def breakdown(planner: Planner, estimate: Estimate) -> list[str]:
+    each = f", each of {planner.ranks} ranks" if planner.ranks > 1 else ""
+    lines = [f"Predicted peak on {planner.device.type}{each}: {format_size(estimate.device.total)}"]
+    lines += [_row(name, size) for name, size in dataclasses.asdict(estimate.device).items()]
+    if planner.device.type != "cpu":
+        lines.append(
+            f"It takes a card of {format_size(estimate.device_needs(planner.device))}, with fragmentation and the CUDA context."
+        )
+        lines.append(f"Host memory{each}: {format_size(estimate.host)}")
+        lines += [_row(name, size) for name, size in estimate.offloaded.items()]
+    if estimate.disk:
+        lines.append(f"Disk for offload{each}: {format_size(estimate.disk)}")
+    return lines
+
+
+def offers(planner: Planner, config: Config, tokens: int | None = None) -> list[str]:
+    found = further_savers(planner, config, tokens)
+    rows = [
+        f"  {format_size(estimate.device.total):>10}  {' '.join(as_overrides(changes))}" for changes, estimate in found
+    ]
+    return ["The peak with one more saver, for the same training result:", *rows] if rows else []

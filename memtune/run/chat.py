@@ -1,0 +1,51 @@
+"""Talking to a trained model or adapter."""
+
+from collections.abc import Iterator
+
+from memtune.checkpoint.results import open_result
+from memtune.data.forms import Message
+from memtune.engine.units import Units
+from memtune.engine.weights import ResidentWeights
+from memtune.errors import UserError
+from memtune.models.generation import generate_tokens
+from memtune.runtime.device import claim_device, has_native_bf16
+from memtune.runtime.memory import host_capacity
+
+
+class Chat:
+    def __init__(self, source: str, device_name: str = "auto") -> None:
+        result, device = open_result(source), claim_device(device_name)
+        model = result.model()
+        # One token at a time cannot hide the cost of converting weights, so convert them once if there is room.
+        roomy = 4 * sum(shape.nbytes for shape in model.shapes.values()) < host_capacity()
+        if device.type == "cpu" and not has_native_bf16(device) and roomy:
+            result.config.dtype = "fp32"
+            model = result.model()
+        vocabulary = result.vocabulary()
+        if vocabulary.tokenizer is None:
+            raise UserError(f"{source} has no tokenizer, so there is nothing to ask it with.")
+        self.tokenizer, self.stop_ids, self.decoder = (
+            vocabulary.tokenizer,
+            vocabulary.stop_ids(model),
+            model.decoder.eval(),
+        )
+        tensors, weights = model.tensors(device), ResidentWeights(device)
+        for unit in Units(self.decoder).all:
+            weights.load(unit, tensors)
+
+    def reply(self, messages: list[Message], most: int, temperature: float = 0.0, raw: bool = False) -> Iterator[str]:
+        """The answer, in pieces as it is written. With `raw`, or no chat template, the last text is continued."""
+        if raw or not self.tokenizer.chat_template:
+            prompt = self.tokenizer(messages[-1]["content"])["input_ids"]
+        else:
+            text = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+            prompt = self.tokenizer(text, add_special_tokens=False)["input_ids"]
+        if not prompt:
+            raise UserError("The prompt is empty.")
+        tokens, shown = [], ""
+        for token in generate_tokens(self.decoder, prompt, self.stop_ids, most, temperature):
+            tokens.append(token)
+            text = self.tokenizer.decode(tokens)
+            if not text.endswith("\ufffd"):  # a character may take several tokens
+                yield text[len(shown) :]
+                shown = text

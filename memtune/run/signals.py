@@ -1,0 +1,31 @@
+"""Ctrl-C and SIGTERM ask for a stop after the current step. A second Ctrl-C does not wait."""
+
+import os
+import signal
+import threading
+from types import FrameType
+from typing import Any
+
+from memtune.runtime import ranks
+
+
+class StopRequests:
+    def __init__(self) -> None:
+        self.received = False
+        self.previous: dict[int, Any] = {}
+        if threading.current_thread() is threading.main_thread():
+            self.previous = {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if self.received and number == signal.SIGINT:
+            os._exit(130)
+        if not self.received and ranks.rank() == 0:
+            os.write(2, b"\nStopping: finishing this step, then saving. Press Ctrl-C again to exit at once.\n")
+        self.received = True
+
+    def on_any_rank(self) -> bool:
+        return bool(ranks.largest(self.received))
+
+    def close(self) -> None:
+        for number, handler in self.previous.items():
+            signal.signal(number, handler)

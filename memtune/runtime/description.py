@@ -1,0 +1,44 @@
+"""A model's description: its config.json, from a folder, the hub, or the shapes that ship with memtune."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from memtune.config.schema import ModelConfig
+from memtune.errors import UserError, suggestion
+from memtune.runtime import hub
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        values = json.loads(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Is this the right folder?") from error
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON ({error}). Restore or download it again.") from error
+    if not isinstance(values, dict):
+        raise UserError(f"{path} holds no JSON object. Restore or download it again.")
+    return values
+
+
+def read_settings(model: ModelConfig, shape_only: bool = False) -> dict[str, Any]:
+    """config.json with the user's overrides. Where the shape is enough, a built-in model needs no network."""
+    shapes = read_json(Path(__file__).with_name("shapes.json"))
+    if (shape_only or model.random_weights) and model.source in shapes and hub.is_hub_id(model.source):
+        settings = shapes[model.source]
+    else:
+        settings = read_json(hub.fetch(model.source, hub.DESCRIPTION) / "config.json")
+    if model.overrides:
+        _check_overrides(settings, model.overrides)
+    if "num_hidden_layers" in model.overrides and "layer_types" in settings:
+        settings["layer_types"] = settings["layer_types"][: model.overrides["num_hidden_layers"]]
+    return {**settings, **model.overrides}
+
+
+def _check_overrides(settings: dict[str, Any], overrides: dict[str, Any]) -> None:
+    from transformers import CONFIG_MAPPING
+
+    family = settings.get("model_type")
+    known = {*settings, *(CONFIG_MAPPING[family]().to_dict() if family in CONFIG_MAPPING else ())}
+    for key in overrides.keys() - known:
+        raise UserError(f"model.overrides.{key} is not a setting of this model.{suggestion(key, known)}")

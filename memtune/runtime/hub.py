@@ -1,0 +1,48 @@
+"""Finding a model's files, on disk or on the Hugging Face hub."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from memtune.errors import UserError, first_line
+
+DESCRIPTION = ("*.json", "*.jinja", "tokenizer.model", "merges.txt")
+WEIGHTS = ("model*.safetensors", "adapter_model.safetensors")
+
+
+def is_hub_id(source: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source)) and not Path(source).exists()
+
+
+def fetch(source: str, patterns: Sequence[str], to: str | None = None) -> Path:
+    """The folder that holds the files of `source` which match `patterns`, downloading them if need be."""
+    if Path(source).expanduser().is_dir():
+        return Path(source).expanduser()
+    if not is_hub_id(source):
+        raise UserError(f"'{source}' is neither a folder nor a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct.")
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        folder = snapshot_download(
+            source, allow_patterns=list(patterns), ignore_patterns=["*/*"], local_dir=to, tqdm_class=_bar(patterns)
+        )
+    except (errors.HfHubHTTPError, errors.HFValidationError, OSError) as error:
+        raise UserError(
+            f"Cannot get '{source}': there is no such folder, and the hub said: {first_line(error).rstrip('.')}. "
+            f"Check the name and your connection. If the model is gated, ask for access at "
+            f"https://huggingface.co/{source} and run `hf auth login`."
+        ) from error
+    return Path(folder)
+
+
+def _bar(patterns: Sequence[str]) -> type | None:
+    """A progress bar for weights; none for the small files."""
+    if set(patterns) & set(WEIGHTS):
+        return None
+    from tqdm import tqdm
+
+    class Hidden(tqdm):
+        def __init__(self, *arguments: object, name: object = None, **options: object) -> None:
+            super().__init__(*arguments, **{**options, "disable": True})
+
+    return Hidden

@@ -1,0 +1,57 @@
+"""Readings of memory in use and memory free."""
+
+import resource
+import sys
+from pathlib import Path
+
+import psutil
+import torch
+
+
+def peak_resident_bytes() -> int:
+    if sys.platform == "linux":  # getrusage would inherit the peak of the process that started this one
+        status = Path("/proc/self/status").read_text()
+        if "VmHWM:" in status:
+            return int(status.partition("VmHWM:")[2].split()[0]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def peak_memory(device: torch.device) -> dict[str, int]:
+    """The peak so far, under the names that metrics.jsonl uses."""
+    if device.type == "cuda":
+        return {
+            "peak_memory_bytes": torch.cuda.max_memory_allocated(device),
+            "peak_reserved_bytes": torch.cuda.max_memory_reserved(device),
+        }
+    return {"peak_memory_bytes": peak_resident_bytes()}
+
+
+def host_capacity() -> int:
+    """Host memory that this process can have in all: what it holds and what is free, within a container's limit."""
+    capacity = psutil.virtual_memory().available + psutil.Process().memory_info().rss
+    for limit in (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")):
+        if limit.is_file() and limit.read_text().strip().isdigit():
+            capacity = min(capacity, int(limit.read_text()))
+    return int(capacity)
+
+
+def device_capacity(device: torch.device) -> int | None:
+    """Memory that this process can have on the device, or None when the device is not here to ask."""
+    if device.type == "cpu":
+        return host_capacity()
+    if device.type != "cuda" or not torch.cuda.is_available():
+        return None
+    free, total = torch.cuda.mem_get_info(device)
+    own_context = 1 << 29  # asking created it, and the planner leaves room for it again
+    limit = int(total * torch.cuda.get_per_process_memory_fraction(device))
+    return min(limit, free + torch.cuda.memory_reserved(device) + own_context)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+
+
+def is_in_memory(folder: Path) -> bool:
+    """Whether files in this folder are held in RAM."""
+    mounts = [m for m in psutil.disk_partitions(all=True) if folder.resolve().is_relative_to(m.mountpoint)]
+    return bool(mounts) and max(reversed(mounts), key=lambda m: len(m.mountpoint)).fstype in ("tmpfs", "ramfs")
