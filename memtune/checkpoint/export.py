@@ -104,7 +104,7 @@ def write_model(
         if shards[-1] and sum(t.nbytes for t in shards[-1].values()) + shape.nbytes > SHARD_BYTES:
             shards.append({})
         shards[-1][name] = shape
-    files = {}
+    files: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
         write_safetensors(folder / file, shard, map(read, shard))

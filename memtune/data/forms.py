@@ -11,7 +11,7 @@ from memtune.errors import listing
 Message = dict[str, Any]
 
 # For each form, the sets of columns that show it. The first form that fits is taken.
-_SIGNATURES = {
+_SIGNATURES: dict[str, list[tuple[str, ...]]] = {
     "messages": [("messages",), ("conversations",), ("conversation",)],
     "alpaca": [("instruction", "output"), ("instruction", "response"), ("input", "output")],
     "prompt_completion": [("prompt", "completion")],
@@ -80,7 +80,7 @@ def detect_form(row: dict[str, Any], wanted: str = "auto") -> tuple[str, tuple[s
     ]
     # In a table that mixes forms, the other forms' columns are there, but null.
     filled = [found for found in fitting if all(row[column] is not None for column in found[1])]
-    return (filled or fitting or [None])[0]
+    return next(iter(filled or fitting), None)
 
 
 def _text(value: Any, what: str, needed: bool = False) -> str:
@@ -137,7 +137,10 @@ def _message(turn: Any, number: int) -> Message:
         content, calls = "", _structure(content, f"the call in turn {number}")
     if _ROLE_OF[spelling] == "tool" and isinstance(content, dict):
         content = json.dumps(content, ensure_ascii=False)
-    message = {"role": _ROLE_OF[spelling], "content": _text(content, f"the content of turn {number}", needed=not calls)}
+    message: Message = {
+        "role": _ROLE_OF[spelling],
+        "content": _text(content, f"the content of turn {number}", needed=not calls),
+    }
     if calls:
         message["tool_calls"] = _tool_calls(_structure(calls, "tool_calls"))
     extras = {key: turn[key] for key in ("name", "tool_call_id", "weight") if turn.get(key) is not None}

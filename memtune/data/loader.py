@@ -77,7 +77,7 @@ class Data:
         sources = [settings.source for settings, _ in source_settings(config.dataset)]
         sources += [config.validation.source] if config.validation and config.validation.source else []
         needs_tokenizer = set(sources) != {SYNTHETIC}
-        self.tokenizer: Any = load_tokenizer(config, tokenizer) if needs_tokenizer else None
+        self.tokenizer: Any = load_tokenizer(config, tokenizer) if needs_tokenizer else tokenizer
         self.vocabulary = len(self.tokenizer) if needs_tokenizer else read_settings(config.model)["vocab_size"]
         training, validation = load_corpora(config, self.tokenizer, self.vocabulary)
         self.training = Rows(training, config, config.shuffle)

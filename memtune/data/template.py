@@ -148,5 +148,6 @@ def _joined(messages: list[Message]) -> list[Message]:
     """Runs of plain turns from one speaker, as one turn each."""
     joined = []
     for (role, plain), run in itertools.groupby(messages, lambda m: (m["role"], len(m) == 2 and m["role"] != "tool")):
-        joined += [{"role": role, "content": "\n\n".join(m["content"] for m in run)}] if plain else run
+        turns = list(run)
+        joined += [{"role": role, "content": "\n\n".join(turn["content"] for turn in turns)}] if plain else turns
     return joined

@@ -17,12 +17,13 @@ from memtune.engine.units import Unit, Units
 from memtune.engine.updates import Updates
 from memtune.engine.weights import ResidentWeights, StreamedWeights
 from memtune.errors import RunFailed, UserError, notice
-from memtune.runtime.progress import progress_bar
 from memtune.optim.kinds import describe
 from memtune.runtime import ranks
+from memtune.runtime.allocator import release_free_heap
 from memtune.runtime.device import claim_device, derive_seed, reseed
 from memtune.runtime.link import open_link
 from memtune.runtime.memory import is_in_memory
+from memtune.runtime.progress import progress_bar
 
 
 class NonFiniteError(RunFailed):
@@ -74,6 +75,7 @@ class Engine:
         source = model.tensors(self.device)
         for unit in progress_bar(self.units.all, desc="Loading", unit="block", leave=False, delay=2):
             self.weights.load(unit, source)
+            release_free_heap()
 
     def _groups(self, batches: Sequence[PackedBatch], training: bool) -> Iterator[Passes]:
         decoder, size = self.model.decoder, len(batches) if self.savers.layer_major else 1
@@ -142,7 +144,8 @@ class _Step:
         self.losses: list[torch.Tensor] = []
         self.squares: list[torch.Tensor] = []
         self.waiting: list[Unit] = []
-        self.loss, self.norm = math.nan, None
+        self.loss = math.nan
+        self.norm: float | None = None
 
     def run(self, group: Passes, loss: LossFunction, completes: bool) -> None:
         engine, units = self.engine, self.engine.units

@@ -11,12 +11,12 @@ from memtune.config.schema import Config, LoraConfig
 from memtune.errors import UserError, notice
 from memtune.models.architecture import read_architecture
 from memtune.models.decoder import Decoder
-from memtune.runtime.description import read_settings
 from memtune.models.tensors import GrownVocabulary, ModelFiles, RandomTensors, TensorSource
 from memtune.peft.format import SavedAdapter
 from memtune.peft.lora import add_adapters
 from memtune.peft.tensors import AdaptedTensors
 from memtune.runtime import hub
+from memtune.runtime.description import read_settings
 from memtune.runtime.device import HOST, weight_dtype
 
 

@@ -16,6 +16,7 @@ from memtune.engine.store import Store
 from memtune.engine.units import Unit, Units
 from memtune.engine.weights import ResidentWeights
 from memtune.models.decoder import Decoder
+from memtune.runtime.allocator import release_free_heap
 from memtune.runtime.device import derive_seed, reseed
 
 LossFunction = Callable[[torch.Tensor, nn.Module, PackedBatch], torch.Tensor]
@@ -89,6 +90,8 @@ class Passes:
     def head(self, loss_function: LossFunction, scale: float | None, completes: bool = False) -> torch.Tensor:
         """The group's summed loss. With a `scale`, each micro-batch's loss times that is backpropagated at once."""
         unit, decoder, losses = self.units.head, self.decoder, []
+        if self.weights.device.type == "cpu":
+            release_free_heap()
         self._enter(unit, None if scale is None else self.units.blocks[-1])
         for member, batch in enumerate(self.batches):
             self._seed(len(self.units.blocks), member)

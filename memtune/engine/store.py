@@ -113,7 +113,7 @@ class _MovingStore(Store):
         self._finish_writes(-1)
 
     def close(self) -> None:
-        for transfer, *_ in (*self.writes, *self.reads.values()):
+        for transfer in [write[0] for write in self.writes] + [read[0] for read in self.reads.values()]:
             transfer.synchronize()
         self.writes.clear()
         self.reads.clear()

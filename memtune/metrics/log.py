@@ -22,6 +22,12 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
         raise UserError(f"{folder / FILE} has a line that is not JSON ({error}). Remove that line.") from error
 
 
+def warm_speed(lines: list[dict[str, Any]]) -> float:
+    """Tokens a second, leaving out the first step, which compiles."""
+    warm = lines[1:] or lines
+    return sum(line["tokens"] for line in warm) / sum(line["tokens"] / line["tokens_per_second"] for line in warm)
+
+
 def check_loggers(config: Config) -> None:
     for name in config.log_to:
         if not find_spec(name):

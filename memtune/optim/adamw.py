@@ -7,7 +7,7 @@ import torch
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from memtune.optim import eight_bit
-from memtune.optim.rounding import BLOCK, draw_noise, round_to, rows_for, run_blockwise
+from memtune.optim.rounding import BLOCK, Noise, round_to, rows_for, run_blockwise, uniform
 from memtune.runtime.compiler import Compiled
 from memtune.runtime.device import derive_seed
 
@@ -34,22 +34,42 @@ def _adamw(weight: Any, gradient: Any, mean: Any, square: Any, s: _Scalars) -> t
 
 
 @Compiled
-def _float_kernel(weight: Any, gradient: Any, mean: Any, square: Any, columns: Any, key: Any, *rest: Any) -> None:
-    scalars, stochastic = rest
-    results = _adamw(weight, gradient, mean.float(), square.float(), scalars)
-    noises = draw_noise(len(weight), columns, key) if stochastic else [None] * 3
-    for tensor, value, noise in zip((weight, mean, square), results, noises, strict=True):
-        tensor.copy_(round_to(tensor.dtype, value, noise))
+def _float_kernel(
+    weight: Any, gradient: Any, mean: Any, square: Any, noise: Noise, s: _Scalars, at_random: bool
+) -> None:
+    results = _adamw(weight, gradient, mean.float(), square.float(), s)
+    for stream, (tensor, value) in enumerate(zip((weight, mean, square), results, strict=True)):
+        tensor.copy_(round_to(tensor.dtype, value, uniform(noise, stream) if at_random else None))
 
 
 @Compiled
-def _byte_kernel(weight: Any, gradient: Any, *rest: Any) -> None:
-    codes, (columns, key, scalars, stochastic) = rest[:4], rest[4:]
-    updated, mean, square = _adamw(weight, gradient, *eight_bit.decode(codes), scalars)
-    noise = draw_noise(len(weight), columns, key)
-    weight.copy_(round_to(weight.dtype, updated, noise[0] if stochastic else None))
-    for tensor, value in zip(codes, eight_bit.encode(mean, square, noise[2].float() / 65536), strict=True):
+def _update(weight: Any, gradient: Any, codes: Any, noise: Noise, s: _Scalars, at_random: bool) -> tuple[Any, Any]:
+    updated, mean, square = _adamw(weight, gradient, *eight_bit.decode(codes), s)
+    weight.copy_(round_to(weight.dtype, updated, uniform(noise, 0) if at_random else None))
+    return mean, square.sqrt().sqrt()
+
+
+@Compiled
+def _store(codes: Any, mean: Any, root: Any, noise: Noise) -> None:
+    for tensor, value in zip(codes, eight_bit.encode(mean, root, uniform(noise, 1)), strict=True):
         tensor.copy_(value)
+
+
+class _InPartsOnCpu(Compiled):
+    """Compiled CPU code reads bytes slowly and runs one long loop worse than two. In parts it is three times as fast."""
+
+    def __call__(self, *arguments: Any) -> Any:
+        weight, gradient, *codes, noise, scalars, at_random = arguments
+        if weight.device.type != "cpu":
+            return super().__call__(*arguments)
+        moments = _update(weight, gradient, [code.float() for code in codes], noise, scalars, at_random)
+        return _store(codes, *moments, noise)
+
+
+@_InPartsOnCpu
+def _byte_kernel(*arguments: Any) -> None:
+    weight, gradient, *codes, noise, scalars, at_random = arguments
+    _store.function(codes, *_update.function(weight, gradient, codes, noise, scalars, at_random), noise)
 
 
 class AdamW(Optimizer):

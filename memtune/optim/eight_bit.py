@@ -17,13 +17,14 @@ def decode(codes: Codes) -> tuple[torch.Tensor, torch.Tensor]:
     return ratio.float() * ratio_scale * deviation, deviation.square()
 
 
-def encode(mean: torch.Tensor, square: torch.Tensor, uniform: torch.Tensor | float) -> Codes:
-    """`uniform`, in [0, 1), rounds the second moment. Rounded to nearest, it could not follow a decay of 0.999."""
-    root_scale = square.amax(1, keepdim=True).sqrt().sqrt() / 255
-    root = (square.sqrt().sqrt() * (1 / root_scale.clamp(min=_TINY)) + uniform).floor().clamp(1, 255)
-    ratio = mean / (root * root_scale).square().clamp(min=_TINY)
-    ratio_scale = ratio.abs().amax(1, keepdim=True) / 127
-    # At random for the smallest codes, where rounding to nearest would undo each step's decay for ever.
-    scaled = ratio * (1 / ratio_scale.clamp(min=_TINY))
-    ratio = torch.where(scaled.abs() < 8, (scaled + uniform).floor(), scaled.round())
+def encode(mean: torch.Tensor, root: torch.Tensor, uniform: torch.Tensor | float) -> Codes:
+    """From the first moment and the fourth root of the second, each [rows, 256].
+
+    `uniform`, in [0, 1), rounds them. Rounded to nearest, a code could not follow a decay of less than half its step.
+    """
+    root_scale = root.amax(1, keepdim=True) * (1 / 255)
+    root = (root * (1 / (root_scale + _TINY)) + uniform).floor().clamp(1, 255)
+    ratio = mean / ((root * root_scale).square() + _TINY)
+    ratio_scale = ratio.abs().amax(1, keepdim=True) * (1 / 126.99)  # the margin keeps the largest code from overflowing
+    ratio = (ratio * (1 / (ratio_scale + _TINY)) + uniform).floor()
     return ratio.to(torch.int8), ratio_scale, root.to(torch.uint8), root_scale

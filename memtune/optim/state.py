@@ -23,7 +23,8 @@ class Husk:
 
     def strip(self, state: dict[str, Any], every_tensor: bool = False) -> Leaves:
         """Scalars stay behind, and so does paged state, which moves by itself, unless `every_tensor` is set."""
-        self.kept, self.builders, leaves = {}, {}, {}
+        self.kept, self.builders = {}, {}
+        leaves: Leaves = {}
         for name, value in state.items():
             if not isinstance(value, torch.Tensor):
                 self.kept[name] = value
@@ -77,7 +78,9 @@ def encode(state: dict[str, Any], moments: Leaves, library: str) -> None:
             for name in FLOAT_STATE
         )
         names, values = (
-            (BYTE_STATE, eight_bit.encode(mean, square, 0.5)) if "root" in state else (FLOAT_STATE, (mean, square))
+            (BYTE_STATE, eight_bit.encode(mean, square.sqrt().sqrt(), 0.5))
+            if "root" in state
+            else (FLOAT_STATE, (mean, square))
         )
         for name, value in zip(names, values, strict=True):
             state[name].copy_(value)

@@ -10,10 +10,10 @@ from memtune.config.schema import LoraConfig
 from memtune.errors import UserError, listing
 from memtune.models.decoder import Decoder
 from memtune.models.linear import Linear
-from memtune.runtime.description import read_json
 from memtune.models.tensors import SafetensorsFiles
 from memtune.peft.lora import LoraLinear
 from memtune.runtime import hub
+from memtune.runtime.description import read_json
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."

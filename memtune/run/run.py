@@ -21,7 +21,7 @@ from memtune.data.tokenizer import open_tokenizer
 from memtune.engine.engine import Engine, NonFiniteError, StepResult
 from memtune.engine.model import Model
 from memtune.errors import RunFailed, UserError, notice
-from memtune.metrics.log import MetricsLog, check_loggers
+from memtune.metrics.log import MetricsLog, check_loggers, warm_speed
 from memtune.plan import text
 from memtune.plan.estimate import Planner
 from memtune.run import folder, preflight
@@ -190,13 +190,11 @@ class Run:
             result = "No model was written (export=true writes one)."
         if self._leader:
             lines = self._metrics.lines
-            warm = lines[1:] or lines  # the first step compiles
-            speed = sum(line["tokens"] for line in warm) / sum(
-                line["tokens"] / line["tokens_per_second"] for line in warm
-            )
+            speed = warm_speed(lines)
             peak = format_size(peak_memory(self._device)["peak_memory_bytes"])
             print(
-                f"{progress.step} steps. Loss {lines[0]['loss']:.3f} -> {lines[-1]['loss']:.3f}, {speed:,.0f} tokens/s, peak memory {peak}."
+                f"{progress.step} steps. Loss {lines[0]['loss']:.3f} -> {lines[-1]['loss']:.3f}, "
+                f"{speed:,.0f} tokens/s, peak memory {peak}."
             )
             if progress.best_step:
                 early = " Stopped early." if self.should_stop() and not self._interrupted else ""

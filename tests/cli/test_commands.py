@@ -1,0 +1,162 @@
+import io
+import json
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from memtune import Data
+from memtune.cli import COMMANDS
+from memtune.config import catalog
+from memtune.metrics.log import read_metrics
+from tests.support.tiny import exchange, write_rows
+from tests.support.training import LORA
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_the_quick_commands_do_not_import_torch(tmp_path):
+    calls = [
+        ["--help"],
+        ["ls"],
+        ["cp", "llama3_8B_lowmem"],
+        ["cat", "llama3_8B_lowmem"],
+        *([name, "--help"] for name in COMMANDS),
+    ]
+    script = (
+        "import contextlib, sys\nfrom memtune.cli import main\n"
+        f"for call in {calls}:\n    with contextlib.suppress(SystemExit): main(call)\n"
+        "assert 'torch' not in sys.modules"
+    )
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0 and not done.stderr, done.stderr
+    assert "offload_optimizer: host" in done.stdout and "source: meta-llama" in done.stdout
+    assert (tmp_path / "llama3_8B_lowmem.yaml").is_file()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("rum", "Did you mean 'run'"),
+        ("run full_finetune_single_devic --config smollm2_135M_full", "Did you mean 'full_finetune_single_device'"),
+        ("run full_finetune_single_device --config llama3_8b_lowmen", "Did you mean 'llama3_8B_lowmem'"),
+        ("run full_finetune_single_device --config smollm2_135M_lora", "Run lora_finetune_single_device"),
+        ("run lora_finetune_single_device --config smollm2_135M_full", "lora.rank=8"),
+        ("run full_finetune_distributed --config smollm2_135M_full", "--nproc_per_node"),
+        (
+            "run --nproc_per_node 2 full_finetune_single_device --config smollm2_135M_full",
+            "Run full_finetune_distributed",
+        ),
+        ("run full_finetune_single_device --config smollm2_135M_full device=cuda:99", "sees"),
+        ("validate smollm2_135M_full optimizer.betas=[2,2]", "betas"),
+        ("validate --config smollm2_135M_lora lora.targets=[nothing]", "matches nothing"),
+        ("cp smollm2_135M_full pyproject.toml", "--force"),
+        ("generate ./nowhere hello", "neither a folder"),
+        ("export tests --to nowhere", "is not a run"),
+        ("report tests", "no steps"),
+        ("plan --config smollm2_135M_full --budget big", "such as 24GiB"),
+    ],
+)
+def test_a_users_mistake_is_one_line_with_status_2(command, arguments, message):
+    status, _, error = command(*arguments.split())
+    assert status == 2 and message in error and error.count("\n") == 1
+
+
+@pytest.mark.parametrize("name", catalog.configs())
+def test_every_built_in_config_trains_with_no_download(command, tmp_path, name, monkeypatch):
+    monkeypatch.delattr("memtune.runtime.hub._download")
+    small = "model.overrides={num_hidden_layers: 1, hidden_size: 192, intermediate_size: 64, num_attention_heads: 4, num_key_value_heads: 2, vocab_size: 256}"  # noqa: E501
+    job = ["--config", name, "model.random_weights=true", "dataset.source=synthetic"]
+    assert command("validate", *job)[0] == 0
+    recipe = f"{'lora' if 'lora' in name else 'full'}_finetune_single_device"
+    assert (
+        command(
+            "run",
+            recipe,
+            *job,
+            small,
+            "dataset.max_seq_len=16",
+            "max_steps=2",
+            "compile=false",
+            f"output_dir={tmp_path}",
+        )[0]
+        == 0
+    )
+    assert len(read_metrics(tmp_path)) == 2
+
+
+def test_an_edited_copy_of_the_recipe_runs_from_a_wheel_outside_the_checkout(bench, tmp_path):
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path],
+        cwd=ROOT,
+        check=True,
+        capture_output=True,
+    )
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
+
+    def memtune(*arguments):
+        options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}, "text": True}
+        return subprocess.check_output([sys.executable, "-m", "memtune", *arguments], **options)
+
+    memtune("cp", "full_finetune_single_device", "my.py")
+    edited = (
+        (tmp_path / "my.py")
+        .read_text()
+        .replace("val_loss=val_loss)", "val_loss=val_loss, mine=7)\n            print(__import__('memtune').__file__)")
+    )
+    (tmp_path / "my.py").write_text(edited)
+    assert str(tmp_path / "site") in memtune(
+        "run", "my.py", *bench.arguments("dataset.source=demo", "dataset.max_seq_len=256")
+    )
+    assert read_metrics(tmp_path / "run-1")[-1]["mine"] == 7
+    assert "llama3_8B_lowmem" in memtune("ls")
+
+
+@pytest.mark.parametrize("mode", [[], [*LORA, "lora.targets=[all-linear,lm_head]"]], ids=["full", "lora"])
+def test_a_trained_model_gives_its_answer_and_stops(bench, command, tmp_path, mode, monkeypatch):
+    data = write_rows(tmp_path / "one.jsonl", [{"messages": exchange("tea", "sky blue")}])
+    run = bench.train(*mode, f"dataset.source={data}", "max_steps=30", "optimizer.lr=1e-2").output_dir
+    assert command("generate", run, "tea")[:2] == (0, "sky blue\n")
+    monkeypatch.setattr(sys, "stdin", io.StringIO("tea\ntea\n"))
+    assert command("generate", run, "--max-new-tokens", 9)[1].startswith("sky blue\n")
+    command("export", run, "--to", tmp_path / "out")
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "out")
+    prompt = tokenizer.apply_chat_template(exchange("tea", "")[:1], add_generation_prompt=True, return_tensors="pt")
+    answer = AutoModelForCausalLM.from_pretrained(tmp_path / "out").generate(**prompt, max_new_tokens=20)
+    assert tokenizer.decode(answer[0]).endswith("assistant\nsky blue<|im_end|>")
+
+
+def test_preview_marks_the_trained_tokens_and_gives_json_in_file_order(bench, command):
+    shown = command("preview", *bench.arguments())[1]
+    assert "assistant\n«" in shown and "<|im_end|>»\n" in shown and "% full" in shown and "###" in shown
+    lines = [json.loads(line) for line in command("preview", *bench.arguments(), "--json")[1].splitlines()]
+    tokenizer, rows = Data(bench.config()).tokenizer, (bench.assets / "chat.jsonl").read_text().splitlines()
+    for line, row in zip(lines, map(json.loads, rows), strict=True):
+        assert line["input_ids"] == tokenizer.apply_chat_template(row["messages"], return_dict=False)
+        trained = [token for token, label in zip(line["input_ids"], line["labels"], strict=True) if label == token]
+        assert tokenizer.decode(trained) == row["messages"][1]["content"] + "<|im_end|>"
+
+
+def test_a_report_is_self_contained_and_shows_what_differs(bench, command, tmp_path):
+    runs = [
+        bench.train(*overrides).output_dir
+        for overrides in ([], ["optimizer.lr=0.5e-3", "dataset.system_prompt=<script>"])
+    ]
+    assert command("report", *runs, "--to", tmp_path / "page.html")[0] == 0
+    page = (tmp_path / "page.html").read_text()
+    assert (
+        page.count("<svg") == 4 and page.count("<polyline") == 8 and "optimizer.lr" in page and "batch_size" not in page
+    )
+    assert not any(outside in page for outside in ("<script", "src=", "href=", "url("))
+
+
+def test_doctor_passes_here_and_fails_when_a_saver_is_wrong(command, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    status, out, _ = command("doctor", "--only", "disk")
+    assert status == 0 and out.count("  ok ") == 2 and "torch 2." in out and not list(tmp_path.iterdir())
+    monkeypatch.setattr("memtune.engine.store.DiskStore._read", lambda self, offset, chunk, ready: chunk.zero_())
+    assert command("doctor", "--only", "offload_optimizer=disk")[0] == 1

@@ -1,0 +1,105 @@
+import pytest
+
+from memtune import UserError, load_config
+from memtune.config import to_yaml
+
+
+def load(*overrides):
+    return load_config("smollm2_135M_full", overrides)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("batch_sise=2", "Did you mean 'batch_size'"),
+        ("max_seq_len=2", "Did you mean 'dataset.max_seq_len'"),
+        ("lora.rnk=2", "Did you mean 'lora.rank'"),
+        ("batch_size=two", "batch_size has a value of the wrong kind"),
+        ("batch_size=null", "batch_size has a value of the wrong kind"),
+        ("batch_size=0", "at least 1"),
+        ("dtype=fp16", "auto, bf16, fp32"),
+        ("model=org/name", "model.source=org/name"),
+        ("optimizer.learning_rate=1", "takes no argument 'learning_rate'"),
+        ("optimizer.lr=fast", "such as 2e-5"),
+        ("optimizer=torch.optim.AdamWW", "Did you mean 'AdamW'"),
+        ("optimizer=no_such_package.Adam", "Cannot import no_such_package"),
+        ("memory_budget=24", "such as 24GiB"),
+        ("loss.chunk_tokens=0", "above 0"),
+        ("param_groups.0.lr=1", "Override it whole"),
+        ("param_groups=[{lr: 1}]", "needs a pattern"),
+        ("validation.patience=2", "validation.share"),
+        ("~optimizer.momentum", "removes nothing"),
+        ("compile", "not an override"),
+    ],
+)
+def test_a_mistake_is_named_with_its_fix(override, message):
+    with pytest.raises(UserError, match=message):
+        load(override)
+
+
+def test_overrides_set_reset_and_keep_text_whole():
+    prompt = "a=b, c: [d] ${HOME} # no"
+    config = load(
+        "lr_scheduler=null", "optimizer.lr=2e-5", "~batch_size", f"dataset.system_prompt={prompt}", "output_dir=007"
+    )
+    assert (config.lr_scheduler, config.optimizer["lr"], config.batch_size) == (None, 2e-5, 2)
+    assert (config.dataset.system_prompt, config.output_dir) == (prompt, "007")
+    assert (
+        load("lora.targets=q_proj,v_proj").lora.targets
+        == load("lora.targets=[q_proj, v_proj]").lora.targets
+        == ["q_proj", "v_proj"]
+    )
+    assert load("offload_optimizer=none").offload_optimizer == "none"
+
+
+def test_swapping_the_optimizer_keeps_what_the_new_class_takes_and_says_what_it_dropped(notices):
+    config = load("optimizer.betas=[0.8,0.9]", "optimizer.weight_decay=0.2", "optimizer=torch.optim.SGD")
+    assert config.optimizer == {"_component_": "torch.optim.SGD", "lr": 1e-4, "weight_decay": 0.2}
+    assert notices == ["Dropped optimizer arguments that torch.optim.SGD does not take: betas."]
+
+
+def test_a_resolved_config_loads_to_itself(tmp_path):
+    config = load(
+        "lora.rank=3", "optimizer.eps=1e-8", "dataset.system_prompt=${x} 1e5", "output_dir=1e5", "validation.share=0.1"
+    )
+    (tmp_path / "saved.yaml").write_text(to_yaml(config))
+    assert load_config(tmp_path / "saved.yaml") == config
+
+
+TEXT = "# café\nextends: smollm2_135M_full\noptimizer:\n  lr: 2e-5\nmax_steps: 1e3\nseed: 010\n"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        TEXT.encode(),
+        TEXT.encode("utf-8-sig"),
+        TEXT.encode("utf-16"),
+        TEXT.replace("\n", "\t\r\n").encode("cp1252"),
+        TEXT.replace("  ", "\xa0\xa0").encode(),
+    ],
+)
+def test_a_file_holds_only_what_differs_however_it_was_saved(tmp_path, content):
+    (tmp_path / "parent.yaml").write_bytes(content)
+    (tmp_path / "child.yaml").write_text("extends: parent.yaml\nepochs: 5\n")
+    assert load_config(tmp_path / "child.yaml") == load(
+        "optimizer.lr=0.00002", "max_steps=1000", "seed=10", "epochs=5", "output_dir=runs/child"
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("epochs: 1\nepochs: 2\n", "line 2: 'epochs' is set twice"),
+        ("model:\n\tsource: x\n", "line 2: .*not tabs"),
+        ("", "holds no settings"),
+        ("extends: other.yaml\n", "extends itself"),
+        ("dataset: {max_seq_length: 3}\n", "bad.yaml: .*Did you mean 'dataset.max_seq_len'"),
+        ("seed: !!python/object/apply:os.getpid []\n", "line 1"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_line(tmp_path, text, message):
+    (tmp_path / "other.yaml").write_text("extends: bad.yaml\n")
+    (tmp_path / "bad.yaml").write_text(text)
+    with pytest.raises(UserError, match=message):
+        load_config(tmp_path / "bad.yaml")

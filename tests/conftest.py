@@ -1,0 +1,69 @@
+import logging
+import os
+
+import pytest
+import torch
+
+from memtune import errors
+from memtune.cli import main
+from tests.support import tiny
+from tests.support.training import Bench
+
+torch.set_num_threads(1)  # the models are tiny, and the test workers share the cores
+os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.fixture(scope="session")
+def assets(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("assets")
+    os.environ["MEMTUNE_CACHE"] = str(folder / "cache")
+    tiny.make_model(folder / "untied", attention_bias=False, mlp_bias=True)
+    tiny.make_model(folder / "tied", tie_word_embeddings=True)
+    tiny.make_data(folder / "chat.jsonl")
+    (folder / "base.yaml").write_text(
+        f"model: {{source: {folder / 'untied'}}}\n"
+        f"dataset: {{source: {folder / 'chat.jsonl'}, max_seq_len: 128}}\n"
+        "optimizer: {lr: 1e-3}\nbatch_size: 1\nmax_steps: 4\ndtype: fp32\ndevice: cpu\ncompile: false\n"
+    )
+    return folder
+
+
+@pytest.fixture
+def bench(assets, tmp_path):
+    return Bench(assets, tmp_path)
+
+
+@pytest.fixture(
+    params=["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
+)
+def device(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def notices():
+    """What memtune has told the user in this test."""
+    said = []
+    handler = logging.Handler()
+    handler.emit = lambda record: said.append(record.getMessage())
+    errors._said.clear()
+    errors.log.disabled = False
+    errors.log.addHandler(handler)
+    yield said
+    errors.log.removeHandler(handler)
+
+
+@pytest.fixture
+def command(capsys):
+    """Run a `memtune` command in this process. Returns the exit status, stdout and stderr."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        try:
+            main([str(argument) for argument in arguments])
+            status = 0
+        except SystemExit as exit:
+            status = exit.code
+        return (status, *capsys.readouterr())
+
+    return run

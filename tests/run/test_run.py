@@ -1,0 +1,121 @@
+import dataclasses
+import json
+import shutil
+import sys
+import types
+from pathlib import Path
+
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from memtune import Engine, Run, UserError, load_config
+from memtune.checkpoint.saved import Checkpoint, list_checkpoints
+from memtune.errors import RunFailed
+from tests.support.training import SGD, exported, metrics, recipe
+
+
+def test_a_run_leaves_its_metrics_and_a_config_that_runs_as_it_is(bench, tmp_path, capsys):
+    config = bench.train("clip_grad_norm=1", "validation={share: 0.2, every_n_steps: 3}")
+    keys = {"step", "loss", "lr", "tokens", "tokens_per_second", "peak_memory_bytes", "grad_norm"}
+    assert [set(line) for line in metrics(config)] == [keys, keys, keys | {"val_loss"}, keys | {"val_loss"}]
+    assert "tokens/s, peak memory" in capsys.readouterr().out
+    recipe()(again := load_config(f"{config.output_dir}/config.yaml", [f"output_dir={tmp_path}/again"]))
+    torch.testing.assert_close(exported(again), exported(config), atol=0, rtol=0)
+
+
+def test_an_output_dir_that_cannot_be_used_is_refused_before_training(bench, tmp_path, monkeypatch):
+    taken = bench.train().output_dir
+    (tmp_path / "file").touch()
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/config.yaml").write_text("precious")
+    monkeypatch.delattr("memtune.run.run.Engine")
+    for folder, message in {
+        taken: "holds another run",
+        bench.assets / "untied": "model being trained",
+        tmp_path / "file": "is a file",
+        tmp_path / "file/below": "Cannot write",
+        tmp_path / "mine": "would overwrite",
+    }.items():
+        with pytest.raises(UserError, match=message):
+            bench.train(f"output_dir={folder}")
+    with Run(busy := bench.config()), pytest.raises(UserError, match="right now"):
+        bench.train(f"output_dir={busy.output_dir}")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=1000))
+    with pytest.raises(UserError, match="of disk in"):
+        bench.train()
+
+
+def test_random_weights_export_nothing_unless_asked(bench):
+    assert not Path(bench.train("model.random_weights=true", "dataset.source=synthetic").output_dir, "model").exists()
+    assert exported(bench.train("model.random_weights=true", "dataset.source=synthetic", "export=true"))
+
+
+def test_early_stopping_keeps_and_exports_the_best_step(bench, monkeypatch):
+    losses = iter([3.0, 2.0, 2.5, 2.2, 1.0])
+    monkeypatch.setattr(Engine, "evaluate", lambda *_: next(losses))
+    held = "validation={share: 0.2, every_n_steps: 1, keep_best: true, patience: 2}"
+    config = bench.train(held, "max_steps=9", "save_every_n_steps=1", "keep_last_n_checkpoints=1")
+    saved = list_checkpoints(Path(config.output_dir))
+    assert len(metrics(config)) == 4 and list(saved) == [2, 4]
+    assert torch.equal(
+        exported(config)["lm_head.weight"], Checkpoint(saved[2]).read("lm_head.weight", range(320), torch.float32)
+    )
+
+
+def test_validation_does_not_change_training_and_eval_repeats_it(bench, command):
+    job = [*SGD, "lora={rank: 2, dropout: 0.3}"]
+    config = bench.train(*job, f"validation={{source: {bench.assets / 'chat.jsonl'}, every_n_steps: 1}}")
+    torch.testing.assert_close(exported(config), exported(bench.train(*job)), atol=0, rtol=0)
+    figures = json.loads(command("eval", config.output_dir, "--json")[1])
+    assert figures["loss"] == pytest.approx(metrics(config)[-1]["val_loss"], abs=1e-5)
+    assert figures["perplexity"] == pytest.approx(2.718281828 ** figures["loss"])
+    untrained = json.loads(
+        command("eval", bench.assets / "untied", f"dataset.source={bench.assets / 'chat.jsonl'}", "--json")[1]
+    )
+    assert untrained["loss"] > figures["loss"]
+
+
+def test_loggers_get_every_step_and_the_profiler_writes_a_trace(bench, monkeypatch):
+    logged = []
+    wandb = types.ModuleType("wandb")
+    wandb.__spec__ = types.SimpleNamespace()
+    wandb.init = lambda **_: types.SimpleNamespace(
+        log=lambda figures, step: logged.append((step, figures["loss"])), finish=lambda: None
+    )
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    config = bench.train("log_to=[tensorboard,wandb]", "profile_step=2")
+    expected = [(line["step"], pytest.approx(line["loss"])) for line in metrics(config)]
+    board = EventAccumulator(f"{config.output_dir}/tensorboard").Reload()
+    assert logged == expected == [(event.step, event.value) for event in board.Scalars("loss")]
+    assert "aten::mm" in Path(config.output_dir, "trace-step-2-rank-0.json").read_text()
+
+
+def test_a_run_that_plainly_cannot_fit_is_refused_before_it_loads_with_a_way_to_insist(bench, monkeypatch, notices):
+    monkeypatch.setattr("memtune.run.preflight.host_capacity", lambda: 1 << 20)
+    with pytest.raises(UserError, match=r"(?s)predicted to need.*optimizer state.*check_memory=false"):
+        bench.train()
+    assert metrics(bench.train("check_memory=false")) and any("may run out" in said for said in notices)
+
+
+def test_running_out_of_memory_prints_the_breakdown_and_what_to_try(bench, monkeypatch):
+    def exhausted(*_, **__):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(Engine, "train_step", exhausted)
+    with pytest.raises(RunFailed, match=r"(?s)Out of memory.*activations.*enable_activation_checkpointing=true"):
+        bench.train("dataset.source=synthetic", "batch_size=64")
+
+
+def test_a_memory_budget_picks_savers_that_are_recorded_and_leave_the_result_alone(bench, command):
+    job = [*SGD, "dataset.source=synthetic", "batch_size=16", "max_steps=2"]
+    free = json.loads(command("plan", *bench.arguments(*job), "--json")[1])
+    config = bench.train(
+        *job, f"memory_budget={(free['peak_memory_bytes'] - free['breakdown']['activations'] // 2) >> 10}KiB"
+    )
+    assert load_config(f"{config.output_dir}/config.yaml") == config
+    plain = bench.train(*job)
+    assert dataclasses.replace(config, memory_budget=None, output_dir=plain.output_dir) != plain
+    torch.testing.assert_close(exported(config), exported(plain))
+    with pytest.raises(UserError, match="Nothing that keeps this result fits"):
+        bench.train(*job, "memory_budget=1MiB")

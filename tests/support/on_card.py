@@ -1,0 +1,138 @@
+"""Checks that need the second device. Run as `python -m tests.support.on_card CHECK ASSETS FOLDER`."""
+
+import dataclasses
+import gc
+import random
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import memtune
+from memtune import CrossEntropy, Data, Engine, Model
+from memtune.optim import layout
+from memtune.plan.estimate import Planner
+from tests.support.second_device import CARD, LateLink, Meter, OnCard
+from tests.support.training import LORA, SGD, Bench, assert_matches, draw_job, draw_savers, exported, plain_loop
+
+
+def train(bench, *overrides):
+    with OnCard():
+        config = bench.train("device=card", *overrides)
+    assert not LateLink.last.queue, "the run ended with copies under way"
+    return config
+
+
+def same_result_as_the_cpu(bench):
+    with OnCard(), pytest.raises(RuntimeError, match="mixes"):
+        torch.ones(2, device=CARD) + torch.ones(2)
+    assert_matches(train(bench, *SGD))
+    for job in (["optimizer=memtune.optim.AdamW8bit"], [*LORA, "lora.quantize_base=true", *SGD]):
+        offloaded = [*job, "offload_optimizer=host", "offload_weights=host", "save_every_n_steps=2"]
+        first = train(bench, *offloaded, "max_steps=2")
+        resumed = train(bench, *offloaded, f"output_dir={first.output_dir}", "resume_from_checkpoint=true")
+        torch.testing.assert_close(exported(resumed), exported(bench.train(*job)), atol=2e-4, rtol=0)
+
+
+def mixes_of_savers_match_the_plain_loop(bench):
+    layout.BUCKET_ELEMENTS = 8192  # so that tiny tensors are stepped in slices, and units in several buckets
+    for seed in range(16):
+        draw = random.Random(seed)
+        overrides = [*draw_job(draw, bench), *draw_savers(draw), "max_steps=3"]
+        print(overrides)
+        assert_matches(train(bench, *overrides))
+
+
+def every_wait_is_needed(bench):
+    layout.BUCKET_ELEMENTS = 8192
+    job = [*SGD, "max_steps=2", "optimizer_in_bwd=true"]
+    mixes = [["offload_weights=host"], ["offload_optimizer=disk"], ["optimizer_step_on=host"]]
+    oracle, needed_by = plain_loop(bench.config(*job)), {}
+    for mix in mixes:
+        LateLink.sites.clear()
+        assert_matches(train(bench, *job, *mix), oracle)
+        needed_by = dict.fromkeys(LateLink.sites, mix) | needed_by
+    needed_by |= {site: ["offload_optimizer=host"] for site in _waits() if "close" in _waits()[site]}
+    assert needed_by.keys() == _waits().keys()
+    for LateLink.removed, mix in needed_by.items():
+        print(LateLink.removed)
+        with pytest.raises((AssertionError, memtune.errors.RunFailed)):
+            assert_matches(train(bench, *job, *mix), oracle)
+
+
+def _waits():
+    """Every line of the engine that waits for a transfer, with the function that it is in."""
+    found = {}
+    for path in (Path(memtune.__file__).parent / "engine").glob("*.py"):
+        for number, line in enumerate(path.read_text().splitlines(), 1):
+            function = match[1] if (match := re.match(r"\s*def (\w+)", line)) else locals().get("function")
+            if re.search(r"\.(wait|synchronize)\(\)", line):
+                found[f"{path.name}:{number}"] = function
+    return found
+
+
+def _steps(config, count=2):
+    """The second step's peak on the card, and its count of waits for a value."""
+    gc.collect()
+    assert Meter.live < 5 << 20  # the rounding noise's tables stay
+    Meter.host = 0
+    with OnCard():
+        engine, loss = Engine(Model(config), config), CrossEntropy(config)
+        for step, _ in zip(Data(config), range(count), strict=False):
+            Meter.peak, Meter.reads = Meter.live, 0
+            engine.train_step(step.batches, loss)
+        engine.close()
+    return Meter.peak, Meter.reads
+
+
+def a_step_reads_back_once(bench):
+    busy = ["gradient_accumulation_steps=2", "device=card", "dtype=bf16", "optimizer=memtune.optim.AdamW8bit"]
+    for savers in (
+        [],
+        ["clip_grad_norm=1"],
+        ["optimizer_in_bwd=true", "offload_weights=host"],
+        ["optimizer_in_bwd=true", "clip_grad_norm=1"],
+    ):
+        assert _steps(bench.config(*busy, *savers))[1] == 1, savers
+
+
+def the_planner_agrees_with_counted_bytes(bench):
+    shape = "{hidden_size: 256, intermediate_size: 896, num_hidden_layers: 8, vocab_size: 8192, head_dim: 64, mlp_bias: false}"
+    job = [f"model.overrides={shape}", "model.random_weights=true", "dataset.source=synthetic", "device=card"]
+    job += ["dataset.max_seq_len=64", "batch_size=8", "loss.chunk_tokens=128", "optimizer=torch.optim.AdamW"]
+    lowmem = ["optimizer_in_bwd=true", "enable_activation_checkpointing=true"]
+    failures = []
+    for savers in (
+        [],
+        ["checkpoint_blocks=4", "gradient_accumulation_steps=2", "model.overrides.tie_word_embeddings=true"],
+        [*lowmem, "optimizer=memtune.optim.AdamW8bit", "offload_optimizer=host"],
+        [*lowmem, "gradient_accumulation_steps=2", "clip_grad_norm=1"],
+        [*lowmem, "offload_weights=host", "optimizer_step_on=host", "enable_activation_offloading=true"],
+        [*LORA, "mlp_tile_tokens=128"],
+        [*LORA, "lora.quantize_base=true", "dtype=bf16", "batch_size=2"],
+    ):
+        config = bench.config(*job, *savers)
+        estimate = Planner(Model(config), CARD).estimate(config)
+        peak, host = _steps(config)[0], Meter.host
+        # State that steps on the host is in plain tensors there, and not in the link's buffers.
+        predicted_host = (
+            sum(estimate.offloaded.values())
+            - estimate.offloaded.get("optimizer_state", 0) * estimate.savers.step_on_host
+        )
+        print(
+            savers,
+            peak >> 10,
+            estimate.device.total >> 10,
+            host >> 10,
+            predicted_host >> 10,
+            {k: v >> 10 for k, v in dataclasses.asdict(estimate.device).items()},
+        )
+        if estimate.device.total != pytest.approx(peak, rel=0.05) or predicted_host != pytest.approx(host, rel=0.05):
+            failures.append(savers)
+    assert not failures
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](Bench(*sys.argv[2:]))

@@ -1,0 +1,153 @@
+"""Checks that need several ranks. Run under torchrun as `-m tests.support.on_ranks CHECK ASSETS FOLDER`."""
+
+import random
+import sys
+from collections import Counter
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from memtune import CrossEntropy, Data, Engine, Model, PackedBatch, UserError
+from memtune.models.tensors import SafetensorsFiles
+from memtune.optim import layout
+from memtune.runtime import ranks
+from tests.support.training import LORA, SGD, Bench, draw_job, draw_savers, recipe
+
+EIGHT_BIT = [f"{library}.optim.AdamW8bit" for library in ("memtune", "torchao", "bitsandbytes")]
+
+
+def train(bench, *overrides):
+    recipe(distributed=True)(config := bench.config(*overrides))
+    return config
+
+
+def drawn_mixes(bench):
+    """Whole epochs, so that the last step leaves a rank without rows. The caller holds each run to the plain loop."""
+    layout.BUCKET_ELEMENTS = 8192
+    for seed in range(8):
+        draw = random.Random(10 * ranks.count() + seed)
+        own = [
+            f"fsdp_reshard_after_forward={draw.choice([True, False])}",
+            f"fsdp_cpu_offload={draw.choice([True, False])}",
+        ]
+        own += (
+            ["~max_steps", "dataset.max_rows=13", "validation={share: 0.01, every_n_steps: 2}"]
+            if seed % 2
+            else ["max_steps=3"]
+        )
+        train(bench, *draw_job(draw, bench), *draw_savers(draw, places=["none"]), *own)
+    train(bench, *SGD, *LORA, "lora.quantize_base=true", "lora.use_dora=true", "optimizer_in_bwd=true")
+    train(bench, *SGD, "compile=true", "gradient_accumulation_steps=2", "max_steps=2")
+    for setting, message in (
+        ("optimizer=torch.optim.Adafactor", "needs whole tensors"),
+        ("offload_weights=disk", "one device"),
+    ):
+        with pytest.raises(UserError, match=message):
+            bench.count = 100
+            train(bench, setting)
+
+
+def awkward_job(bench, path):
+    """Its embedding has 1,601 rows, which divide into blocks of 256 as a whole and not on a shard."""
+    shape = (
+        "model.overrides={vocab_size: 1601, hidden_size: 256, intermediate_size: 8, head_dim: 4, num_hidden_layers: 1}"
+    )
+    return [
+        shape,
+        "model.random_weights=true",
+        "export=true",
+        f"optimizer={path}",
+        "optimizer.eps=1e-6",
+        "save_every_n_steps=2",
+    ]
+
+
+def one_row_job(bench, path):
+    """Rank 1 gives adapters of one row, so every other rank's shard of them is empty."""
+    shape = "model.overrides={hidden_size: 4096, intermediate_size: 8, head_dim: 4, num_hidden_layers: 1}"
+    return [*awkward_job(bench, path), shape, "lora.rank=1", "lora.targets=[up_proj]", "full_precision_params=[lora_B]"]
+
+
+def awkward_shards(bench):
+    """For each job: an unbroken run, one that is resumed, and one that is left at its checkpoint for the caller."""
+    read = SafetensorsFiles.read
+    with torch.compiler.set_stance("force_eager"):
+        for path in EIGHT_BIT:
+            for job in (awkward_job(bench, path), one_row_job(bench, path)):
+                train(bench, *job)
+                first = train(bench, *job, "max_steps=2")
+                bench.count -= 1
+                train(bench, *job, "resume_from_checkpoint=true", f"output_dir={first.output_dir}")
+                train(bench, *job, "max_steps=2")
+            # Weights that arrive with other strides, as a transposed tensor's do.
+            SafetensorsFiles.read = lambda *arguments: read(*arguments).t().contiguous().t()
+            first = train(bench, f"optimizer={path}", "max_steps=2", "save_every_n_steps=2")
+            bench.count -= 1
+            train(bench, f"optimizer={path}", "resume_from_checkpoint=true", f"output_dir={first.output_dir}")
+            SafetensorsFiles.read = read
+    train(
+        bench, *awkward_job(bench, "torchao.optim.AdamWFp8"), "max_steps=1", "min_size_for_low_bit=100000"
+    )  # its real, compiled step
+
+
+def resumed_on_other_ranks(bench):
+    """Continues, on three ranks, the runs that the caller left at a checkpoint on one."""
+    with torch.compiler.set_stance("force_eager"):
+        for path in ["torch.optim.AdamW", *EIGHT_BIT]:
+            train(bench, *awkward_job(bench, path), "resume_from_checkpoint=true")
+
+
+class Collectives(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "c10d":
+            self.counts[op.__name__.partition(".")[0].strip("_")] += 1
+        return op(*args, **(kwargs or {}))
+
+
+def collectives_and_shards(bench):
+    found, rows_read, read = [], Counter(), SafetensorsFiles.read
+
+    def counted(files, name, rows, dtype):
+        rows_read[name] += len(rows)
+        return read(files, name, rows, dtype)
+
+    SafetensorsFiles.read = counted
+    for overrides in (
+        ["gradient_accumulation_steps=1"],
+        ["gradient_accumulation_steps=8"],
+        ["fsdp_reshard_after_forward=false"],
+    ):
+        rows_read.clear()
+        config = bench.config(*overrides, "optimizer_in_bwd=true", "dataset.packed=false")
+        engine, batches = Engine(Model(config), config), next(iter(Data(config))).batches
+        assert len(batches) == config.gradient_accumulation_steps
+        assert rows_read == {name: len(shape) // 2 for name, shape in engine.model.shapes.items()}
+        with Collectives() as mode:
+            engine.train_step(batches, CrossEntropy(config))
+        found.append(mode.counts)
+        held = sum(ranks.local(p).numel() for p in engine.model.decoder.parameters())
+        assert 2 * held == sum(shape.numel() for shape in engine.model.shapes.values())
+    # Three blocks and the embedding are gathered twice and the head once. Two sums carry the token count and the loss.
+    assert found[0] == found[1] == {"allgather_base": 9, "reduce_scatter_base": 5, "allreduce": 2}, found
+    assert found[2]["allgather_base"] == 5
+
+    config, seen = bench.config("~max_steps", "batch_size=2", "dataset.packed=false"), torch.zeros(2, dtype=torch.int64)
+    for step in (data := Data(config)):
+        seen += torch.tensor([sum(b.tokens for b in step.batches), sum(len(b.lengths) for b in step.batches)])
+    assert abs(seen[0] / data.training.tokens.sum() - 0.5) < 0.1
+    assert ranks.total(seen).tolist() == [data.training.tokens.sum(), 23]
+
+    engine, ids = Engine(Model(config), config), list(range(9, 30))
+    batch = PackedBatch.from_examples([(ids, [-100] * len(ids) if ranks.rank() else ids)])
+    assert 4 < engine.train_step([batch], CrossEntropy(config)).loss < 8
+
+
+if __name__ == "__main__":
+    ranks.join(torch.device("cpu"))
+    globals()[sys.argv[1]](Bench(*sys.argv[2:]))
+    ranks.leave()

@@ -1,0 +1,178 @@
+"""Running the real recipe, and the oracle that it is held to: a plain loop over `transformers` and `peft`."""
+
+import functools
+import runpy
+from pathlib import Path
+
+import bitsandbytes.functional as bnb
+import peft
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, get_scheduler
+
+from memtune import Data, Model, load_config
+from memtune.config.catalog import RECIPES
+from memtune.config.components import load_component
+from memtune.metrics.log import read_metrics
+
+SGD = ["optimizer=torch.optim.SGD", "optimizer.lr=0.05", "optimizer.momentum=0.9"]
+LORA = ["lora.rank=4", "lora.alpha=12"]
+
+
+@functools.cache
+def recipe(distributed=False):
+    return runpy.run_path(str(RECIPES[f"full_finetune_{'distributed' if distributed else 'single_device'}"].path))[
+        "main"
+    ]
+
+
+class Bench:
+    """Runs in one scratch folder. `assets` is the folder of the `assets` fixture."""
+
+    def __init__(self, assets, folder):
+        self.assets, self.folder, self.count = Path(assets), Path(folder), 0
+
+    def arguments(self, *overrides):
+        self.count += 1
+        return ["--config", str(self.assets / "base.yaml"), f"output_dir={self.folder}/run-{self.count}", *overrides]
+
+    def config(self, *overrides):
+        _, path, *overrides = self.arguments(*overrides)
+        return load_config(path, overrides)
+
+    def train(self, *overrides):
+        config = self.config(*overrides)
+        recipe()(config)
+        return config
+
+    def model(self, name):
+        return f"model.source={self.assets / name}"
+
+
+def metrics(config):
+    return read_metrics(Path(config.output_dir))
+
+
+def exported(config):
+    name = "adapter/adapter_model.safetensors" if config.lora else "model/model.safetensors"
+    return load_file(Path(config.output_dir) / name)
+
+
+def _with_adapters(model, config):
+    if config.lora.init_from:
+        return peft.PeftModel.from_pretrained(model, config.lora.init_from, is_trainable=True)
+    lora, ours = config.lora, Model(config)
+    targets = [name.removesuffix(".lora_A") for name in ours.shapes if name.endswith(".lora_A")]
+    settings = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, use_dora=lora.use_dora, target_modules=targets)
+    settings.modules_to_save = lora.also_train or None
+    model = peft.get_peft_model(model, settings)
+    for name, parameter in model.named_parameters():
+        if ".lora_A." in name:  # the one thing that is drawn at random
+            own = name.removeprefix("base_model.model.").removesuffix(".default.weight")
+            parameter.data = ours.tensors().read(own, range(lora.rank), torch.float32)
+    return model
+
+
+def _trained(model, config):
+    state = (
+        peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+        if config.lora
+        else dict(model.named_parameters())
+    )
+    return {name: tensor.detach().float().clone() for name, tensor in state.items() if "base_layer" not in name}
+
+
+def through_nf4(model):
+    for name, parameter in model.named_parameters():
+        if name.endswith("proj.weight"):
+            parameter.data = bnb.dequantize_4bit(
+                *bnb.quantize_4bit(parameter.data, quant_type="nf4", compress_statistics=True)
+            )
+
+
+def examples_of(batch):
+    labels = torch.full_like(batch.input_ids, -100)
+    labels[batch.trained_rows + 1] = batch.targets
+    return zip(batch.input_ids.split(batch.lengths), labels.split(batch.lengths), strict=True)
+
+
+def summed_loss(model, ids, labels):
+    return F.cross_entropy(model(input_ids=ids[None]).logits[0, :-1].float(), labels[1:], reduction="sum")
+
+
+def plain_loop(config, dtype=torch.float32, prepare=None):
+    """The first weights, the last weights, and the losses."""
+    model = AutoModelForCausalLM.from_pretrained(config.model.source, dtype=dtype)
+    if prepare:
+        prepare(model)
+    if config.lora:
+        model = _with_adapters(model, config)
+    first, data, losses = _trained(model, config), Data(config), []
+    groups = []
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            groups.append({"params": [parameter]} | ({"weight_decay": 0.0} if parameter.dim() < 2 else {}))
+            for group in config.param_groups:
+                groups[-1] |= {k: v for k, v in group.items() if k != "match" and group["match"] in name}
+    arguments = dict(config.optimizer)
+    optimizer = load_component(arguments.pop("_component_"))(groups, **arguments)
+    name, warmup = (
+        (config.lr_scheduler.name, config.lr_scheduler.warmup_steps) if config.lr_scheduler else ("constant", 0)
+    )
+    schedule = get_scheduler(name.replace("constant", "constant_with_warmup"), optimizer, warmup, len(data))
+    for step in data:
+        examples = [example for batch in step.batches for example in examples_of(batch)]
+        loss = sum(summed_loss(model, *example) for example in examples) / sum(b.trained_tokens for b in step.batches)
+        loss.backward()
+        if config.clip_grad_norm:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), config.clip_grad_norm)
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return first, _trained(model, config), losses
+
+
+def assert_matches(config, oracle=None, tolerance=1e-3, loss_tolerance=1e-5):
+    """For every tensor, the change is within 0.1% of the oracle's change, and the losses agree."""
+    first, last, losses = oracle or plain_loop(config)
+    ours = exported(config)
+    assert ours.keys() == last.keys()
+    for name in last:
+        change = (last[name] - first[name]).norm()
+        assert change > 0, f"{name} did not train"
+        assert (ours[name] - last[name]).norm() <= tolerance * change, (
+            f"{name}: {(ours[name] - last[name]).norm() / change}"
+        )
+    torch.testing.assert_close([line["loss"] for line in metrics(config)], losses, atol=loss_tolerance, rtol=0)
+
+
+def draw_savers(draw, places=("none", "host", "disk")):
+    """A random mix of savers, as overrides. `draw` is a `random.Random`."""
+    options = {
+        "optimizer_in_bwd": ["true", "true", "false"],
+        "enable_activation_checkpointing": ["null", "true", "false"],
+        "checkpoint_blocks": ["null", "null", 1, 2],
+        "enable_activation_offloading": ["null", "true", "false"],
+        "mlp_tile_tokens": ["null", 17],
+        "loss.chunk_tokens": ["auto", "null", 7],
+        "offload_optimizer": ["none", "host", "disk"],
+        "offload_weights": places,
+        "optimizer_step_on": ["device", "device", "host"],
+    }
+    return [f"{key}={draw.choice(values)}" for key, values in options.items()]
+
+
+def draw_job(draw, bench):
+    """A random job for the savers to be tried on."""
+    adam = ["optimizer.lr=1e-3", "optimizer.eps=1e-5", "optimizer.weight_decay=0.1"]
+    return [
+        bench.model(draw.choice(["untied", "tied"])),
+        *draw.choice([SGD, SGD, adam, ["optimizer=torch.optim.AdamW", *adam]]),
+        *draw.choice([[], [], LORA, [*LORA, "lora.use_dora=true", "lora.also_train=[input_layernorm]"]]),
+        f"gradient_accumulation_steps={draw.choice([1, 3])}",
+        f"clip_grad_norm={draw.choice(['null', 0.3])}",
+        f"lr_scheduler={draw.choice(['null', '{name: cosine, warmup_steps: 1}'])}",
+        f"dataset.packed={draw.choice(['true', 'false'])}",
+    ]
