@@ -13,29 +13,22 @@ from memtune.plan.estimate import Planner
 from memtune.runtime.device import parse_device
 
 _DISK = "offload_optimizer=disk offload_weights=disk"
-_STEP_1B = "dataset.max_seq_len=1024 batch_size=1 gradient_accumulation_steps=4"
+_STEP_1B = "dataset.max_seq_len=1024 max_steps=1"
 RUNS = {
     "8B-lowmem": ("llama3_8B_lowmem", "dataset.max_seq_len=256 offload_optimizer=disk"),
     "8B-lowmem-streamed": ("llama3_8B_lowmem", f"dataset.max_seq_len=256 {_DISK}"),
     "8B-qlora": ("llama3_8B_qlora", "dataset.max_seq_len=256 max_steps=1"),
-    "8B-qlora-streamed": ("llama3_8B_qlora", "dataset.max_seq_len=256 max_steps=1 offload_weights=disk"),
-    "1B-fastest": ("llama3_2_1B_full", _STEP_1B),
-    "1B-lowest": ("llama3_2_1B_full", f"{_STEP_1B} optimizer_in_bwd=true {_DISK}"),
+    "8B-qlora-streamed": ("llama3_8B_qlora", "dataset.max_seq_len=256 batch_size=1 max_steps=1 offload_weights=disk"),
     "1B-one-device": ("llama3_2_1B_full", "dataset.max_seq_len=256 batch_size=2 export=true"),
     "1B-two-ranks": ("llama3_2_1B_full", "dataset.max_seq_len=256 batch_size=1 export=true"),
-    "1B-lora": ("llama3_2_1B_lora", "dataset.max_seq_len=192 batch_size=1"),
+    "1B-fastest": ("llama3_2_1B_full", f"{_STEP_1B} batch_size=4"),
+    "1B-lowest": ("llama3_2_1B_full", f"{_STEP_1B} batch_size=4 mlp_tile_tokens=1024 optimizer_in_bwd=true {_DISK}"),
     "135M-fp32": ("smollm2_135M_full", "dtype=fp32 dataset.max_seq_len=384"),
-    "135M-uncompiled": ("smollm2_135M_full", "compile=false dataset.max_seq_len=768"),
-    "135M-lowmem-clipped": (
-        "smollm2_135M_lowmem",
-        "clip_grad_norm=1 offload_optimizer=disk gradient_accumulation_steps=2",
-    ),
-    "135M-half-checkpointed": (
-        "smollm2_135M_full",
-        "checkpoint_blocks=15 dataset.max_seq_len=1024 optimizer=torch.optim.AdamW",
-    ),
-    "135M-dora": ("smollm2_135M_lora", "lora.use_dora=true lora.rank=32"),
-    "135M-qlora-tiled": ("smollm2_135M_qlora", "mlp_tile_tokens=256 dataset.max_seq_len=1024"),
+    "135M-uncompiled": ("smollm2_135M_full", "compile=false dataset.max_seq_len=640"),
+    "135M-lowmem-clipped": ("smollm2_135M_lowmem", "clip_grad_norm=1 offload_optimizer=disk dataset.max_seq_len=256"),
+    "135M-half-checkpointed": ("smollm2_135M_full", "checkpoint_blocks=15 optimizer=torch.optim.AdamW"),
+    "135M-lora": ("smollm2_135M_lora", "dataset.max_seq_len=640"),
+    "135M-qlora-tiled": ("smollm2_135M_qlora", "mlp_tile_tokens=256"),
 }
 
 

@@ -15,9 +15,8 @@ from benchmarks.harness import GiB, Measured, hardware, measure, print_table, tr
 from memtune import Data, load_config
 from memtune.runtime.device import claim_device
 
-# Examples in a micro-batch, and whether they are laid end to end instead of padded.
-TRL_SETTINGS = {"1-by-1": (1, False), "padded": (4, False), "padding-free": (4, True)}
-EXAMPLES_PER_STEP = 4
+# Examples in a micro-batch (None: the whole step), and whether they are laid end to end instead of padded.
+TRL_SETTINGS = {"1-by-1": (1, False), "padded": (None, False), "padding-free": (None, True)}
 
 
 def matmul_ceiling() -> dict[str, float]:
@@ -46,7 +45,7 @@ def _trl(config_name: str, overrides: list[str], mode: str, dtype: str, setting:
     job = {"model": config.model.source, "mode": mode, "lr": config.optimizer["lr"], "steps": steps}
     job |= {
         "dtype": "float32" if dtype == "fp32" else "bfloat16",
-        "micro_batch": micro_batch,
+        "micro_batch": micro_batch or config.batch_size,
         "padding_free": padding_free,
     }
     folder.mkdir(parents=True, exist_ok=True)
@@ -60,6 +59,7 @@ def main() -> None:
     parser.add_argument("--modes", nargs="+", default=["full", "lora", "qlora"])
     parser.add_argument("--dtypes", nargs="+", default=["bf16", "fp32"])
     parser.add_argument("--trl-settings", nargs="+", default=list(TRL_SETTINGS))
+    parser.add_argument("--examples", type=int, default=4, help="in a step")
     parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--folder", type=Path, default=Path("runs/benchmark-peers"))
     arguments, rows = parser.parse_args(), []
@@ -72,7 +72,7 @@ def main() -> None:
                 f"dtype={dtype}",
                 "export=false",
             ]
-            overrides += ["dataset.packed=false", f"batch_size={EXAMPLES_PER_STEP}", "lr_scheduler=null"]
+            overrides += ["dataset.packed=false", f"batch_size={arguments.examples}", "lr_scheduler=null"]
             runs = {"memtune": train(config, overrides, folder / "memtune")}
             runs |= {f"TRL, {s}": _trl(config, overrides, mode, dtype, s, folder / s) for s in arguments.trl_settings}
             best = max(list(runs.values())[1:], key=lambda run: run.speed)

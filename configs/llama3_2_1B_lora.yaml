@@ -1,4 +1,4 @@
-# Llama 3.2 1B, LoRA.
+# Llama 3.2 1B, LoRA. Needs one 12 GB card, 8 GB host memory.
 extends: llama3_2_1B_full
 lora: {rank: 8, alpha: 16}
 optimizer:

@@ -1,4 +1,4 @@
-# Llama 3.2 3B, LoRA.
+# Llama 3.2 3B, LoRA. Needs one 24 GB card, 8 GB host memory.
 extends: llama3_2_3B_full
 lora: {rank: 8, alpha: 16}
 optimizer:

@@ -1,4 +1,4 @@
-# Llama 3.1 8B, in full.
+# Llama 3.1 8B, in full. Needs one 80 GB card, 8 GB host memory.
 model:
   source: meta-llama/Llama-3.1-8B-Instruct
 dataset:

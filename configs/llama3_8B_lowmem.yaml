@@ -1,4 +1,4 @@
-# Llama 3.1 8B, in full, with 8-bit state on the host.
+# Llama 3.1 8B, in full, with 8-bit state on the host. Needs one 24 GB card, 24 GB host memory.
 extends: llama3_8B_full
 optimizer:
   _component_: memtune.optim.AdamW8bit

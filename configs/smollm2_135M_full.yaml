@@ -1,4 +1,4 @@
-# SmolLM2 135M, in full.
+# SmolLM2 135M, in full. Needs one 4 GB card, 8 GB host memory.
 model:
   source: HuggingFaceTB/SmolLM2-135M-Instruct
 dataset:

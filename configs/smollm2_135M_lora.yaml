@@ -1,4 +1,4 @@
-# SmolLM2 135M, LoRA.
+# SmolLM2 135M, LoRA. Needs one 4 GB card, 8 GB host memory.
 extends: smollm2_135M_full
 lora: {rank: 8, alpha: 16}
 optimizer:

@@ -1,6 +1,7 @@
 """Putting a checkpoint's optimizer state back, on the same number of ranks or another."""
 
 import dataclasses
+import os
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ def _settings(config: Config) -> dict[str, Any]:
     values = flatten(config)
     values |= {f"optimizer.{name}": value for name, value in values.pop("optimizer").items()}
     values["optimizer._component_"] = values["optimizer._component_"].replace(".Paged", ".")  # paging is a saver
+    values["model.source"] = os.path.realpath(source) if os.path.isdir(source := config.model.source) else source
     values["dtype"] = "fp32" if config.dtype == "fp32" else "bf16"
     values["dataset.mix weights"] = [entry.get("weight") for entry in config.dataset.mix]
     return values

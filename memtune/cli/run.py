@@ -1,8 +1,11 @@
 """Train. With --nproc_per_node, or any other of torchrun's options, the recipe runs under torchrun."""
 
 import argparse
+import contextlib
 import runpy
+import signal
 import sys
+from types import FrameType
 
 from memtune.cli.launch import add_config_arguments, config_from
 from memtune.config.catalog import RECIPES, find_recipe
@@ -38,21 +41,35 @@ def _check_mode(arguments: argparse.Namespace, under_torchrun: bool) -> None:
         raise UserError(f"{arguments.recipe} trains on one device. Run {other}, or leave out torchrun's options.")
 
 
+def _pass_to_ranks(number: int, frame: FrameType | None) -> None:
+    import psutil
+
+    if not (children := psutil.Process().children()):
+        raise KeyboardInterrupt
+    for child in children:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            child.send_signal(number)
+
+
 def _torchrun(options: list[str], command: list[str]) -> None:
-    from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.run import main
 
+    # torchrun would kill the ranks 30 seconds after these signals, which is too soon to save a large model.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _pass_to_ranks)
     try:
-        main([*options, *command])
+        main([*options, "--signals-to-handle=SIGHUP,SIGQUIT", *command])
     except ChildFailedError as error:
-        rank, failure = error.get_first_failure()
-        if failure.exitcode == 2:  # the rank has said what is wrong
-            raise SystemExit(2) from None
+        # A rank that loses its peer fails too, so a user's mistake or a kill is the likelier cause.
+        rank, failure = max(
+            error.failures.items(),
+            key=lambda item: (item[1].exitcode == 2, item[1].exitcode != -15, item[1].exitcode < 0),
+        )
+        if failure.exitcode in (2, 130):  # the rank has said what is wrong, or the user pressed Ctrl-C
+            raise SystemExit(failure.exitcode) from None
         ending = f"was killed by {failure.signal_name()}" if failure.exitcode < 0 else "failed, with the error above"
         raise RunFailed(f"Rank {rank} {ending}, so all ranks were stopped.") from None
-    except SignalException:  # torchrun has passed it on, and waited for the ranks to save
-        return
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -142,7 +142,10 @@ class Source:
     def _is_header(self, cells: list[str]) -> bool:
         try:
             return bool(
-                detect_form(rename_columns(dict.fromkeys(cells, ""), self.settings.columns), self.settings.form)
+                detect_form(
+                    rename_columns({cell.strip().lower(): "" for cell in cells}, self.settings.columns),
+                    self.settings.form,
+                )
             )
         except BadRow:
             return False

@@ -149,7 +149,7 @@ class _Step:
 
     def run(self, group: Passes, loss: LossFunction, completes: bool) -> None:
         engine, units = self.engine, self.engine.units
-        head_completes = completes and units.head is not units.embedding
+        head_completes = completes and not (units.head is units.embedding and units.embedding_trains)
         group.forward(engine.savers.recomputed_blocks)
         self.losses.append(group.head(loss, self.scale, head_completes))
         if self.at_once:
@@ -160,7 +160,7 @@ class _Step:
                 engine.updates.prefetch(unit)
             group.backward_block(index, completes)
             self._leave(unit, completes)
-        if units.embedding.trained:
+        if units.embedding_trains:
             group.backward_embedding(completes)
             self._leave(units.embedding, completes)
 

@@ -107,7 +107,7 @@ class Passes:
 
     def backward_block(self, index: int, completes: bool) -> None:
         unit, count = self.units.blocks[index], len(self.batches)
-        embedding = self.units.embedding if self.units.embedding.trained else None
+        embedding = self.units.embedding if self.units.embedding_trains else None
         self._enter(unit, self.units.blocks[index - 1] if index else embedding)
         for member in range(count):
             if (index, member) in self.graphs:

@@ -9,6 +9,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from memtune.engine.store import Tensors
 from memtune.engine.units import Unit
 from memtune.engine.weights import ResidentWeights
+from memtune.errors import UserError
 from memtune.models.tensors import TensorSource
 from memtune.runtime import ranks
 
@@ -21,7 +22,12 @@ class ShardedWeights(ResidentWeights):
 
     def load(self, unit: Any, source: TensorSource) -> None:
         policy = CPUOffloadPolicy(pin_memory=self.device.type == "cuda") if self.on_host else OffloadPolicy()
-        fully_shard(unit, mesh=self.mesh, reshard_after_forward=False, offload_policy=policy)
+        try:
+            fully_shard(unit, mesh=self.mesh, reshard_after_forward=False, offload_policy=policy)
+        except RuntimeError as error:
+            if "floating point" not in str(error):  # older FSDP2 makes every parameter trainable for a moment
+                raise
+            raise UserError(f"torch {torch.__version__} cannot shard NF4 weights. Upgrade to torch 2.13.") from error
         unit.set_reshard_after_backward(False)
         # The loss is already divided by the token count of all ranks, so gradients are summed.
         unit.set_gradient_divide_factor(1.0)

@@ -113,10 +113,9 @@ class _MovingStore(Store):
         self._finish_writes(-1)
 
     def close(self) -> None:
-        for transfer in [write[0] for write in self.writes] + [read[0] for read in self.reads.values()]:
-            transfer.synchronize()
-        self.writes.clear()
-        self.reads.clear()
+        self.flush()
+        for key in list(self.reads):
+            self.take(key)
         self.entries.clear()
 
 

@@ -62,4 +62,5 @@ class Units:
         self.embedding = Unit("embedding", start | end if decoder.shape.tied else start)
         self.head = self.embedding if decoder.shape.tied else Unit("head", end)
         self.blocks = [Unit(f"block-{i}", {f"model.layers.{i}": block}) for i, block in enumerate(decoder.blocks)]
+        self.embedding_trains = decoder.model.embed_tokens.weight.requires_grad
         self.all = list(dict.fromkeys([self.embedding, *self.blocks, self.head]))

@@ -9,8 +9,8 @@ from memtune.config.schema import Config
 from memtune.engine.savers import Savers
 from memtune.engine.store import Tensors, open_store
 from memtune.engine.units import Unit, Units
-from memtune.errors import notice
-from memtune.optim.bucket import Bucket
+from memtune.errors import listing, notice
+from memtune.optim.bucket import LARGEST_WIDENED, Bucket
 from memtune.optim.kinds import OptimizerKind
 from memtune.optim.layout import BUCKET_ELEMENTS, Piece, divide
 from memtune.runtime import ranks
@@ -44,6 +44,9 @@ class Updates:
         # Tallies for one look at how many updates rounding to nearest loses.
         self.watching = config.dtype != "fp32" and not (config.stochastic_rounding and kind.separable)
         self.tallies: list[torch.Tensor] = []
+        huge = [piece.shard.name for bucket in self for piece in bucket.pieces if piece.size > LARGEST_WIDENED]
+        if huge and config.dtype != "fp32" and config.stochastic_rounding:
+            notice(f"{kind.component.__name__} needs whole tensors, so these round to nearest: {listing(huge)}.")
 
     def __iter__(self) -> Iterator[Bucket]:
         return (bucket for some in self.buckets.values() for bucket in some)

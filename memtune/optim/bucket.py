@@ -16,11 +16,15 @@ from memtune.optim.rounding import BLOCK, round_into
 from memtune.optim.state import Husk, Leaves
 from memtune.runtime.device import derive_seed
 
+# Only an optimizer that needs whole tensors meets this: fp32 copies of an 8B model's head would take 6 GiB.
+LARGEST_WIDENED = 1 << 28
+
 
 def is_widened(piece: Piece, kind: OptimizerKind, config: Config) -> bool:
     """Whether the optimizer gets fp32 copies of a bf16 piece, for memtune to round back."""
     wanted = config.stochastic_rounding or (piece.full_precision and kind.library != "bitsandbytes")
-    return wanted and piece.shard.dtype == torch.bfloat16 and kind.library != "memtune" and kind.separable
+    possible = kind.separable and (piece.size <= LARGEST_WIDENED or piece.full_precision)
+    return wanted and possible and piece.shard.dtype == torch.bfloat16 and kind.library != "memtune"
 
 
 class Bucket:

@@ -82,7 +82,8 @@ def describe(config: Config, device: torch.device) -> OptimizerKind:
         return OptimizerKind(component, arguments, library, 3 if arguments.get("amsgrad") else 2, bits)
     if library == "bitsandbytes":
         return _describe_bitsandbytes(component, arguments, device)
-    fusable = component in (torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD) and device.type in ("cpu", "cuda")
+    # Not SGD: on a CPU, torch 2.13's fused kernel leaves most of a bf16 tensor unchanged.
+    fusable = component in (torch.optim.AdamW, torch.optim.Adam) and device.type in ("cpu", "cuda")
     if fusable and not arguments.keys() & {"fused", "foreach", "differentiable"}:
         arguments["fused"] = True
     return _describe_by_trial(OptimizerKind(component, arguments, "other", 0, None), device)
@@ -103,8 +104,8 @@ def _describe_bitsandbytes(component: type, arguments: dict[str, Any], device: t
 
 def _describe_by_trial(kind: OptimizerKind, device: torch.device) -> OptimizerKind:
     """Step two small matrices together, apart, and in flat halves, and see which ways agree."""
-    if device.type == "cuda" and parse_device("auto").type != "cuda":  # a plan for another machine
-        device = torch.device("cpu")
+    if kind.component.__module__.startswith("torch.") or parse_device("auto").type != device.type:
+        device = torch.device("cpu")  # only another library's class may need the GPU, and a plan may have none
     generator = torch.Generator().manual_seed(0)
     spread = torch.logspace(-2, 1, 2 * 64 * 128).view(2, 64, 128)
     start, *gradients = (torch.randn(2, 64, 128, generator=generator).mul(spread).to(device) for _ in range(5))

@@ -17,6 +17,7 @@ BLOCK = 256  # kernels see every tensor as rows of this many elements
 EAGER_ROWS = 1 << 12  # uncompiled code takes a temporary for each operation, so it gets a little at a time
 COMPILED_ROWS = {"cpu": 1 << 12, "other": 1 << 16}
 _PERIOD = 1 << 17
+NOISE_BYTES = 2 * _PERIOD * 4 * 4
 Noise = tuple[torch.Tensor, torch.Tensor]
 
 

@@ -45,7 +45,7 @@ def activations(sizes: Sizes, config: Config, device: torch.device, tokens: int)
         )
         second_half += 2 * item * sizes.adapted_outputs * lora.use_dora
     tile = min(tokens, config.mlp_tile_tokens or tokens)
-    gradients = item * (2 * mlp + 2 * width)
+    gradients = item * ((2 if compiled else 4) * mlp + 2 * width)
     if config.mlp_tile_tokens:
         kept = tokens * first_half
         running = max(tile * (second_half + gradients), tokens * (item * (queries + 2 * keys) + 12 * width))

@@ -15,9 +15,10 @@ from memtune.optim.kinds import OptimizerKind, describe
 from memtune.optim.layout import BUCKET_ELEMENTS
 from memtune.plan.activations import activations
 from memtune.plan.sizes import Sizes, UnitSizes
+from memtune.runtime.allocator import HEAP_BUFFER_BYTES
 
 # Resident memory of the process itself, measured on Linux with the CPU build of torch.
-_PROCESS, _COMPILER, _TOKENIZER_PER_TOKEN, _LIBRARY = 440 * MiB, 130 * MiB, 1500, 30 * MiB
+_PROCESS, _COMPILER, _TOKENIZER_PER_TOKEN, _LIBRARY = 440 * MiB, 110 * MiB, 1000, 30 * MiB
 _CUDA_PROCESS = 2 * GiB  # an allowance for CUDA's libraries on the host; not measured
 _CUDA_WORKSPACE = 64 * MiB  # cuBLAS, for the forward and the backward thread
 
@@ -70,6 +71,7 @@ class Planner:
         savers = resolve_savers(config, self.device, sizes.blocks, kind, self.sharded)
         job = _Job(self, config, kind, sizes, savers, tokens or config.batch_size * config.dataset.max_seq_len)
         peak = max(job.moments(), key=lambda moment: moment.total)
+        peak = dataclasses.replace(peak, workspace=peak.workspace + sizes.noise * (not savers.step_on_host))
         process = _PROCESS + _COMPILER * (config.compile or kind.library == "torchao")
         process += _LIBRARY * (
             kind.library in ("torchao", "bitsandbytes") or bool(config.lora and config.lora.quantize_base)
@@ -118,7 +120,7 @@ class _Job:
         }
         found = {name: size for name, (where, size) in amounts.items() if where == place}
         if place == "host" and savers.step_on_host and not self.sharded:
-            found["workspace"] = 4 * self.sizes.largest_bucket * self.sizes.item
+            found["workspace"] = self.sizes.staging
         return found
 
     def _weights(self, *present: UnitSizes) -> int:
@@ -213,9 +215,17 @@ class _Job:
             waiting = self._finished_gradients(count) + embedding.gradients * (
                 not sizes.shape.tied and (savers.layer_major or not self.accumulating)
             )
-            workspace = max(4 * each.hidden, embedding.gradients * 3 // 2 * self.sharded)
+            workspace = max(4 * each.hidden, embedding.gradients * 3 // 2 * self.sharded) + self._idle_heap()
             moments.append(Breakdown(self._weights(embedding), waiting, self._state(None, stepping), flow, workspace))
         return moments + self._stepping_moments()
+
+    def _idle_heap(self) -> int:
+        """On a CPU, what the blocks' backward pass left in the heap, when no gradients were kept to fill it."""
+        if self.device.type != "cpu" or not (self.at_once or self.savers.parked_gradients != "none"):
+            return 0
+        each = self.each
+        small = self._kept(self.sizes.blocks) + each.kept + each.running if each.hidden < HEAP_BUFFER_BYTES else 0
+        return small + each.conversion + self._step_workspace()
 
     def _step_workspace(self) -> int:
         return 0 if self.savers.step_on_host else self.sizes.step_workspace

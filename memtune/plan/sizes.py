@@ -12,12 +12,12 @@ from memtune.models.linear import Linear
 from memtune.optim.bucket import is_widened
 from memtune.optim.kinds import OptimizerKind
 from memtune.optim.layout import Piece, divide
-from memtune.optim.rounding import BLOCK, COMPILED_ROWS, EAGER_ROWS, rows_for
+from memtune.optim.rounding import BLOCK, COMPILED_ROWS, EAGER_ROWS, NOISE_BYTES, rows_for
 from memtune.peft.lora import LoraLinear
 from memtune.runtime.ranks import shard_rows
 
 # Measured bytes of temporaries for each element that a library steps at once, uncompiled or on a CPU.
-_TEMPORARIES = {"memtune": 40, "bitsandbytes": 30, "torchao": 12, "other": 8}
+_TEMPORARIES = {"memtune": 28, "bitsandbytes": 30, "torchao": 12, "other": 8}
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,13 @@ class Sizes:
         self.adapted_layers = len(adapted)
         pieces = [piece for some in buckets.values() for bucket in some for piece in bucket]
         self.largest_bucket = max(sum(p.size for p in bucket) for some in buckets.values() for bucket in some)
+        # A host step's two staging buffers take turns, each as large as the largest bucket that it has held.
+        turns = [[b for some in buckets.values() for b in some[first::2]] for first in (0, 1)]
+        self.staging = sum(
+            max((2 * sum(p.size * p.shard.dtype.itemsize for p in b) for b in some), default=0) for some in turns
+        )
+        rounds = kind.library == "memtune" or any(is_widened(piece, kind, config) for piece in pieces)
+        self.noise = NOISE_BYTES * rounds
         self.step_workspace = self._step_workspace(max(pieces, key=lambda piece: piece.size), kind, config, step_device)
 
     def _step_workspace(self, largest: Piece, kind: OptimizerKind, config: Config, device: torch.device) -> int:

@@ -188,8 +188,7 @@ class Run:
             result = f"{'Adapter' if self.engine.model.lora else 'Model'}: {self._export()}"
         else:
             result = "No model was written (export=true writes one)."
-        if self._leader:
-            lines = self._metrics.lines
+        if self._leader and (lines := self._metrics.lines):
             speed = warm_speed(lines)
             peak = format_size(peak_memory(self._device)["peak_memory_bytes"])
             print(
@@ -197,7 +196,7 @@ class Run:
                 f"{speed:,.0f} tokens/s, peak memory {peak}."
             )
             if progress.best_step:
-                early = " Stopped early." if self.should_stop() and not self._interrupted else ""
+                early = " Stopped early." if progress.step < len(self.data) and not self._interrupted else ""
                 print(f"Best validation loss: {progress.best_val_loss:.4f}, at step {progress.best_step}.{early}")
             print(*summary.losses(self.data), result, sep="\n")
 

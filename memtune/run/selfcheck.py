@@ -7,9 +7,11 @@ from pathlib import Path
 import torch
 
 from memtune.config import Config, load_config
+from memtune.config.components import import_library
 from memtune.data.loader import Data
 from memtune.engine.engine import Engine
 from memtune.engine.model import Model
+from memtune.errors import UserError
 from memtune.losses import CrossEntropy
 from memtune.optim.kinds import describe
 from memtune.runtime.device import claim_device
@@ -51,6 +53,8 @@ CHECKS: dict[str, float] = {
 
 
 def _plain_loop(config: Config, model: Model, device: torch.device) -> tuple[dict[str, torch.Tensor], ...]:
+    with contextlib.suppress(UserError):
+        import_library("torchao")  # transformers would import it, and not quietly
     from transformers import AutoConfig, AutoModelForCausalLM
 
     reference = AutoModelForCausalLM.from_config(AutoConfig.for_model(**model.settings), dtype=torch.float32).to(device)

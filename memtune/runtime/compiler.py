@@ -58,7 +58,7 @@ class Compiled:
             self.compiled = torch.compile(self.function, dynamic=False, options=_OPTIONS)
         for tensor in tensors:
             if len(tensor) > 1:
-                torch._dynamo.mark_dynamic(tensor, 0)
+                torch._dynamo.maybe_mark_dynamic(tensor, 0)
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "The .grad attribute of a Tensor that is not a leaf")

@@ -10,11 +10,22 @@ import psutil
 import pytest
 import torch
 
-from memtune import Model, load_config
+from memtune import load_config
 from memtune.checkpoint.saved import list_checkpoints
 from memtune.config.catalog import RECIPES
+from memtune.metrics.log import read_metrics
 from tests.support.on_ranks import EIGHT_BIT, awkward_job
-from tests.support.training import SGD, Bench, assert_matches, exported, metrics, plain_loop, recipe, through_nf4
+from tests.support.training import (
+    SGD,
+    Bench,
+    assert_matches,
+    distance,
+    exported,
+    metrics,
+    plain_loop,
+    recipe,
+    through_nf4,
+)
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
 
@@ -39,17 +50,6 @@ def on_one_device(bench, number, ranks):
     """The config of a run, with the same rows in each step."""
     config = load_config(bench.folder / f"run-{number}/config.yaml")
     return dataclasses.replace(config, batch_size=config.batch_size * ranks)
-
-
-def distance(config, other):
-    """Between two runs' changes in weights, as a share of the change."""
-    ours, theirs, model = exported(config), exported(other), Model(config)
-    first = [
-        model.tensors().read(name, range(len(model.shapes[name])), torch.float32).flatten()
-        for name in sorted(model.trained_names)
-    ]
-    ours, theirs = (torch.cat([tensors[name].flatten() for name in sorted(tensors)]) for tensors in (ours, theirs))
-    return ((ours - theirs).norm() / (theirs - torch.cat(first)).norm()).item()
 
 
 @pytest.mark.parametrize("count", [2, 3])
@@ -85,6 +85,18 @@ def test_a_checkpoint_from_one_device_resumes_on_three(bench, tmp_path):
     on_ranks(3, "resumed_on_other_ranks", bench)
     for resumed, other, limit in zip(started, unbroken, [1e-3, 0.1, 0.1, 0.1], strict=True):
         assert len(metrics(resumed)) == 4 and distance(resumed, other) < limit
+
+
+def test_sigterm_makes_all_ranks_save_the_same_step(bench):
+    arguments = bench.arguments("max_steps=100000", "lora.rank=2", "dtype=bf16")
+    job = subprocess.Popen(
+        [sys.executable, "-m", "memtune", "run", "--nproc_per_node=2", "lora_finetune_distributed", *arguments]
+    )
+    while job.poll() is None and not read_metrics(bench.folder / "run-1"):
+        time.sleep(0.1)
+    job.terminate()
+    assert job.wait(60) == 0
+    assert list(list_checkpoints(bench.folder / "run-1")) == [len(read_metrics(bench.folder / "run-1"))]
 
 
 @pytest.mark.parametrize("fault", ["raise ValueError('rank one gave up')", "os.kill(os.getpid(), 9)"])

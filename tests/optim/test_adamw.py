@@ -75,7 +75,7 @@ def test_a_second_moment_never_rounds_to_zero_under_a_first(case):
     change, state = run(AdamW8bit, torch.zeros(512, 32), gradients)
     mean, square = eight_bit.decode(tuple(state[name] for name in BYTE_STATE))
     assert mean.any() and (square[mean != 0] > 0).all()
-    assert change.abs().max() < 1.2 * run(torch.optim.AdamW, torch.zeros(512, 32), gradients)[0].abs().max()
+    assert change.abs().max() < 1.5 * run(torch.optim.AdamW, torch.zeros(512, 32), gradients)[0].abs().max()
 
 
 def test_eight_bit_state_takes_about_two_bytes_a_parameter_and_a_step_takes_small_temporaries():

@@ -68,7 +68,7 @@ def test_on_the_same_gradients_slices_give_exactly_what_the_class_gives_for_the_
         "unit"
     ]
     states = {Bucket("key", some, kind, config): {} for some in pieces}
-    assert len(states) == 2
+    assert len(states) == 3
     for step in (1, 2, 3):
         whole.grad = torch.randn(rows, 64)
         for bucket, state in states.items():

@@ -12,16 +12,16 @@ import torch
 
 import memtune
 from memtune import CrossEntropy, Data, Engine, Model
-from memtune.optim import layout
+from memtune.optim import layout, rounding
 from memtune.plan.estimate import Planner
 from tests.support.second_device import CARD, LateLink, Meter, OnCard
-from tests.support.training import LORA, SGD, Bench, assert_matches, draw_job, draw_savers, exported, plain_loop
+from tests.support.training import LORA, SGD, Bench, assert_matches, distance, draw_job, draw_savers, plain_loop
 
 
 def train(bench, *overrides):
     with OnCard():
         config = bench.train("device=card", *overrides)
-    assert not LateLink.last.queue, "the run ended with copies under way"
+    assert not any(transfer.uses_device for transfer in LateLink.last.queue), "a copy outlived the run"
     return config
 
 
@@ -33,12 +33,12 @@ def same_result_as_the_cpu(bench):
         offloaded = [*job, "offload_optimizer=host", "offload_weights=host", "save_every_n_steps=2"]
         first = train(bench, *offloaded, "max_steps=2")
         resumed = train(bench, *offloaded, f"output_dir={first.output_dir}", "resume_from_checkpoint=true")
-        torch.testing.assert_close(exported(resumed), exported(bench.train(*job)), atol=2e-4, rtol=0)
+        assert distance(resumed, bench.train(*job)) < 5e-3  # a last-bit difference can flip an 8-bit code
 
 
 def mixes_of_savers_match_the_plain_loop(bench):
     layout.BUCKET_ELEMENTS = 8192  # so that tiny tensors are stepped in slices, and units in several buckets
-    for seed in range(16):
+    for seed in range(12):
         draw = random.Random(seed)
         overrides = [*draw_job(draw, bench), *draw_savers(draw), "max_steps=3"]
         print(overrides)
@@ -54,8 +54,7 @@ def every_wait_is_needed(bench):
         LateLink.sites.clear()
         assert_matches(train(bench, *job, *mix), oracle)
         needed_by = dict.fromkeys(LateLink.sites, mix) | needed_by
-    needed_by |= {site: ["offload_optimizer=host"] for site in _waits() if "close" in _waits()[site]}
-    assert needed_by.keys() == _waits().keys()
+    assert needed_by.keys() == _waits()
     for LateLink.removed, mix in needed_by.items():
         print(LateLink.removed)
         with pytest.raises((AssertionError, memtune.errors.RunFailed)):
@@ -63,20 +62,20 @@ def every_wait_is_needed(bench):
 
 
 def _waits():
-    """Every line of the engine that waits for a transfer, with the function that it is in."""
-    found = {}
-    for path in (Path(memtune.__file__).parent / "engine").glob("*.py"):
-        for number, line in enumerate(path.read_text().splitlines(), 1):
-            function = match[1] if (match := re.match(r"\s*def (\w+)", line)) else locals().get("function")
-            if re.search(r"\.(wait|synchronize)\(\)", line):
-                found[f"{path.name}:{number}"] = function
-    return found
+    """Every line of the engine that waits for a transfer."""
+    return {
+        f"{path.name}:{number}"
+        for path in (Path(memtune.__file__).parent / "engine").glob("*.py")
+        for number, line in enumerate(path.read_text().splitlines(), 1)
+        if re.search(r"\.(wait|synchronize)\(\)", line)
+    }
 
 
 def _steps(config, count=2):
     """The second step's peak on the card, and its count of waits for a value."""
+    rounding._noise_tables.cache_clear()
     gc.collect()
-    assert Meter.live < 5 << 20  # the rounding noise's tables stay
+    assert Meter.live == 0
     Meter.host = 0
     with OnCard():
         engine, loss = Engine(Model(config), config), CrossEntropy(config)

@@ -93,7 +93,7 @@ class OnCard(TorchDispatchMode):
 
 class LateTransfer(link.Transfer):
     def __init__(self, owner, copies):
-        self.owner, self.on_device_done = owner, False
+        self.owner = owner
         # A device tensor that its owner lets go of may be reused at once, so the link must not keep it alive.
         self.copies = [tuple(_Watched(t) if isinstance(t, CardTensor) else t for t in pair) for pair in copies]
 
@@ -111,6 +111,10 @@ class LateTransfer(link.Transfer):
     @property
     def uploads(self):
         return any(isinstance(target, _Watched) for target, _ in self.copies)
+
+    @property
+    def uses_device(self):
+        return any(isinstance(tensor, _Watched) for pair in self.copies for tensor in pair)
 
     def _advance(self, completely):
         """After `wait`, the device may reuse a download's source, but the host cannot yet see its result."""

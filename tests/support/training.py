@@ -148,6 +148,17 @@ def assert_matches(config, oracle=None, tolerance=1e-3, loss_tolerance=1e-5):
     torch.testing.assert_close([line["loss"] for line in metrics(config)], losses, atol=loss_tolerance, rtol=0)
 
 
+def distance(config, other):
+    """Between two runs' changes in weights, as a share of the change."""
+    ours, theirs, model = exported(config), exported(other), Model(config)
+    first = [
+        model.tensors().read(name, range(len(model.shapes[name])), torch.float32).flatten()
+        for name in sorted(model.trained_names)
+    ]
+    ours, theirs = (torch.cat([tensors[name].flatten() for name in sorted(tensors)]) for tensors in (ours, theirs))
+    return ((ours - theirs).norm() / (theirs - torch.cat(first)).norm()).item()
+
+
 def draw_savers(draw, places=("none", "host", "disk")):
     """A random mix of savers, as overrides. `draw` is a `random.Random`."""
     options = {
