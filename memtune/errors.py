@@ -17,9 +17,13 @@ class RunFailed(Exception):
     """A run that cannot go on, for a reason that the message explains. The exit status is 1."""
 
 
+def is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
 def notice(message: str) -> None:
     """Say something once per process, and only on the first rank."""
-    if message not in _said and os.environ.get("RANK", "0") == "0":
+    if message not in _said and is_first_rank():
         _said.add(message)
         log.warning(message)
 

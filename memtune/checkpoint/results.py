@@ -6,12 +6,12 @@ from pathlib import Path
 from safetensors import safe_open
 
 from memtune.checkpoint.export import Vocabulary
-from memtune.checkpoint.saved import Checkpoint, check_version, list_checkpoints
+from memtune.checkpoint.saved import Checkpoint, finished_step, list_checkpoints
 from memtune.config import Config, load_config
 from memtune.config.schema import DatasetConfig, LoraConfig, ModelConfig
 from memtune.data.tokenizer import open_tokenizer
 from memtune.engine.model import Model
-from memtune.errors import UserError
+from memtune.errors import UserError, notice
 from memtune.peft.format import CONFIG_FILE, WEIGHTS_FILE, SavedAdapter
 from memtune.runtime import hub
 
@@ -55,11 +55,13 @@ def _adapter_config(source: str) -> Config:
 def open_result(source: str) -> Result:
     folder = hub.fetch(source, hub.DESCRIPTION)
     if (folder / "run.json").is_file():
-        check_version(folder / "run.json")
-        places = [folder / "model", folder / "adapter", *reversed(list_checkpoints(folder).values())]
+        later = [path for step, path in list_checkpoints(folder).items() if step > finished_step(folder)]
+        places = [*later[-1:], folder / "model", folder / "adapter", *reversed(list_checkpoints(folder).values())]
         if (found := next((place for place in places if place.is_dir()), None)) is None:
             raise UserError(f"The run in {folder} left no model, adapter or checkpoint.")
         folder, source = found, str(found)
+        if later:
+            notice(f"The run has not finished, so this uses {found}.")
     if (folder / "checkpoint.json").is_file():
         checkpoint = Checkpoint(folder)
         return _with_tokenizer(checkpoint.config, folder / "tokenizer", checkpoint)

@@ -49,6 +49,10 @@ def check_settings(checkpoint: Checkpoint, config: Config, ranks: int) -> None:
     )
     if before != now:
         telling.append(f"a step (batch_size x gradient_accumulation_steps x devices) had {before} rows and has {now}")
+    if any(key in changed for key in ("validation.source", "validation.split")):
+        progress = checkpoint.progress
+        progress.best_step, progress.best_val_loss, progress.validations_since_best = None, None, 0
+        telling.append("the validation data changed, so the search for its best loss starts again")
     if telling:
         notice(f"From here on the new settings hold: {'; '.join(telling)}.")
 
@@ -81,7 +85,9 @@ def _reslice(state: dict[str, Any], bucket: Bucket, piece: Piece, checkpoint: Ch
         first, last = max(piece.start, saved["start"]), min(piece.stop, saved["stop"])
         if first < last:
             old_piece = dataclasses.replace(piece, start=saved["start"], stop=saved["stop"])
-            old = _fill(Bucket("", [old_piece], bucket.kind, bucket.config).blank_states(device)[0], checkpoint, saved)
+            old = _fill(
+                Bucket("", [old_piece], bucket.kind.unpaged(), bucket.config).blank_states(device)[0], checkpoint, saved
+            )
             for name, moment in states.decode(old, old_piece.size, bucket.kind.library).items():
                 parts.setdefault(name, []).append(moment[..., first - saved["start"] : last - saved["start"]].cpu())
     states.encode(state, {name: torch.cat(some, -1) for name, some in parts.items()}, bucket.kind.library)

@@ -47,6 +47,12 @@ def check_version(path: Path) -> dict[str, Any]:
     return values
 
 
+def finished_step(run_folder: Path) -> int:
+    """The step at which the run last exported its result, or 0."""
+    path = run_folder / "run.json"
+    return int(check_version(path).get("finished_step", 0)) if path.is_file() else 0
+
+
 def list_checkpoints(run_folder: Path) -> dict[int, Path]:
     """Whole checkpoints by step, oldest first."""
     found = (re.fullmatch(r"step-(\d+)", path.parent.name) for path in run_folder.glob("checkpoints/*/checkpoint.json"))

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from memtune.cli.launch import add_config_arguments
-from memtune.errors import UserError
+from memtune.errors import UserError, notice
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from memtune.checkpoint.results import UNRECORDED, open_result
     from memtune.config import load_config, to_yaml
+    from memtune.data import summary
     from memtune.data.loader import Data
     from memtune.engine.engine import Engine
     from memtune.engine.model import Model
@@ -33,7 +34,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError("Name a model to evaluate, or give --config.")
     result = open_result(source) if source else None
     if any(override.startswith("dataset.source=") for override in overrides):  # that data, not a share of it
-        overrides = ["validation=null", *overrides]
+        overrides = ["validation=null", "~dataset.max_rows", "~dataset.split", "~dataset.name", *overrides]
     with tempfile.TemporaryDirectory() as scratch:
         name = arguments.config or Path(scratch) / "config.yaml"
         if result and not arguments.config:
@@ -45,6 +46,8 @@ def run(arguments: argparse.Namespace) -> None:
         if result:
             config = result.config = dataclasses.replace(config, model=result.config.model, lora=result.config.lora)
         data = Data(config, result.vocabulary().tokenizer if result else None)
+        for line in summary.losses(data):
+            notice(line)
         engine = Engine(result.model() if result else Model(config, data.vocabulary), config)
         rows = data.held_out or data.training
         steps = progress_bar(data.in_order(rows), total=-(-len(rows) // data.rows_per_step), leave=False)

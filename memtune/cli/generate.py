@@ -11,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a run, checkpoint, adapter or model folder, or a hub id")
     parser.add_argument("text", nargs="?", metavar="PROMPT")
     parser.add_argument("--prompt", help="the same as PROMPT")
-    parser.add_argument("--system", help="a system prompt")
+    parser.add_argument("--system", help="a system prompt; default: the run's own")
     parser.add_argument("--raw", action="store_true", help="continue the text, without the chat template")
     parser.add_argument("--max-new-tokens", type=int, default=256)
     parser.add_argument("--temperature", type=float, default=0.0, help="0, the default, takes the likeliest token")

@@ -2,13 +2,14 @@
 
 import argparse
 import contextlib
+import io
 import logging
 import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from memtune.errors import RunFailed, UserError, log
+from memtune.errors import RunFailed, UserError, is_first_rank, log
 from memtune.runtime.allocator import configure_allocators
 
 if TYPE_CHECKING:
@@ -19,19 +20,23 @@ class _ToStderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         from tqdm import tqdm
 
-        tqdm.write(record.getMessage(), sys.stderr)  # above a progress bar, not through it
+        from memtune.runtime.progress import STDERR
+
+        tqdm.write(record.getMessage(), STDERR)  # above a progress bar, not through it
 
 
 @contextlib.contextmanager
 def reporting() -> Iterator[None]:
     configure_allocators()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a character is no reason to stop
+        sys.stdout.reconfigure(errors="backslashreplace")
     if not any(isinstance(handler, _ToStderr) for handler in log.handlers):
         log.addHandler(_ToStderr())
         log.propagate = False
     try:
         yield
     except (UserError, RunFailed) as error:
-        where = f" (rank {os.environ['RANK']})" if os.environ.get("RANK", "0") != "0" else ""
+        where = f" (rank {os.environ['RANK']})" if not is_first_rank() else ""
         print(f"error{where}: {error}", file=sys.stderr)
         raise SystemExit(2 if isinstance(error, UserError) else 1) from None
     except KeyboardInterrupt:

@@ -10,7 +10,7 @@ from typing import Any
 from memtune.config import fields, syntax
 from memtune.config.catalog import find_config
 from memtune.config.components import settle_optimizer
-from memtune.config.schema import Config
+from memtune.config.schema import Config, DatasetConfig
 from memtune.config.sizes import parse_size
 from memtune.errors import UserError, first_line, listing
 
@@ -152,6 +152,17 @@ def load_config(config: str | Path, overrides: Sequence[str] = ()) -> Config:
     _check_relations(loaded)
     settle_optimizer(loaded, draft.inherited)
     return loaded
+
+
+def with_options(dataset: DatasetConfig, options: dict[str, Any], where: str) -> DatasetConfig:
+    """`dataset` with some keys replaced, which are checked as a config's own are."""
+    values = {"dataset": dataclasses.asdict(dataset) | options}
+    try:
+        fields.check_keys(values)
+        fields.check_limits(config := _to_schema(values))
+    except UserError as error:
+        raise UserError(f"In {where}: {error}") from error
+    return config.dataset
 
 
 def to_yaml(config: Config) -> str:

@@ -24,7 +24,7 @@ from memtune.data.sources import Source
 from memtune.errors import UserError
 from memtune.runtime.progress import progress_bar
 
-_VERSION = 1  # raise it whenever the same rows and options would give other tokens
+_VERSION = 2  # raise it whenever the same rows and options would give other tokens
 _ARRAYS = {"ids": np.int32, "trained": np.bool_, "lengths": np.int32, "examples_per_row": np.int32}
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 1024, 1 << 20
 _NO_EFFECT_ON_TOKENS = ("source", "mix", "streaming", "packed", "chat_template", "special_tokens")
@@ -32,12 +32,10 @@ _worker_encoder: list[Encoder] = []
 
 
 class TokenCache:
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.key = folder, folder.name
+    def __init__(self, folder: Path, files: list[Path]) -> None:
+        self.folder, self.key, self.files = folder, folder.name, {file.resolve() for file in files}
         saved = json.loads((folder / "tally.json").read_text())
-        self.tally = Tally(
-            Counter(saved["counts"]), Counter(saved["forms"]), Counter(saved["rewrites"]), saved["first_skipped"]
-        )
+        self.tally = Tally(first_skipped=saved.pop("first_skipped"), **{name: Counter(v) for name, v in saved.items()})
         self.lengths = np.fromfile(folder / "lengths", np.int32)
         self.starts = np.cumsum(self.lengths, dtype=np.int64) - self.lengths
         per_row = np.fromfile(folder / "examples_per_row", np.int32)
@@ -148,4 +146,4 @@ def tokenize(settings: DatasetConfig, tokenizer: Any) -> TokenCache:
         raise UserError(
             f"Cannot write the token cache in {folder.parent}: {error.strerror}. Set MEMTUNE_CACHE."
         ) from error
-    return TokenCache(folder)
+    return TokenCache(folder, source.files)

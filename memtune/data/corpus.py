@@ -3,15 +3,17 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
-from memtune.config.schema import FORMS, Config, DatasetConfig
+from memtune.config.loading import with_options
+from memtune.config.schema import Config, DatasetConfig
 from memtune.data.cache import tokenize
 from memtune.data.examples import Example, Tally
 from memtune.data.forms import COLUMNS
-from memtune.errors import UserError, suggestion
+from memtune.errors import UserError, listing, notice, suggestion
 
 SYNTHETIC = "synthetic"
 _MIX_KEYS = ("source", "weight", "name", "split", "form", "columns", "max_rows", "encoding")
@@ -19,6 +21,7 @@ _MIX_KEYS = ("source", "weight", "name", "split", "form", "columns", "max_rows",
 
 class Examples(Protocol):
     key: str
+    files: set[Path]
     tally: Tally
     lengths: np.ndarray
     row_of: np.ndarray
@@ -34,6 +37,7 @@ class Synthetic:
         self.vocabulary, self.seed = vocabulary, seed
         self.key = f"{SYNTHETIC}-{rows}-{settings.max_seq_len}"
         self.lengths, self.row_of = np.full(rows, settings.max_seq_len), np.arange(rows)
+        self.files: set[Path] = set()
         self.tally = Tally()
         self.tally.counts["rows"] = self.tally.forms["random tokens"] = rows
 
@@ -68,11 +72,12 @@ def source_settings(dataset: DatasetConfig) -> list[tuple[DatasetConfig, float |
         for key in entry.keys() - _MIX_KEYS:
             raise UserError(f"{where} has the unknown key '{key}'.{suggestion(key, _MIX_KEYS)}")
         weight = entry.get("weight")
-        if not isinstance(entry.get("source"), str) or entry.get("form", "auto") not in FORMS:
-            raise UserError(f"{where} needs a source, and its form must be one of: {', '.join(FORMS)}.")
+        if not entry.get("source"):
+            raise UserError(f"{where} needs a source.")
         if weight is not None and not (isinstance(weight, int | float) and 0 < weight < math.inf):
             raise UserError(f"{where}.weight is {weight!r}. Use a number above 0.")
-        settings = dataclasses.replace(dataset, mix=[], **{k: v for k, v in entry.items() if k != "weight"})
+        own = {key: value for key, value in entry.items() if key != "weight"}
+        settings = with_options(dataset, {"mix": [], **own}, where) if dataset.mix else dataset
         for column in settings.columns.keys() - COLUMNS:
             raise UserError(
                 f"dataset.columns: '{column}' is not one of memtune's columns.{suggestion(column, COLUMNS)} "
@@ -94,6 +99,10 @@ def _open(settings: DatasetConfig, tokenizer: Any, vocabulary: int, seed: int) -
         if counts["dropped"]:
             cause = f"in all {counts['dropped']} rows, no trained token is within dataset.max_seq_len={settings.max_seq_len}"
         raise UserError(f"{settings.source} gives nothing to train on: {cause}.")
+    for ours, theirs in settings.columns.items():
+        if not cache.tally.columns[f"+{ours}"]:
+            unused = [name[1:] for name in cache.tally.columns if name.startswith("-")]
+            raise UserError(f"dataset.columns: {settings.source} has no column '{theirs}'.{suggestion(theirs, unused)}")
     return cache
 
 
@@ -119,6 +128,10 @@ def load_corpora(config: Config, tokenizer: Any, vocabulary: int) -> tuple[Corpu
         other |= {"split": held.split} if held.split else {}
         source = _open(dataclasses.replace(config.dataset, mix=[], **other), tokenizer, vocabulary, config.seed + 1)  # type: ignore[arg-type]
         validation.append((source, np.arange(len(source.lengths))))
+        if shared := sorted(str(file) for other, _ in training for file in other.files & source.files):
+            notice(
+                f"The validation data is also trained on, so its loss will look better than it is: {listing(shared)}."
+            )
     if weights := [weight for _, weight in sources if weight]:
         # Examples come in the proportions of the weights. Sources are repeated, so that none loses an example.
         unit = max(len(chosen) / weight for (_, chosen), weight in zip(training, weights, strict=True))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from memtune.config.schema import DatasetConfig
-from memtune.data.forms import Conversation, Text, read_row
+from memtune.data.forms import Conversation, Text, column_use, read_row
 from memtune.data.rows import BadRow, Row
 from memtune.data.template import ChatTemplate, Span
 from memtune.errors import UserError
@@ -22,15 +22,17 @@ Example = tuple[np.ndarray, np.ndarray]  # ids, and for each whether it is train
 class Tally:
     """What became of a source's rows."""
 
-    counts: Counter[str] = field(default_factory=Counter)  # rows, truncated, dropped, empty, skipped, split, chat
+    counts: Counter[str] = field(default_factory=Counter)  # rows, chat, and the keys in summary.py
     forms: Counter[str] = field(default_factory=Counter)
     rewrites: Counter[str] = field(default_factory=Counter)
+    columns: Counter[str] = field(default_factory=Counter)  # as `column_use` gives them
     first_skipped: str = ""
 
     def add(self, other: "Tally") -> None:
         self.counts.update(other.counts)
         self.forms.update(other.forms)
         self.rewrites.update(other.rewrites)
+        self.columns.update(other.columns)
         self.first_skipped = self.first_skipped or other.first_skipped
 
 
@@ -80,9 +82,10 @@ class Encoder:
         tally.rewrites.update(self.template.rewrites)
         self.template.rewrites.clear()
         tally.counts["chat"] += 1
+        tally.counts["omitted"] += self.template.omitted
         tally.counts["split"] += len(sequences) > 1
         tally.counts["empty"] += any(
-            m["role"] == "assistant" and not m["content"] and len(m) == 2 for m in content.messages
+            m["role"] != "system" and not m["content"] and len(m) == 2 for m in content.messages
         )
         for text, spans in sequences[-1:] if self.settings.train_on_input else sequences:
             yield self._tokens(text, spans, add_special_tokens=False)  # the template has written them
@@ -104,6 +107,7 @@ class Encoder:
                 encoded.append([])
                 continue
             tally.forms[form] += 1
+            tally.columns.update(column_use(value, self.settings.columns, form, content))
             for _, trained in examples:
                 trained[0] = False  # nothing comes before it to predict it from
             kept = [(ids[:limit], trained[:limit]) for ids, trained in examples if trained[:limit].any()]

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -144,6 +145,8 @@ def _message(turn: Any, number: int) -> Message:
     if calls:
         message["tool_calls"] = _tool_calls(_structure(calls, "tool_calls"))
     extras = {key: turn[key] for key in ("name", "tool_call_id", "weight") if turn.get(key) is not None}
+    if message["role"] != "assistant":
+        extras.pop("weight", None)
     return message | extras | _reasoning(turn)
 
 
@@ -169,9 +172,28 @@ def _pair(row: dict[str, Any], asked: str, answered: str) -> list[Message]:
         raise BadRow("history is not a list of [question, answer] pairs")
     messages = [m for pair in history for m in _exchange(*(_text(part, "history", needed=True) for part in pair))]
     parts = [_text(row.get(column), f"'{column}'") for column in dict.fromkeys((asked, "input", "context"))]
+    if not any(parts) and (row[asked] is None or asked == "input"):
+        raise BadRow(
+            f"'{asked}' is null" if row[asked] is None else "it has no 'instruction', and its 'input' is empty"
+        )
     messages += _exchange("\n\n".join(filter(None, parts)), _text(row[answered], f"'{answered}'", needed=True))
     messages[-1] |= _reasoning(row)
     return messages
+
+
+def column_use(value: Any, columns: dict[str, str], form: str, content: Conversation | Text) -> Iterator[str]:
+    """`+name` for each mapped column that a good row has, and `-name` for each filled one that its form does not read."""
+    if isinstance(value, dict):
+        row = rename_columns(value, columns)
+        read = set((detect_form(row, form) or ("", ()))[1])
+        if isinstance(content, Conversation):
+            read |= {
+                "system",
+                "tools",
+                *(("input", "context", "history", *_REASONING) * (form in ("alpaca", "question_answer"))),
+            }
+        yield from (f"+{name}" for name in columns if name in row)
+        yield from (f"-{name}" for name in row.keys() - read if row[name] not in (None, "", []))
 
 
 def read_row(value: Any, columns: dict[str, str], wanted: str) -> tuple[str, Conversation | Text]:
@@ -203,7 +225,9 @@ def read_row(value: Any, columns: dict[str, str], wanted: str) -> tuple[str, Con
             if isinstance(answer, list)
             else _exchange("", _text(answer, "'completion'", True))[1:]
         )
-        messages = [turn | {"weight": 0} for turn in _turns(row["prompt"], "'prompt'")] + last
+        messages = [
+            turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in _turns(row["prompt"], "'prompt'")
+        ] + last
     else:
         return form, Text(_text(row["prompt"], "'prompt'"), _text(row["completion"], "'completion'", needed=True))
     if not any(message["role"] == "assistant" for message in messages):

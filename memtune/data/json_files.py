@@ -25,11 +25,15 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(strict=False, object_pairs_hook=_unique)
 
 
+def _problem(error: json.JSONDecodeError) -> str:
+    return f"{error.msg.removesuffix(' at')} at {error.doc[error.pos : error.pos + 20]!r}"
+
+
 def _parse_line(line: str) -> Any:
     try:
         return _DECODER.decode(line.strip().strip("\ufeff\x1a").removesuffix(","))
     except json.JSONDecodeError as error:
-        return BadRow(f"it is not valid JSON ({error.msg}, column {error.colno})")
+        return BadRow(f"it is not valid JSON ({_problem(error)})")
     except RecursionError:
         return BadRow(_TOO_DEEP)
     except (BadRow, ValueError) as error:
@@ -77,7 +81,9 @@ class _Values:
                 if cut_off and len(self.text) - self.at > MAX_ROW_CHARACTERS:
                     raise UserError(f"{where}: {_TOO_LONG}. Split that row.") from error
                 if not cut_off or not self._more():
-                    raise UserError(f"{self.name}, line {line}: not valid JSON ({error.msg}). Fix it there.") from error
+                    raise UserError(
+                        f"{self.name}, line {line}: not valid JSON ({_problem(error)}). Fix it there."
+                    ) from error
             except (RecursionError, BadRow, ValueError) as error:
                 raise UserError(f"{where}: {_TOO_DEEP if isinstance(error, RecursionError) else error}.") from error
             else:

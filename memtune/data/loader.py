@@ -90,6 +90,7 @@ class Data:
             self.tokenizer.chat_template = DEFAULT_TEMPLATE
         self.end_token = ChatTemplate(self.tokenizer).end_token if self.tally.counts["chat"] else None
         self.steps_done = self.rows_done = 0
+        self.ended = False  # a resumed run may have stopped early already
 
     @property
     def fingerprint(self) -> list[str]:
@@ -110,6 +111,8 @@ class Data:
         return max(int(np.sort(some.tokens)[-self.config.batch_size :].sum()) for some in rows)
 
     def __len__(self) -> int:
+        if self.ended:
+            return self.steps_done
         if self.config.max_steps:
             return self.config.max_steps
         epoch, done = divmod(self.rows_done, len(self.training))

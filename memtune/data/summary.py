@@ -1,23 +1,29 @@
 """Telling the user what became of their data."""
 
+from memtune.data.examples import Tally
 from memtune.data.loader import Data
+from memtune.errors import listing
 
 _LOSSES = {
     "truncated": "truncated at dataset.max_seq_len, and so lost the end of an answer",
     "dropped": "dropped, with no trained token within dataset.max_seq_len",
     "skipped": "skipped as bad",
-    "empty": "had an empty answer",
+    "empty": "had an empty question or answer",
+    "omitted": "had answer text that the chat template leaves out (dataset.chat_template sets another)",
     "split": "became several examples, since the template rewrites earlier turns",
 }
 
 
+def _losses(tally: Tally, kind: str) -> list[str]:
+    counts = {text: tally.counts[key] for key, text in _LOSSES.items() if tally.counts[key]}
+    lines = [f"{count:,} {kind}{'s' * (count > 1)} {text}." for text, count in counts.items()]
+    return lines + [f"The first bad {kind}: {tally.first_skipped}."] * bool(tally.first_skipped)
+
+
 def losses(data: Data) -> list[str]:
-    """A line for each way in which rows were not trained just as they stand."""
-    tally = data.tally
-    lines = [
-        f"{count:,} row{'s' * (count > 1)} {text}." for key, text in _LOSSES.items() if (count := tally.counts[key])
-    ]
-    return lines + [f"The first bad row: {tally.first_skipped}."] * bool(tally.first_skipped)
+    """A line for each way in which rows were not used just as they stand."""
+    own = [s for s in data.held_out.corpus.sources if s not in data.training.corpus.sources] if data.held_out else []
+    return [*_losses(data.tally, "row"), *(line for source in own for line in _losses(source.tally, "validation row"))]
 
 
 def describe(data: Data) -> list[str]:
@@ -27,6 +33,8 @@ def describe(data: Data) -> list[str]:
     if config.dataset.packed:
         line += f", packed {rows.tokens.mean() / config.dataset.max_seq_len:.1%} full"
     lines = [f"{line}. {len(data):,} steps, {data.steps_per_epoch:,} to an epoch.", *losses(data)]
+    if unused := sorted(name[1:] for name in tally.columns if name.startswith("-")):
+        lines.append(f"Columns that are not used: {listing(unused)}. dataset.columns maps one to a use.")
     if data.held_out:
         lines.append(f"{len(data.held_out.corpus):,} examples are for validation.")
     if config.max_steps and config.max_steps > config.epochs * data.steps_per_epoch:

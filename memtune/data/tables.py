@@ -16,10 +16,23 @@ _HEADER_WITHIN = 30  # rows
 
 
 def _no_header(name: str, first: list[str]) -> UserError:
+    if not first:
+        return UserError(f"{name} is empty. Export it again.")
     return UserError(
         f"{name}: no row near the top names columns that memtune knows; the first has {listing(map(repr, first))}. "
         "Map yours, as in dataset.columns='{instruction: MY_QUESTION, output: MY_ANSWER}'."
     )
+
+
+def _header_index(top: Iterable[list[str]], is_header: IsHeader) -> int | None:
+    """A lone cell such as `text` may be data, so it makes no header under a row that is as full as its own."""
+    fullest = 0
+    for index, cells in enumerate(itertools.islice(top, _HEADER_WITHIN)):
+        filled = sum(bool(cell.strip()) for cell in cells)
+        if is_header(cells) and not (1 < filled <= fullest and any(is_header([cell]) for cell in cells)):
+            return index
+        fullest = max(fullest, filled)
+    return None
 
 
 def _records(lines: Iterable[tuple[str, list[str]]], is_header: IsHeader) -> Iterator[Row]:
@@ -48,6 +61,8 @@ def read_delimited(file: IO[str], name: str, is_header: IsHeader) -> Iterator[Ro
     for (skipped, line), delimiter in itertools.product(enumerate(top), ",\t;|"):
         options: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in line}
         if not is_header(header := next(csv.reader([line], **options), [])):
+            continue
+        if _header_index((next(csv.reader([row], **options), []) for row in top), is_header) != skipped:
             continue
         if len(header) == 1:  # one column: the separator is unknown, and must not split the text
             if any(is_header(next(csv.reader([line], delimiter=other))) for other in ",\t;|" if other in line):
@@ -120,7 +135,7 @@ def read_workbook(path: Path, sheet_name: str | None, is_header: IsHeader) -> It
                 f"{path} has no sheet '{sheet_name}'. Set dataset.name to one of: {listing(book.sheetnames)}."
             )
         sheets = [book[sheet_name]] if sheet_name else book.worksheets
-        usable = [s for s in sheets if any(is_header(row) for _, row in itertools.islice(cells(s), _HEADER_WITHIN))]
+        usable = [s for s in sheets if _header_index((row for _, row in cells(s)), is_header) is not None]
         usable = [sheet for sheet in usable if sheet.sheet_state == "visible"] or usable
         if not usable:
             raise _no_header(str(path), next((row for _, row in cells(sheets[0]) if any(row)), []))

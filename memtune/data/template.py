@@ -1,5 +1,6 @@
 """Rendering conversations with any chat template, and finding the characters that the assistant wrote."""
 
+import contextlib
 import itertools
 import json
 import os
@@ -29,6 +30,7 @@ class ChatTemplate:
         self.tokenizer = tokenizer
         self.source = tokenizer.chat_template or DEFAULT_TEMPLATE
         self.rewrites: set[str] = set()  # what had to be written as text, for a notice
+        self.omitted = False  # whether the last conversation had answer text that the template left out
         try:
             sample = self.render([_USER, {"role": "assistant", "content": _MARK}])
         except BadRow as error:
@@ -78,7 +80,7 @@ class ChatTemplate:
         except BadRow:
             return False
 
-    def _expressible(self, message: Message) -> Message:
+    def _expressible(self, message: Message, calls_as_text: bool) -> Message:
         message = dict(message)
         if reasoning := message.pop("reasoning_content", None):
             if self.reasoning_key:
@@ -86,29 +88,45 @@ class ChatTemplate:
             else:
                 self.rewrites.add("reasoning")
                 message["content"] = f"<think>\n{reasoning}\n</think>\n\n{message['content']}"
-        if "tool_calls" in message and not self.has_calls:
-            self.rewrites.add("tool calls")
+        if "tool_calls" in message and (calls_as_text or not self.has_calls):
+            self.rewrites.add("some tool calls" if self.has_calls else "tool calls")
             calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.pop("tool_calls")]
             parts = [message["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
             message["content"] = "\n".join(filter(None, parts))
-        if message["role"] == "tool" and not self.has_results:
+        if message["role"] == "tool" and (calls_as_text or not self.has_results):
             self.rewrites.add("tool results")
             message = {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
         return message
 
-    def _adapt(self, conversation: Conversation) -> tuple[list[Message], Any]:
-        messages, tools = [self._expressible(message) for message in conversation.messages], conversation.tools
+    def _adapt(self, conversation: Conversation, calls_as_text: bool = False) -> tuple[list[Message], Any]:
+        messages = [self._expressible(message, calls_as_text) for message in conversation.messages]
+        tools = conversation.tools
         if tools and not self.has_tools:
             self.rewrites.add("lists of tools")
-            listed = "You can call these tools:\n" + "\n".join(
-                json.dumps(t["function"], ensure_ascii=False) for t in tools
-            )
+            listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
             own = messages.pop(0)["content"] + "\n\n" if messages[0]["role"] == "system" else ""
-            messages, tools = [{"role": "system", "content": own + listed}, *messages], None
+            messages, tools = (
+                [{"role": "system", "content": f"{own}You can call these tools:\n{listed}"}, *messages],
+                None,
+            )
         if messages[0]["role"] == "system" and not self.has_system:
             self.rewrites.add("system turns")
             messages = _joined([messages[0] | {"role": "user"}, *messages[1:]])
         return messages, tools
+
+    def fit(self, conversation: Conversation, as_prompt: bool = False) -> tuple[list[Message], Any, str]:
+        """The turns and tools in the nearest form that the template accepts, and their text."""
+        messages, tools = self._adapt(conversation)
+        with contextlib.suppress(BadRow):
+            return messages, tools, self.render(messages, tools, as_prompt)
+        # Many templates insist that roles alternate. Mistral's want ids on calls, and Llama's one call at a time.
+        if len(joined := _joined(messages)) < len(messages):
+            self.rewrites.add("two turns in a row from one speaker")
+        messages = _with_call_ids(joined)
+        with contextlib.suppress(BadRow):
+            return messages, tools, self.render(messages, tools, as_prompt)
+        messages, tools = self._adapt(conversation, calls_as_text=True)
+        return _joined(messages), tools, self.render(_joined(messages), tools, as_prompt)
 
     def sequences(self, conversation: Conversation, last_turn_only: bool) -> list[tuple[str, list[Span]]]:
         """Texts with their trained spans. Usually there is one.
@@ -116,19 +134,15 @@ class ChatTemplate:
         Each answer is trained after the prompt it would have at inference. A template that rewrites earlier turns,
         as reasoning models' do, gives those turns another prompt than the whole text has, so they get their own.
         """
-        messages, tools = self._adapt(conversation)
-        try:
-            whole = self.render(messages, tools)
-        except BadRow:  # many templates insist that roles alternate
-            messages = _joined(messages)
-            whole = self.render(messages, tools)
-            self.rewrites.add("two turns in a row from one speaker")
+        messages, tools, whole = self.fit(conversation)
+        self.omitted = False
         answers = [i for i, m in enumerate(messages) if i and m["role"] == "assistant" and m.get("weight", 1) != 0]
         found: list[tuple[str, list[Span]]] = [(whole, [])]
         for index in reversed(answers[-1:] if last_turn_only else answers):
             prompt = self.render(messages[:index], tools, as_prompt=True)
             text = whole if index + 1 == len(messages) else self.render(messages[: index + 1], tools)
             end = len(text.removesuffix(self.separator).rstrip()) if self.end_token else len(text)
+            self.omitted |= any(line.strip() not in text for line in messages[index]["content"].splitlines())
             if not any(longer.startswith(text[:end]) for longer, _ in found):
                 found.append((text, []))
             spans = next(spans for longer, spans in found if longer.startswith(text[:end]))
@@ -147,7 +161,27 @@ class ChatTemplate:
 def _joined(messages: list[Message]) -> list[Message]:
     """Runs of plain turns from one speaker, as one turn each."""
     joined = []
-    for (role, plain), run in itertools.groupby(messages, lambda m: (m["role"], len(m) == 2 and m["role"] != "tool")):
+    for (role, plain), run in itertools.groupby(
+        messages, lambda m: (m["role"], m.keys() <= {"role", "content", "name"})
+    ):
         turns = list(run)
-        joined += [{"role": role, "content": "\n\n".join(turn["content"] for turn in turns)}] if plain else turns
+        text = "\n\n".join(turn["content"] for turn in turns)
+        joined += [{"role": role, "content": text}] if plain and role != "tool" and len(turns) > 1 else turns
     return joined
+
+
+def _with_call_ids(messages: list[Message]) -> list[Message]:
+    """Calls numbered with ids of nine characters. A result gets its call's, or else that of the next unanswered call."""
+    numbered, count = [], itertools.count()
+    waiting: list[tuple[Any, str]] = []
+    for message in messages:
+        if "tool_calls" in message:
+            waiting = [(call.get("id"), f"call{next(count):05d}") for call in message["tool_calls"]]
+            message = message | {
+                "tool_calls": [c | {"id": new} for c, (_, new) in zip(message["tool_calls"], waiting, strict=True)]
+            }
+        elif message["role"] == "tool" and waiting:
+            at = next((i for i, (old, _) in enumerate(waiting) if old == message.get("tool_call_id")), 0)
+            message = message | {"tool_call_id": waiting.pop(at)[1]}
+        numbered.append(message)
+    return numbered

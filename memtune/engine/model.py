@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from memtune.config.patterns import matches
 from memtune.config.schema import Config, LoraConfig
-from memtune.errors import UserError, notice
+from memtune.errors import UserError, listing, notice
 from memtune.models.architecture import read_architecture
 from memtune.models.decoder import Decoder
 from memtune.models.tensors import GrownVocabulary, ModelFiles, RandomTensors, TensorSource
@@ -56,7 +57,13 @@ class Model:
         if lora is None:
             return None
         if self.adapter:
-            lora = self.adapter.lora(lora.quantize_base, lora.dropout)
+            asked, lora = lora.also_train, self.adapter.lora(lora.quantize_base, lora.dropout)
+            needed = [*asked, *["embed_tokens", "lm_head"] * bool(self.config.dataset.special_tokens)]
+            if frozen := [pattern for pattern in needed if not any(matches(name, pattern) for name in lora.also_train)]:
+                raise UserError(
+                    f"lora.also_train or dataset.special_tokens needs {listing(frozen)} to train, and the adapter in "
+                    "lora.init_from does not hold that. Merge it with `memtune export`, and start a new adapter there."
+                )
             notice(f"The adapter in {self.adapter.folder} sets the rank ({lora.rank}), alpha, targets and DoRA.")
         if self.config.dataset.special_tokens and not self.adapter:
             notice("dataset.special_tokens: the embedding and the head train in full, so that the new rows can learn.")

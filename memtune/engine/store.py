@@ -153,7 +153,7 @@ class DiskStore(_MovingStore):
         super().__init__(link, window)
         self.folder, self.size = folder, 0
         self.file = tempfile.TemporaryFile(dir=folder, prefix="memtune-offload-", buffering=0)  # noqa: SIM115
-        self.worker = ThreadPoolExecutor(1, "memtune-disk")
+        self.worker = ThreadPoolExecutor(1, "memtune-disk", link.adopt_thread)
         self.staging = None if link.device.type == "cpu" else link.host_buffer(DISK_CHUNK)
 
     def _allocate(self, size: int) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 
 from memtune.config.schema import Config
 from memtune.errors import UserError
+from memtune.runtime.description import read_json
 from memtune.runtime.device import derive_seed
 
 FILE = "metrics.jsonl"
@@ -52,7 +53,7 @@ class MetricsLog:
         if "wandb" in config.log_to:
             import wandb
 
-            identity = f"{derive_seed((folder / 'run.json').read_text()):08x}"  # the same after a resume
+            identity = f"{derive_seed(read_json(folder / 'run.json')['started']):08x}"  # the same after a resume
             settings = dataclasses.asdict(config)
             self.wandb = wandb.init(dir=folder, name=folder.name, id=identity, resume="allow", config=settings)
 

@@ -1,5 +1,6 @@
 """What the wrapper must know about an optimizer class: known for three libraries, and found by trial for others."""
 
+import dataclasses
 import inspect
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ from memtune.config.components import accepts, load_component
 from memtune.config.schema import Config
 from memtune.errors import UserError, first_line, notice
 from memtune.optim.adamw import AdamW, AdamW8bit
-from memtune.runtime.device import parse_device
+from memtune.runtime.device import is_present
 
 _NEVER = 1 << 62
 _SET_BY_CONFIG = {
@@ -42,6 +43,14 @@ class OptimizerKind:
         default = getattr(inspect.signature(self.component).parameters.get("lr"), "default", None)
         return self.arguments.get("lr", default if isinstance(default, int | float) else None)
 
+    def unpaged(self) -> "OptimizerKind":
+        """The twin with ordinary state. Paged memory is never freed, so scratch states must not take any."""
+        if not self.paged:
+            return self
+        twin = load_component(f"bitsandbytes.optim.{self.component.__name__.removeprefix('Paged')}")
+        arguments = {name: value for name, value in self.arguments.items() if name != "is_paged"}
+        return dataclasses.replace(self, component=twin, arguments=arguments, paged=False)
+
     def create(self, groups: list[dict[str, Any]], full_precision: bool) -> torch.optim.Optimizer:
         component, arguments = self.component, dict(self.arguments)
         if full_precision and self.library == "memtune":
@@ -61,6 +70,13 @@ class OptimizerKind:
 
 def describe(config: Config, device: torch.device) -> OptimizerKind:
     """The configured optimizer, as it will run on `device`."""
+    kind = _describe(config, device)
+    if kind.library != "other":  # let it refuse bad arguments now, not at the first step. Others have had a trial.
+        kind.create([{"params": [torch.zeros(2, 2)]}], full_precision=False)
+    return kind
+
+
+def _describe(config: Config, device: torch.device) -> OptimizerKind:
     arguments = {key: tuple(value) if isinstance(value, list) else value for key, value in config.optimizer.items()}
     component = load_component(arguments.pop("_component_"))
     library = component.__module__.partition(".")[0]
@@ -92,19 +108,21 @@ def describe(config: Config, device: torch.device) -> OptimizerKind:
 def _describe_bitsandbytes(component: type, arguments: dict[str, Any], device: torch.device) -> OptimizerKind:
     name = component.__name__
     paged = name.startswith("Paged") or bool(arguments.get("is_paged"))
-    if paged and device.type != "cuda":
-        component, paged = load_component(f"bitsandbytes.optim.{name.removeprefix('Paged')}"), False
-        arguments.pop("is_paged", None)
-        notice(f"Paging needs the optimizer to step on CUDA. Using {component.__name__}, which gives the same weights.")
     moments = 3 if "AdEMAMix" in name else 2 if "Adam" in name or "LAMB" in name else 1
     bits = 8 if "8bit" in name or arguments.get("optim_bits") == 8 else 32
     by_norm = "LAMB" in name or "LARS" in name
-    return OptimizerKind(component, arguments, "bitsandbytes", moments, bits, elementwise=not by_norm, paged=paged)
+    kind = OptimizerKind(component, arguments, "bitsandbytes", moments, bits, elementwise=not by_norm, paged=paged)
+    if paged and device.type != "cuda":
+        kind = kind.unpaged()
+        notice(
+            f"Paging needs the optimizer to step on CUDA. Using {kind.component.__name__}, which gives the same weights."
+        )
+    return kind
 
 
 def _describe_by_trial(kind: OptimizerKind, device: torch.device) -> OptimizerKind:
     """Step two small matrices together, apart, and in flat halves, and see which ways agree."""
-    if kind.component.__module__.startswith("torch.") or parse_device("auto").type != device.type:
+    if kind.component.__module__.startswith("torch.") or not is_present(device):
         device = torch.device("cpu")  # only another library's class may need the GPU, and a plan may have none
     generator = torch.Generator().manual_seed(0)
     spread = torch.logspace(-2, 1, 2 * 64 * 128).view(2, 64, 128)

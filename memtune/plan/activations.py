@@ -7,8 +7,8 @@ import torch
 from memtune.config.schema import Config
 from memtune.losses.cross_entropy import EAGER_ELEMENTS, chunk_size
 from memtune.models.linear import TILE_ELEMENTS
-from memtune.plan.sizes import Sizes
-from memtune.runtime.device import has_native_bf16
+from memtune.plan.sizes import Sizes, compiles
+from memtune.runtime.device import has_native_bf16, is_present
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,8 @@ def activations(sizes: Sizes, config: Config, device: torch.device, tokens: int)
     shape, item, lora = sizes.shape, sizes.item, sizes.lora
     width, mlp = shape.width, shape.mlp_width
     queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-    compiled = config.compile and device.type in ("cpu", "cuda")
-    emulated = item == 2 and device.type == "cpu" and not has_native_bf16(device)
+    compiled = compiles(config, device)
+    emulated = item == 2 and is_present(device) and not has_native_bf16(device)
 
     def norm(size: int) -> int:
         """Besides its input and its output. Uncompiled, it keeps an fp32 input and the value before the weight."""
@@ -67,5 +67,5 @@ def activations(sizes: Sizes, config: Config, device: torch.device, tokens: int)
     tile_elements = min(width * mlp, TILE_ELEMENTS.get(device.type, TILE_ELEMENTS["other"]))
     conversion = item * tile_elements * 2 if lora and lora.quantize_base else 0
     if emulated:
-        conversion += 4 * (tile_elements + tile * (mlp + width))
+        conversion += (4 if device.type == "cpu" else 6) * (tile_elements + tile * (mlp + width))
     return Activations(tokens * width * item, kept, running, loss, conversion)

@@ -14,10 +14,13 @@ from memtune.optim.kinds import OptimizerKind
 from memtune.optim.layout import Piece, divide
 from memtune.optim.rounding import BLOCK, COMPILED_ROWS, EAGER_ROWS, NOISE_BYTES, rows_for
 from memtune.peft.lora import LoraLinear
+from memtune.runtime.compiler import obstacle
+from memtune.runtime.device import is_present
 from memtune.runtime.ranks import shard_rows
 
 # Measured bytes of temporaries for each element that a library steps at once, uncompiled or on a CPU.
 _TEMPORARIES = {"memtune": 28, "bitsandbytes": 30, "torchao": 12, "other": 8}
+_SMALLEST_PAGED = 100_000
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,11 @@ class UnitSizes:
     shard_weights: int  # on the first rank, which holds the most
     shard_gradients: int
     buckets: tuple[int, ...]  # bytes of optimizer state in each
+
+
+def compiles(config: Config, device: torch.device) -> bool:
+    """A GPU that is not here to ask is taken to be Ampere or newer."""
+    return config.compile and not (is_present(device) and obstacle(device))
 
 
 def _state_bytes(piece: Piece, kind: OptimizerKind) -> int:
@@ -79,6 +87,16 @@ class Sizes:
         self.staging = sum(
             max((2 * sum(p.size * p.shard.dtype.itemsize for p in b) for b in some), default=0) for some in turns
         )
+        # Of paged state, the blocks' scales and the whole of small tensors stay on the card.
+        self.never_paged = sum(
+            _state_bytes(piece, kind)
+            if piece.size < _SMALLEST_PAGED
+            else piece.size // 64 * kind.moments * kind.low_bit
+            for piece in pieces
+        )
+        # FSDP2 pins each shard on its own, and torch rounds every pinned buffer up to a power of two.
+        shards = [t.nbytes // len(t) * -(-len(t) // ranks) for unit in units.all for t in unit.shapes.values()]
+        self.pinned_growth = sum(1 << (size - 1).bit_length() for size in shards) / sum(shards)
         rounds = kind.library == "memtune" or any(is_widened(piece, kind, config) for piece in pieces)
         self.noise = NOISE_BYTES * rounds
         self.step_workspace = self._step_workspace(max(pieces, key=lambda piece: piece.size), kind, config, step_device)
@@ -89,7 +107,7 @@ class Sizes:
             widened = self.largest_bucket * (8 + (0 if kind.bits else 4 * kind.moments))
         at_once = largest.size
         if kind.library == "memtune":
-            compiled = config.compile and device.type in ("cpu", "cuda")
+            compiled = compiles(config, device)
             rows = COMPILED_ROWS.get(device.type, COMPILED_ROWS["other"]) if compiled else EAGER_ROWS
             return min(at_once, rows * BLOCK) * (12 if compiled else _TEMPORARIES["memtune"])
         if kind.arguments.get("fused") or (kind.library == "bitsandbytes" and device.type == "cuda"):

@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 
 from memtune.checkpoint.results import open_result
-from memtune.data.forms import Message
+from memtune.data.forms import Conversation, Message
+from memtune.data.rows import BadRow
+from memtune.data.template import ChatTemplate
 from memtune.engine.units import Units
 from memtune.engine.weights import ResidentWeights
 from memtune.errors import UserError
@@ -29,6 +31,7 @@ class Chat:
             vocabulary.stop_ids(model),
             model.decoder.eval(),
         )
+        self.system_prompt = result.config.dataset.system_prompt  # the one that it was trained with
         tensors, weights = model.tensors(device), ResidentWeights(device)
         for unit in Units(self.decoder).all:
             weights.load(unit, tensors)
@@ -38,7 +41,12 @@ class Chat:
         if raw or not self.tokenizer.chat_template:
             prompt = self.tokenizer(messages[-1]["content"])["input_ids"]
         else:
-            text = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+            if self.system_prompt and messages[0]["role"] != "system":
+                messages = [{"role": "system", "content": self.system_prompt}, *messages]
+            try:
+                text = ChatTemplate(self.tokenizer).fit(Conversation(messages), as_prompt=True)[2]
+            except BadRow as error:
+                raise UserError(f"This chat cannot be rendered: {error}. --raw skips the template.") from error
             prompt = self.tokenizer(text, add_special_tokens=False)["input_ids"]
         if not prompt:
             raise UserError("The prompt is empty.")

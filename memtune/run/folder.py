@@ -2,13 +2,14 @@
 
 import datetime
 import fcntl
+import glob
 import json
 import os
 from pathlib import Path
 from typing import IO
 
 from memtune.checkpoint.files import replace_text
-from memtune.checkpoint.saved import FORMAT_VERSION, Checkpoint, check_version, list_checkpoints
+from memtune.checkpoint.saved import FORMAT_VERSION, Checkpoint, check_version, finished_step, list_checkpoints
 from memtune.config import Config, to_yaml
 from memtune.errors import UserError, notice
 from memtune.metrics.log import read_metrics
@@ -19,13 +20,20 @@ def anchor_paths(config: Config) -> None:
 
     def anchored(name: str) -> str:
         path = Path(name).expanduser()
-        return os.path.abspath(path) if name not in ("demo", "synthetic") and path.exists() else name
+        return (
+            os.path.abspath(path)
+            if name not in ("demo", "synthetic") and (path.exists() or glob.has_magic(name))
+            else name
+        )
 
     config.output_dir = os.path.abspath(Path(config.output_dir).expanduser())
     config.model.source = anchored(config.model.source)
     config.dataset.source = config.dataset.source and anchored(config.dataset.source)
     for entry in config.dataset.mix:
         entry["source"] = entry.get("source") and anchored(str(entry["source"]))
+    config.offload_dir = config.offload_dir and os.path.abspath(Path(config.offload_dir).expanduser())
+    if (template := config.dataset.chat_template) and os.path.exists(template):
+        config.dataset.chat_template = os.path.abspath(template)
     if config.validation and config.validation.source:
         config.validation.source = anchored(config.validation.source)
     if config.lora and config.lora.init_from:
@@ -47,6 +55,11 @@ def find_start(config: Config) -> Checkpoint | None:
         raise UserError(f"output_dir {folder} already holds a {foreign[0]} that a run would overwrite. Choose another.")
     checkpoints = list_checkpoints(folder)
     finished = (folder / "model").exists() or (folder / "adapter").exists()
+    if finished and finished_step(folder) > max(checkpoints, default=0):
+        raise UserError(
+            f"output_dir {folder} holds another run, which finished at step {finished_step(folder)} with no checkpoint "
+            "there to resume from. Choose another output_dir or remove it."
+        )
     if config.resume_from_checkpoint and checkpoints:
         return Checkpoint(checkpoints[max(checkpoints)])
     if finished or checkpoints or (read_metrics(folder) and not config.resume_from_checkpoint):
@@ -81,3 +94,8 @@ def record(config: Config) -> None:
         started = datetime.datetime.now(datetime.UTC).isoformat()
         replace_text(folder / "run.json", json.dumps({"format_version": FORMAT_VERSION, "started": started}) + "\n")
     replace_text(folder / "config.yaml", to_yaml(config))
+
+
+def record_finish(config: Config, step: int) -> None:
+    path = Path(config.output_dir) / "run.json"
+    replace_text(path, json.dumps(check_version(path) | {"finished_step": step}) + "\n")

@@ -1,7 +1,6 @@
 """A run's bookkeeping. The recipe owns the loop and calls this; nothing here calls the recipe."""
 
 import contextlib
-import functools
 import time
 from pathlib import Path
 from types import TracebackType
@@ -9,15 +8,13 @@ from typing import Any
 
 import torch
 
-from memtune.checkpoint import export, resume
-from memtune.checkpoint.files import whole_folder
+from memtune.checkpoint import resume
 from memtune.checkpoint.save import save_checkpoint
-from memtune.checkpoint.saved import Checkpoint, Progress, list_checkpoints
+from memtune.checkpoint.saved import Progress, list_checkpoints
 from memtune.config import Config
 from memtune.config.sizes import format_size
 from memtune.data import summary
 from memtune.data.loader import Data, Step
-from memtune.data.tokenizer import open_tokenizer
 from memtune.engine.engine import Engine, NonFiniteError, StepResult
 from memtune.engine.model import Model
 from memtune.errors import RunFailed, UserError, notice
@@ -25,6 +22,7 @@ from memtune.metrics.log import MetricsLog, check_loggers, warm_speed
 from memtune.plan import text
 from memtune.plan.estimate import Planner
 from memtune.run import folder, preflight
+from memtune.run.result import export_result
 from memtune.run.signals import StopRequests
 from memtune.runtime import ranks
 from memtune.runtime.allocator import configure_allocators
@@ -93,6 +91,7 @@ class Run:
                 checkpoint.progress.rows_done,
                 checkpoint,
             )
+            data.ended = self.should_stop()
             notice(f"Resuming from {checkpoint.folder}.")
         for line in summary.describe(data):
             notice(line)
@@ -185,7 +184,9 @@ class Run:
             saved = f"saved step {self._saved_step}" if self._saved_step else "saved nothing"
             result = f"Stopped, and {saved}. To continue, run the same command with resume_from_checkpoint=true."
         elif preflight.will_export(self.config):
-            result = f"{'Adapter' if self.engine.model.lora else 'Model'}: {self._export()}"
+            result = (
+                f"{'Adapter' if self.engine.model.lora else 'Model'}: {export_result(self.engine, self.data, progress)}"
+            )
         else:
             result = "No model was written (export=true writes one)."
         if self._leader and (lines := self._metrics.lines):
@@ -196,32 +197,6 @@ class Run:
                 f"{speed:,.0f} tokens/s, peak memory {peak}."
             )
             if progress.best_step:
-                early = " Stopped early." if progress.step < len(self.data) and not self._interrupted else ""
+                early = " Stopped early." if self.should_stop() and not self._interrupted else ""
                 print(f"Best validation loss: {progress.best_val_loss:.4f}, at step {progress.best_step}.{early}")
             print(*summary.losses(self.data), result, sep="\n")
-
-    def _export(self) -> Path:
-        model, progress, held = self.engine.model, self._progress, self.config.validation
-        read: export.Reader = self.engine.tensor
-        best = list_checkpoints(Path(self.config.output_dir)).get(progress.best_step or 0)
-        if held and held.keep_best and best and progress.best_step != progress.step:
-            notice(f"Exporting step {progress.best_step}, which had the best validation loss.")
-            read = functools.partial(_read_whole, Checkpoint(best), model)
-        tokenizer = self.data.tokenizer
-        if tokenizer is None and model.folder and (model.folder / "tokenizer_config.json").is_file():
-            tokenizer = open_tokenizer(str(model.folder))
-        vocabulary = export.Vocabulary(tokenizer, self.data.end_token)
-        target = Path(self.config.output_dir) / ("adapter" if model.lora else "model")
-        with whole_folder(target) as partial:
-            if not self._leader:  # it only lends its shards, in the order that the leader asks for them
-                for name in model.trained_names.values() if model.lora else model.shapes:
-                    read(name)
-            elif model.lora:
-                export.write_adapter(partial, model, vocabulary, read)
-            else:
-                export.write_model(partial, model, vocabulary, model.decoder.dtype, read)
-        return target
-
-
-def _read_whole(checkpoint: Checkpoint, model: Model, name: str) -> torch.Tensor:
-    return checkpoint.read(name, range(len(model.shapes[name])), model.shapes[name].dtype)

@@ -1,5 +1,6 @@
 """Ctrl-C and SIGTERM ask for a stop after the current step. A second Ctrl-C does not wait."""
 
+import contextlib
 import os
 import signal
 import threading
@@ -19,9 +20,10 @@ class StopRequests:
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if self.received and number == signal.SIGINT:
             os._exit(130)
-        if not self.received and ranks.rank() == 0:
-            os.write(2, b"\nStopping: finishing this step, then saving. Press Ctrl-C again to exit at once.\n")
-        self.received = True
+        first, self.received = not self.received, True
+        if first and ranks.rank() == 0:
+            with contextlib.suppress(OSError):
+                os.write(2, b"\nStopping: finishing this step, then saving. Press Ctrl-C again to exit at once.\n")
 
     def on_any_rank(self) -> bool:
         return bool(ranks.largest(self.received))

@@ -21,6 +21,10 @@ def parse_device(name: str) -> torch.device:
         raise UserError(f"device is '{name}'. Use auto, cpu, cuda or cuda:N.") from error
 
 
+def is_present(device: torch.device) -> bool:
+    return device.type != "cuda" or (device.index or 0) < torch.cuda.device_count()
+
+
 def claim_device(name: str) -> torch.device:
     """The device for this process, made current."""
     device = parse_device(name)

@@ -30,6 +30,9 @@ class Link:
         """Bytes on the host that the link can copy to and from at full speed."""
         return torch.empty(size, dtype=torch.uint8)
 
+    def adopt_thread(self) -> None:
+        """Prepare another thread to start copies."""
+
     def mark(self) -> Any:
         """The point that the device's work has reached, for a copy that another thread will start."""
 
@@ -74,6 +77,9 @@ class CudaLink(Link):
         """`pages` is passed so that the mapping outlives its registration."""
         self.stream.synchronize()
         torch.cuda.cudart().cudaHostUnregister(address)
+
+    def adopt_thread(self) -> None:
+        torch.cuda.set_device(self.device)  # a new thread starts on GPU 0, and would open a context there
 
     def mark(self) -> torch.cuda.Event:
         return torch.cuda.current_stream(self.device).record_event()

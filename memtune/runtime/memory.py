@@ -7,6 +7,8 @@ from pathlib import Path
 import psutil
 import torch
 
+from memtune.runtime.device import is_present
+
 
 def peak_resident_bytes() -> int:
     if sys.platform == "linux":  # getrusage would inherit the peak of the process that started this one
@@ -39,11 +41,11 @@ def device_capacity(device: torch.device) -> int | None:
     """Memory that this process can have on the device, or None when the device is not here to ask."""
     if device.type == "cpu":
         return host_capacity()
-    if device.type != "cuda" or not torch.cuda.is_available():
+    if device.type != "cuda" or not is_present(device):
         return None
     free, total = torch.cuda.mem_get_info(device)
     own_context = 1 << 29  # asking created it, and the planner leaves room for it again
-    limit = int(total * torch.cuda.get_per_process_memory_fraction(device))
+    limit = int(total * torch.cuda.get_per_process_memory_fraction(device.index))
     return min(limit, free + torch.cuda.memory_reserved(device) + own_context)
 
 

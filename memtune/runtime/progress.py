@@ -1,11 +1,31 @@
 """Progress bars, shown by the first rank only."""
 
+import contextlib
+import sys
 from typing import Any
 
 from tqdm import tqdm
 
-from memtune.runtime import ranks
+from memtune.errors import is_first_rank
+
+
+class _Stderr:
+    """Ctrl-C also ends the `tee` that a run is piped into. The run must still save, so a failed write is dropped."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.stderr, name)
+
+    def write(self, text: str) -> None:
+        with contextlib.suppress(OSError):
+            sys.stderr.write(text)
+
+    def flush(self) -> None:
+        with contextlib.suppress(OSError):
+            sys.stderr.flush()
+
+
+STDERR = _Stderr()
 
 
 def progress_bar(*arguments: Any, **options: Any) -> tqdm:
-    return tqdm(*arguments, disable=ranks.rank() != 0, dynamic_ncols=True, **options)
+    return tqdm(*arguments, disable=not is_first_rank(), dynamic_ncols=True, file=STDERR, **options)

@@ -5,6 +5,8 @@ import os
 import random
 import shutil
 import signal
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from memtune import Engine, UserError, load_config
 from memtune.checkpoint import export, save
+from memtune.checkpoint.results import open_result
 from memtune.checkpoint.saved import list_checkpoints
 from memtune.errors import RunFailed
 from tests.support.training import LORA, exported, metrics, recipe
@@ -222,3 +225,37 @@ def test_an_export_has_the_right_tie_dtype_template_and_stop_tokens_in_shards_to
             == AutoTokenizer.from_pretrained(config.model.source).chat_template
         )
     assert command("export", config.output_dir, "--to", tmp_path / "shards")[0] == 2
+
+
+def test_a_finished_run_is_never_rolled_back_and_an_extended_one_is_not_mistaken_for_finished(bench, monkeypatch):
+    first = signalled(bench, monkeypatch, 2, signal.SIGINT)
+    bench.train(RESUME, f"output_dir={first.output_dir}")
+    with pytest.raises(UserError, match="finished at step 4"):
+        bench.train(RESUME, f"output_dir={first.output_dir}")
+    assert len(metrics(first)) == 4 and open_result(first.output_dir).checkpoint is None
+    saved = bench.train("save_every_n_steps=4")
+    signalled(bench, monkeypatch, 6, signal.SIGINT, RESUME, f"output_dir={saved.output_dir}", "max_steps=9")
+    assert open_result(saved.output_dir).checkpoint.progress.step == 6
+
+
+def test_a_run_that_stopped_early_takes_no_more_steps_when_resumed(bench, monkeypatch):
+    monkeypatch.setattr(Engine, "evaluate", lambda *_: 1.0)
+    job = [
+        "validation={share: 0.2, every_n_steps: 1, patience: 1}",
+        "save_every_n_steps=9",
+        f"output_dir={bench.folder}/a",
+    ]
+    assert len(metrics(bench.train(*job))) == len(metrics(bench.train(*job, RESUME))) == 2
+
+
+def test_ctrl_c_saves_even_when_it_also_ends_the_reader_of_the_output(bench):
+    arguments = bench.arguments("max_steps=100000")
+    command = [sys.executable, "-m", "memtune", "run", "full_finetune_single_device", *arguments]
+    job = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    while b"loss" not in job.stdout.read1():
+        assert job.poll() is None
+    job.stdout.close()
+    time.sleep(0.3)
+    job.send_signal(signal.SIGINT)
+    job.wait(60)
+    assert list_checkpoints(bench.folder / "run-1")

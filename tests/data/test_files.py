@@ -127,6 +127,9 @@ GOOD = json.dumps(ROWS[1]) + "\n"
 BAD_ROWS = {
     "{broken": "not valid JSON",
     '{"instruction": "a"}': "its columns are 'instruction'",
+    '{"instruction": null, "input": "", "output": "b"}': "no 'instruction'",
+    '{"input": "", "output": "b"}': "no 'instruction'",
+    "```json": "at '```json'",
     '{"instruction": "a", "output": null}': "'output' is null",
     '{"instruction": "a", "output": "b", "output": "c"}': "appears twice",
     '{"instruction": "a", "output": {"b": 1}}': "where text belongs",
@@ -159,6 +162,7 @@ def test_a_bad_row_is_named_with_its_file_line_and_reason_or_skipped_and_counted
         ("a.jsonl", GOOD.encode() + b"a" * 9000, "line 2: .*longer than"),
         ("a.jsonl", '{"text": "é"}\n'.encode() + b'{"text": "\xe9"}\n', "line 2: not valid UTF-8"),
         ("a.jsonl.gz", gzip.compress(GOOD.encode())[:-9], "complete"),
+        ("a.csv", b"type,q,a\ntext,Hi,Hello\ntext,Bye,Later\n", "dataset.columns"),
         ("a.csv", b"foo,bar\n1,2\n", "dataset.columns"),
         ("a.csv", b"question,answer,Answer\n1,2,3\n", "two columns"),
         ("a.csv", b'question,answer\na,"b\nc,d\n', "line 2: .*quotes"),

@@ -236,3 +236,43 @@ def test_packing_overfills_no_row_and_leaves_at_most_one_half_empty(lengths):
 def test_ranks_share_every_row_once(tokens):
     shares = share_out(tokens, 3, 4)
     assert sorted(row for share in shares for row in share) == list(range(len(tokens))) and max(map(len, shares)) <= 4
+
+
+STRICT_CALLS = (
+    "{% for m in messages %}{{ '<|head|>' + m.role + '\n' }}{% for call in m.tool_calls %}"
+    "{% if not loop.first or call.id | length != 9 %}{{ raise_exception('one call, with an id') }}{% endif %}"
+    "{{ call.function.name + '#' + call.id }}{% else %}{{ m.content + m.tool_call_id | default('') }}{% endfor %}<|eot|>{% endfor %}"
+)
+
+
+def test_calls_take_the_form_that_a_strict_template_needs_and_text_that_it_leaves_out_is_counted():
+    def row(count, content=""):
+        calling = {"role": "assistant", "content": content, "tool_calls": [{"name": "brew"}] * count}
+        return {"messages": [CHAT[0], calling, {"role": "tool", "content": "done"}, CHAT[3]]}
+
+    ((text, trained),) = encode(row(1), STRICT_CALLS)
+    assert trained[0] == "brew#call00000<|eot|>" and "donecall00000" in text
+    assert encode(row(2), STRICT_CALLS)[0][1][0].count("<tool_call>") == 2
+    rows = [Row("here", row(1, content)) for content in ("", "Let me see.")]
+    assert Encoder(make_tokenizer(STRICT_CALLS), DatasetConfig()).encode(rows)[1].counts["omitted"] == 1
+
+
+def test_a_prompt_of_several_turns_fits_a_template_that_wants_them_to_alternate():
+    row = {"prompt": [{"role": "system", "content": "Own."}, CHAT[0], CHAT[2]], "completion": CHAT[3:]}
+    assert encode(row, TEMPLATES["gemma"][0])[0][1] == ["sky blue<|eot|>"]
+
+
+def test_no_column_validation_row_or_leak_goes_unmentioned(bench, tmp_path, notices):
+    (tmp_path / "all").mkdir()
+    rows = [{"question": "tea", "response": "one", "system_prompt": "Own.", "blank": ""}]
+    path, held = write_rows(tmp_path / "all/rows.jsonl", rows), write_rows(tmp_path / "all/held.jsonl", [*rows, 7])
+    data = Data(
+        bench.config(f"dataset.source={path.parent}", f"validation.source={held}", "dataset.skip_bad_rows=true")
+    )
+    said = "\n".join(summary.describe(data) + notices)
+    assert "not used: system_prompt." in said and "1 validation row skipped" in said and "also trained on" in said
+    with pytest.raises(UserError, match=r"no column 'system_promt'. Did you mean 'system_prompt'"):
+        Data(bench.config(f"dataset.source={path}", "dataset.columns.system=system_promt"))
+    assert len(Data(bench.config(f"dataset.mix=[{{source: {held}, max_rows: 1e0}}]")).training.corpus) == 1
+    with pytest.raises(UserError, match=r"In dataset.mix\[0\].*at least 1"):
+        Data(bench.config(f"dataset.mix=[{{source: {path}, max_rows: -1}}]"))

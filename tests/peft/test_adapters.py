@@ -75,6 +75,8 @@ def test_training_goes_on_from_an_adapter_saved_for_inference(bench, tmp_path, o
     )
     assert json.loads((tmp_path / "old/adapter_config.json").read_text())["inference_mode"]
     assert_matches(bench.train(*SGD, f"lora.init_from={tmp_path / 'old'}"))
+    with pytest.raises(UserError, match="needs embed_tokens"):
+        bench.train(f"lora.init_from={tmp_path / 'old'}", "dataset.special_tokens=[<new>]")
     with pytest.raises(UserError, match="does not fit"):
         bench.train(
             f"lora.init_from={tmp_path / 'old'}", f"model.source={make_model(tmp_path / 'other', intermediate_size=32)}"

@@ -40,3 +40,8 @@ def test_a_compiler_that_fails_gives_a_notice_and_the_uncompiled_result(monkeypa
     monkeypatch.setattr(torch, "compile", lambda function, **_: compile(function, backend=broken))
     assert compiler.Compiled(lambda x: x + 1)(torch.ones(3)).tolist() == [2, 2, 2]
     assert "Running uncompiled" in notices[0]
+
+
+def test_a_plan_for_the_device_that_is_here_knows_whether_it_fits(command, device):
+    status, out, _ = command("plan", "--config", "smollm2_135M_full", f"device={device}")
+    assert status == 0 and "It fits what is free here" in out

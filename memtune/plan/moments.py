@@ -1,0 +1,178 @@
+"""The tensors on the device at the few moments of a step at which the peak can occur."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from memtune.config.schema import Config
+from memtune.engine.savers import Savers
+from memtune.engine.updates import buckets_in_flight
+from memtune.optim.kinds import OptimizerKind
+from memtune.optim.layout import BUCKET_ELEMENTS
+from memtune.plan.activations import activations
+from memtune.plan.sizes import Sizes, UnitSizes, compiles
+from memtune.runtime.allocator import HEAP_BUFFER_BYTES
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    weights: int
+    gradients: int
+    optimizer_state: int
+    activations: int
+    workspace: int
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.gradients + self.optimizer_state + self.activations + self.workspace
+
+
+class Job:
+    def __init__(
+        self,
+        config: Config,
+        kind: OptimizerKind,
+        sizes: Sizes,
+        savers: Savers,
+        device: torch.device,
+        sharded: bool,
+        tokens: int,
+    ) -> None:
+        self.config, self.kind, self.sizes, self.savers = config, kind, sizes, savers
+        self.device, self.sharded = device, sharded
+        self.each = activations(sizes, config, self.device, tokens)
+        self.accumulating = config.gradient_accumulation_steps > 1
+        self.group = config.gradient_accumulation_steps if savers.layer_major else 1
+        self.flow = self.group * self.each.hidden  # hidden states, or their gradients, between two stages
+        self.revisits = self.accumulating and not savers.layer_major  # all gradients exist from the second visit on
+        self.shards_away = self.sharded and savers.weights == "host" and self.device.type != "cpu"
+        self.streamed = savers.weights != "none" and not self.sharded
+        self.at_once = savers.in_backward and config.clip_grad_norm is None
+        self.state_place = "host" if savers.state == "none" and (savers.step_on_host or kind.paged) else savers.state
+
+    def resting(self, place: str) -> dict[str, int]:
+        savers, total = self.savers, self.sizes.total
+        amounts = {
+            "weights": (savers.weights, total.shard_weights),
+            "gradients": (
+                "host" if self.shards_away and not self.at_once else savers.parked_gradients,
+                total.shard_gradients,
+            ),
+            "optimizer_state": (self.state_place, self.sizes.state),
+            "activations": (savers.inputs, savers.recomputed_blocks * self.group * self.each.hidden),
+        }
+        found = {name: size for name, (where, size) in amounts.items() if where == place}
+        for name in found.keys() & {"weights", "gradients"} if self.shards_away and place == "host" else ():
+            found[name] = int(found[name] * self.sizes.pinned_growth)
+        if place == "host" and savers.step_on_host and not self.sharded:
+            found["workspace"] = self.sizes.staging
+        return found
+
+    def _weights(self, *present: UnitSizes) -> int:
+        total = self.sizes.total
+        resident = 0 if self.streamed or self.shards_away else total.shard_weights
+        if self.sharded and not self.config.fsdp_reshard_after_forward:
+            return resident + total.weights
+        return resident + sum(unit.weights for unit in present) * (self.streamed or self.sharded)
+
+    def _state(self, reading: UnitSizes | None, writing: bool) -> int:
+        """On the device: all of it, or the buckets on their way in and out."""
+        if self.state_place == "none":
+            return self.sizes.state
+        if self.savers.step_on_host or self.kind.paged:
+            return self.sizes.never_paged * self.kind.paged
+        ahead, largest = buckets_in_flight(self.device), max(self.sizes.total.buckets)
+        behind = min(self.sizes.state, ahead * BUCKET_ELEMENTS * 2 + largest) * writing
+        return min(self.sizes.state, behind + (sum(reading.buckets[:ahead]) if reading else 0))
+
+    def _kept(self, blocks: int) -> int:
+        """What the first `blocks` blocks hold for the backward pass."""
+        recomputed = min(blocks, self.savers.recomputed_blocks)
+        inputs = recomputed * self.each.hidden * (self.savers.inputs == "none")
+        return self.group * (inputs + (blocks - recomputed) * self.each.kept)
+
+    def _finished_gradients(self, blocks_done: int) -> int:
+        """Gradients on the device while a block runs backward, besides that block's own."""
+        sizes, savers = self.sizes, self.savers
+        if self.revisits:
+            return sizes.total.gradients
+        tied = sizes.head.gradients if sizes.shape.tied else 0  # it waits for the embedding's share
+        if self.at_once or self.shards_away:
+            return tied
+        if savers.parked_gradients != "none":  # the last one put is still on its way
+            return tied + (sizes.block.shard_gradients if blocks_done or tied else sizes.head.shard_gradients)
+        return (tied or sizes.head.shard_gradients) + blocks_done * sizes.block.shard_gradients
+
+    def moments(self) -> list[Breakdown]:
+        count, recomputed = self.sizes.blocks, self.savers.recomputed_blocks
+        # Activations fall and gradients rise on the way back, so the peak is at an end of a run of like blocks.
+        ends = {count - 1, max(0, count - 2), min(recomputed, count - 1), max(0, recomputed - 1), 0}
+        in_blocks = [moment for index in sorted(ends) for moment in self._in_block(index)]
+        return [*self._at_head(), *in_blocks, *self._at_embedding(), *self._stepping()]
+
+    def _at_head(self) -> Iterator[Breakdown]:
+        sizes, head = self.sizes, self.sizes.head
+        weights, state = self._weights(head, sizes.block), self._state(None, False)
+        kept = self._kept(sizes.blocks) + self.flow
+        earlier = sizes.total.gradients if self.revisits else head.gradients * self.accumulating
+        gradients = earlier + head.gradients * (1 if sizes.head_is_plain else 2)
+        yield Breakdown(weights, gradients, state, kept, self.each.loss + self.each.conversion)
+        if self.sharded:  # gathering and reducing each pass a unit through one more buffer of its size
+            passing = head.weights if sizes.shape.tied or not head.gradients else 2 * head.gradients
+            yield Breakdown(weights, 0, state, kept, passing)
+
+    def _in_block(self, index: int) -> Iterator[Breakdown]:
+        """At the fullest point of the block's backward pass, and when its gradient is complete."""
+        sizes, each, savers, block = self.sizes, self.each, self.savers, self.sizes.block
+        done = sizes.blocks - 1 - index
+        following = [block] if index else [sizes.embedding] * bool(sizes.embedding.gradients)
+        being_written = (block if done or sizes.shape.tied else sizes.head).gradients * (self.streamed and self.at_once)
+        weights = self._weights(block, *following) + being_written
+        state, finished = self._state(block if self.at_once else None, self.at_once), self._finished_gradients(done)
+
+        kept = self._kept(index + 1) + self.flow + each.hidden
+        if index < savers.recomputed_blocks:
+            kept += each.kept - each.hidden + 2 * each.hidden * (savers.inputs != "none")
+        # Compiled code builds the MLP's three gradients before it frees that half's activations; eager code, one.
+        mlp = block.gradients * 3 * sizes.shape.mlp_width // (3 * sizes.shape.mlp_width + 2 * sizes.shape.width)
+        own = (mlp if compiles(self.config, self.device) else mlp // 3) + block.gradients * (self.group > 1)
+        workspace = each.running + each.conversion + block.weights * self.sharded
+        yield Breakdown(weights, finished + own, state, kept, workspace)
+
+        workspace = max(self._step_workspace() * self.at_once, block.gradients * self.sharded)
+        own = 0 if self.revisits else block.gradients
+        yield Breakdown(weights, finished + own, state, self._kept(index) + self.flow, workspace)
+
+    def _at_embedding(self) -> Iterator[Breakdown]:
+        sizes, embedding = self.sizes, self.sizes.embedding
+        if embedding.gradients:
+            own = 0 if sizes.shape.tied or self.revisits else embedding.gradients
+            weights = self._weights(embedding) + sizes.block.gradients * (self.streamed and self.at_once)
+            workspace = max(4 * self.each.hidden, embedding.gradients * 3 // 2 * self.sharded) + self._idle_heap()
+            gradients = self._finished_gradients(sizes.blocks) + own
+            yield Breakdown(weights, gradients, self._state(None, self.at_once), self.flow, workspace)
+
+    def _idle_heap(self) -> int:
+        """On a CPU, what the blocks' backward pass left in the heap, when no gradients were kept to fill it."""
+        if self.device.type != "cpu" or not (self.at_once or self.savers.parked_gradients != "none"):
+            return 0
+        each = self.each
+        small = self._kept(self.sizes.blocks) + each.kept + each.running if each.hidden < HEAP_BUFFER_BYTES else 0
+        return small + each.conversion + self._step_workspace()
+
+    def _step_workspace(self) -> int:
+        return 0 if self.savers.step_on_host else self.sizes.step_workspace
+
+    def _stepping(self) -> Iterator[Breakdown]:
+        """While the optimizer steps the largest unit."""
+        sizes = self.sizes
+        large = max(sizes.head, sizes.block, key=lambda unit: unit.gradients)
+        gradients, kept = sizes.total.shard_gradients, 0
+        if self.at_once:
+            gradients, kept = large.shard_gradients, self._kept(sizes.blocks) * (not sizes.shape.tied) + self.flow
+        elif self.savers.parked_gradients != "none":
+            gradients = large.shard_gradients + sizes.block.shard_gradients
+        if not self.shards_away:
+            weights = self._weights(*([large, sizes.block] if self.streamed else []))
+            yield Breakdown(weights, gradients, self._state(large, True), kept, self._step_workspace())

@@ -1,0 +1,47 @@
+"""Writing a finished run's `model/` or `adapter/`."""
+
+import functools
+from pathlib import Path
+
+import torch
+
+from memtune.checkpoint import export
+from memtune.checkpoint.files import whole_folder
+from memtune.checkpoint.saved import Checkpoint, Progress, list_checkpoints
+from memtune.data.loader import Data
+from memtune.data.tokenizer import open_tokenizer
+from memtune.engine.engine import Engine
+from memtune.engine.model import Model
+from memtune.errors import notice
+from memtune.run.folder import record_finish
+from memtune.runtime import ranks
+
+
+def _read_whole(checkpoint: Checkpoint, model: Model, name: str) -> torch.Tensor:
+    return checkpoint.read(name, range(len(model.shapes[name])), model.shapes[name].dtype)
+
+
+def export_result(engine: Engine, data: Data, progress: Progress) -> Path:
+    """All ranks call this, and the first one writes."""
+    model, held, folder = engine.model, engine.config.validation, Path(engine.config.output_dir)
+    read: export.Reader = engine.tensor
+    best = list_checkpoints(folder).get(progress.best_step or 0)
+    if held and held.keep_best and best and progress.best_step != progress.step:
+        notice(f"Exporting step {progress.best_step}, which had the best validation loss.")
+        read = functools.partial(_read_whole, Checkpoint(best), model)
+    tokenizer = data.tokenizer
+    if tokenizer is None and model.folder and (model.folder / "tokenizer_config.json").is_file():
+        tokenizer = open_tokenizer(str(model.folder))
+    vocabulary = export.Vocabulary(tokenizer, data.end_token)
+    target = folder / ("adapter" if model.lora else "model")
+    with whole_folder(target) as partial:
+        if ranks.rank():  # it only lends its shards, in the order that the first rank asks for them
+            for name in model.trained_names.values() if model.lora else model.shapes:
+                read(name)
+        elif model.lora:
+            export.write_adapter(partial, model, vocabulary, read)
+        else:
+            export.write_model(partial, model, vocabulary, model.decoder.dtype, read)
+    if not ranks.rank():
+        record_finish(engine.config, progress.step)
+    return target
