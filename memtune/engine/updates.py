@@ -9,15 +9,13 @@ from memtune.config.schema import Config
 from memtune.engine.savers import Savers
 from memtune.engine.store import Tensors, open_store
 from memtune.engine.units import Unit, Units
-from memtune.errors import listing, notice
-from memtune.optim.bucket import LARGEST_WIDENED, Bucket
+from memtune.optim.bucket import Bucket
 from memtune.optim.kinds import OptimizerKind
 from memtune.optim.layout import BUCKET_ELEMENTS, Piece, divide
+from memtune.optim.lost_updates import LostUpdates
 from memtune.runtime import ranks
 from memtune.runtime.device import HOST
 from memtune.runtime.link import Link, Transfer
-
-_SAMPLE = 1 << 14
 
 
 def buckets_in_flight(device: torch.device) -> int:
@@ -30,7 +28,7 @@ class Updates:
     def __init__(
         self, units: Units, kind: OptimizerKind, config: Config, savers: Savers, link: Link, folder: Path
     ) -> None:
-        self.link, self.config = link, config
+        self.link = link
         self.device = HOST if savers.step_on_host else link.device
         shards = {unit.name: unit.shards(ranks.rank(), ranks.count()) for unit in units.all}
         self.buckets = {
@@ -41,12 +39,7 @@ class Updates:
         state_link = Link(HOST) if savers.step_on_host else link
         self.store = open_store(savers.state, state_link, folder, window=self.ahead * BUCKET_ELEMENTS * 2)
         self.staging: dict[int, torch.Tensor] = {}
-        # Tallies for one look at how many updates rounding to nearest loses.
-        self.watching = config.dtype != "fp32" and not (config.stochastic_rounding and kind.separable)
-        self.tallies: list[torch.Tensor] = []
-        huge = [piece.shard.name for bucket in self for piece in bucket.pieces if piece.size > LARGEST_WIDENED]
-        if huge and config.dtype != "fp32" and config.stochastic_rounding:
-            notice(f"{kind.component.__name__} needs whole tensors, so these round to nearest: {listing(huge)}.")
+        self.lost = LostUpdates(config, kind, [piece for bucket in self for piece in bucket.pieces])
 
     def __iter__(self) -> Iterator[Bucket]:
         return (bucket for some in self.buckets.values() for bucket in some)
@@ -69,11 +62,10 @@ class Updates:
                 transfer, own_weights, own_gradients = arriving
                 transfer.synchronize()  # the link is in order, so this buffer's last upload has finished too
                 arriving = self._download(index + 1, *work[index + 1]) if index + 1 < len(work) else None
-            before = own_weights[0][:_SAMPLE].clone() if self.watching and rate > 0.9 else None
-            self.store.put(bucket.key, bucket.step(own_weights, own_gradients, self.store.take(bucket.key), rate, step))
-            if before is not None and before.dtype == torch.bfloat16 and len(bucket.pieces[0].shard.shape) > 1:
-                wanted = own_gradients[0][:_SAMPLE] != 0
-                self.tallies.append(torch.stack([(wanted & (before == own_weights[0][:_SAMPLE])).sum(), wanted.sum()]))
+            with self.lost.around(bucket.pieces, own_weights, own_gradients, rate):
+                self.store.put(
+                    bucket.key, bucket.step(own_weights, own_gradients, self.store.take(bucket.key), rate, step)
+                )
             if visiting:
                 upload = self.link.copy(list(zip(work[index][0], own_weights, strict=True)))
         if visiting:
@@ -92,14 +84,7 @@ class Updates:
 
     def finish_step(self) -> None:
         self.store.flush()
-        if self.tallies:
-            lost, wanted = torch.stack(self.tallies).sum(0).tolist()
-            self.watching, self.tallies = False, []
-            if lost > wanted / 2:
-                fix = "use dtype=fp32" if self.config.stochastic_rounding else "set stochastic_rounding=true"
-                notice(
-                    f"{lost / wanted:.0%} of this step's updates were lost in rounding to bf16. To keep them, {fix}."
-                )
+        self.lost.report()
 
 
 def _slices(pieces: Sequence[Piece], tensors: Tensors) -> list[torch.Tensor]:

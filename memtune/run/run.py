@@ -34,9 +34,6 @@ from memtune.runtime.progress import progress_bar
 class Run:
     """The run in `config.output_dir`, as a context manager. With `distributed`, it joins torchrun's other ranks."""
 
-    data: Data
-    engine: Engine
-
     def __init__(self, config: Config, *, distributed: bool = False) -> None:
         configure_allocators()
         self.config, self._exits = config, contextlib.ExitStack()
@@ -70,10 +67,10 @@ class Run:
                 f"{error} That step changed no weight. {last} Try a lower optimizer.lr, or clip_grad_norm=1."
             )
         if error is not None and self._planner and is_out_of_memory(error):
-            estimate = self._planner.estimate(self.config, self.data.most_tokens)
+            estimate = self._planner.estimate(self.config, self._data.most_tokens)
             lines = [
                 *text.breakdown(self._planner, estimate),
-                *text.offers(self._planner, self.config, self.data.most_tokens),
+                *text.offers(self._planner, self.config, self._data.most_tokens),
             ]
             raise RunFailed(
                 "\n".join(["Out of memory.", *lines, "memory_budget=auto chooses savers that fit."])
@@ -82,15 +79,12 @@ class Run:
     def load(self, model: Model, data: Data) -> Engine:
         """Check that the run fits, load the weights, and put the engine and the data where a resumed run left off."""
         config, checkpoint = self.config, self._checkpoint
-        self.data, self._planner = data, Planner(model, self._device, ranks.count(), ranks.joined())
+        self._data, self._planner = data, Planner(model, self._device, ranks.count(), ranks.joined())
         if checkpoint:
             resume.check_settings(checkpoint, config, ranks.count())
             resume.check_data(checkpoint, config, data.fingerprint)
-            data.steps_done, data.rows_done, model.trained = (
-                checkpoint.progress.step,
-                checkpoint.progress.rows_done,
-                checkpoint,
-            )
+            model.trained = checkpoint
+            data.steps_done, data.rows_done = checkpoint.progress.step, checkpoint.progress.rows_done
             data.ended = self.should_stop()
             notice(f"Resuming from {checkpoint.folder}.")
         for line in summary.describe(data):
@@ -102,9 +96,9 @@ class Run:
         preflight.check_end_token(model, data)
         if config.profile_step and not data.steps_done < config.profile_step <= len(data):
             notice(f"profile_step={config.profile_step} does nothing: the run does not take that step.")
-        self.engine = self._exits.enter_context(contextlib.closing(Engine(model, config)))
+        self._engine = self._exits.enter_context(contextlib.closing(Engine(model, config)))
         if checkpoint:
-            resume.restore_optimizer(self.engine, checkpoint)
+            resume.restore_optimizer(self._engine, checkpoint)
         progress = self._progress
         progress.data, progress.vocabulary, progress.end_token = data.fingerprint, data.vocabulary, data.end_token
         if self._leader:
@@ -113,7 +107,7 @@ class Run:
         self._stops = self._exits.enter_context(contextlib.closing(StopRequests()))
         self._bar = self._exits.enter_context(progress_bar(total=len(data), initial=progress.step, unit="step"))
         self._begin_step()
-        return self.engine
+        return self._engine
 
     def _begin_step(self) -> None:
         self._profiler = torch.profiler.profile() if self._progress.step + 1 == self.config.profile_step else None
@@ -134,7 +128,7 @@ class Run:
         self._end_step()
         if (held := self.config.validation) is None:
             return False
-        return step.number == len(self.data) or (
+        return step.number == len(self._data) or (
             step.number % held.every_n_steps == 0 if held.every_n_steps else step.ends_epoch
         )
 
@@ -155,17 +149,17 @@ class Run:
             self._metrics.write(line)
         self._bar.set_postfix_str(f"loss {result.loss:.3f}, {line['tokens_per_second']:,.0f} tokens/s", refresh=False)
         self._bar.update()
-        self._interrupted = self._stops.on_any_rank() and step.number < len(self.data)
+        self._interrupted = self._stops.on_any_rank() and step.number < len(self._data)
         self._begin_step()
 
     def checkpoint_due(self) -> bool:
         step, every, held = self._progress.step, self.config.save_every_n_steps, self.config.validation
-        regular = bool(every) and (step % (every or 1) == 0 or step == len(self.data) or self.should_stop())
+        regular = bool(every) and (step % (every or 1) == 0 or step == len(self._data) or self.should_stop())
         return regular or self._interrupted or bool(held and held.keep_best and self._progress.best_step == step)
 
     def save_checkpoint(self) -> None:
         started = time.perf_counter()
-        save_checkpoint(self.engine, self._progress, self.data.tokenizer)
+        save_checkpoint(self._engine, self._progress, self._data.tokenizer)
         self._saved_step = self._progress.step
         self._started += time.perf_counter() - started
 
@@ -184,9 +178,7 @@ class Run:
             saved = f"saved step {self._saved_step}" if self._saved_step else "saved nothing"
             result = f"Stopped, and {saved}. To continue, run the same command with resume_from_checkpoint=true."
         elif preflight.will_export(self.config):
-            result = (
-                f"{'Adapter' if self.engine.model.lora else 'Model'}: {export_result(self.engine, self.data, progress)}"
-            )
+            result = f"{'Adapter' if self._engine.model.lora else 'Model'}: {export_result(self._engine, self._data, progress)}"
         else:
             result = "No model was written (export=true writes one)."
         if self._leader and (lines := self._metrics.lines):
@@ -199,4 +191,4 @@ class Run:
             if progress.best_step:
                 early = " Stopped early." if self.should_stop() and not self._interrupted else ""
                 print(f"Best validation loss: {progress.best_val_loss:.4f}, at step {progress.best_step}.{early}")
-            print(*summary.losses(self.data), result, sep="\n")
+            print(*summary.losses(self._data), result, sep="\n")

@@ -115,11 +115,11 @@ def test_when_one_rank_fails_all_exit_and_the_last_checkpoint_resumes(bench, tmp
     ]
     assert list(list_checkpoints(Path(tmp_path, "run-1"))) == [2]
     # Once through the built-in name, and once as a copied recipe under plain torchrun.
-    (tmp_path / "copy.py").write_text(source)
+    (tmp_path / "mine.py").write_text(source)
     start = (
         [*launcher, "full_finetune_distributed"]
         if "raise" in fault
-        else [*TORCHRUN, "--nproc_per_node=2", tmp_path / "copy.py"]
+        else [*TORCHRUN, "--nproc_per_node=2", tmp_path / "mine.py"]
     )
     done = subprocess.run(
         [*start, *arguments, "resume_from_checkpoint=true"], capture_output=True, text=True, timeout=300

@@ -42,8 +42,8 @@ def test_predictions_for_8b_at_2_x_2048_tokens_are_under_their_targets(plan, con
     ],
 )
 def test_lowmem_fits_24_gb_with_another_optimizer_and_its_state_is_counted_on_the_host(plan, optimizer):
-    answer = plan("llama3_8B_lowmem", f"optimizer={optimizer}", "--budget", "24GiB")
-    assert answer["fits"] and all(override.startswith("checkpoint_blocks") for override in answer["overrides"])
+    answer = plan("llama3_8B_lowmem", f"optimizer={optimizer}")
+    assert answer["peak_memory_bytes"] * 1.05 + GiB < 23.5 * GiB
     assert answer["host_memory_bytes"] > 8e9 or "Adafactor" in optimizer
 
 

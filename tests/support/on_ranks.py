@@ -23,7 +23,7 @@ def train(bench, *overrides):
 
 
 def drawn_mixes(bench):
-    """Whole epochs, so that the last step leaves a rank without rows. The caller holds each run to the plain loop."""
+    """The caller holds each run to the plain loop."""
     layout.BUCKET_ELEMENTS = 8192
     for seed in range(8):
         draw = random.Random(10 * ranks.count() + seed)
@@ -37,8 +37,9 @@ def drawn_mixes(bench):
             else ["max_steps=3"]
         )
         train(bench, *draw_job(draw, bench), *draw_savers(draw, places=["none"]), *own)
-    train(bench, *SGD, *LORA, "lora.quantize_base=true", "lora.use_dora=true", "optimizer_in_bwd=true")
-    train(bench, *SGD, "compile=true", "gradient_accumulation_steps=2", "max_steps=2")
+    seven = [*SGD, "dataset.packed=false", "dataset.max_rows=7", "~max_steps"]  # only one rank has a row at the end
+    train(bench, *seven, *LORA, "lora.quantize_base=true", "lora.use_dora=true", "optimizer_in_bwd=true")
+    train(bench, *seven, "compile=true", "gradient_accumulation_steps=3" if ranks.count() == 2 else "batch_size=2")
     for setting, message in (
         ("optimizer=torch.optim.Adafactor", "needs whole tensors"),
         ("offload_weights=disk", "one device"),
