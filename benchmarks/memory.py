@@ -26,9 +26,13 @@ RUNS = {
     "135M-fp32": ("smollm2_135M_full", "dtype=fp32 dataset.max_seq_len=384"),
     "135M-uncompiled": ("smollm2_135M_full", "compile=false dataset.max_seq_len=640"),
     "135M-lowmem-clipped": ("smollm2_135M_lowmem", "clip_grad_norm=1 offload_optimizer=disk dataset.max_seq_len=256"),
-    "135M-half-checkpointed": ("smollm2_135M_full", "checkpoint_blocks=15 optimizer=torch.optim.AdamW"),
+    "135M-half-checkpointed": (
+        "smollm2_135M_full",
+        "dataset.max_seq_len=512 checkpoint_blocks=15 optimizer=torch.optim.AdamW",
+    ),
     "135M-lora": ("smollm2_135M_lora", "dataset.max_seq_len=640"),
-    "135M-qlora-tiled": ("smollm2_135M_qlora", "mlp_tile_tokens=256"),
+    "135M-dora": ("smollm2_135M_lora", "dataset.max_seq_len=256 lora.use_dora=true compile=false"),
+    "135M-qlora-tiled": ("smollm2_135M_qlora", "dataset.max_seq_len=512 mlp_tile_tokens=256"),
 }
 
 

@@ -72,7 +72,12 @@ def main() -> None:
                 f"dtype={dtype}",
                 "export=false",
             ]
-            overrides += ["dataset.packed=false", f"batch_size={arguments.examples}", "lr_scheduler=null"]
+            overrides += [
+                "dataset.packed=false",
+                "dataset.max_seq_len=512",
+                f"batch_size={arguments.examples}",
+                "lr_scheduler=null",
+            ]
             runs = {"memtune": train(config, overrides, folder / "memtune")}
             runs |= {f"TRL, {s}": _trl(config, overrides, mode, dtype, s, folder / s) for s in arguments.trl_settings}
             best = max(list(runs.values())[1:], key=lambda run: run.speed)

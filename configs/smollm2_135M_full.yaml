@@ -3,10 +3,10 @@ model:
   source: HuggingFaceTB/SmolLM2-135M-Instruct
 dataset:
   source: demo
-  max_seq_len: 512
+  max_seq_len: 1024
 optimizer:
   _component_: memtune.optim.AdamW
-  lr: 1e-4
+  lr: 5e-5
 lr_scheduler: {name: cosine, warmup_steps: 2}
 batch_size: 1
 epochs: 2

@@ -20,7 +20,8 @@ if __name__ == "__main__":
     with reporting():
         folder = time.strftime("runs/demo-%Y%m%d-%H%M%S")
         before = _answers(MODEL)
-        main(["run", "full_finetune_single_device", "--config", "smollm2_135M_full", f"output_dir={folder}"])
+        bolder = ["dataset.max_seq_len=512", "optimizer.lr=1e-4"]  # the data is tiny: more steps, and larger ones
+        main(["run", "full_finetune_single_device", "--config", "smollm2_135M_full", *bolder, f"output_dir={folder}"])
         for question, old, new in zip(QUESTIONS, before, _answers(folder), strict=True):
             print(f"\n{question}\n  before: {old}\n  after:  {new}")
         print(f"\nAsk it more: memtune generate {folder}")

@@ -1,6 +1,7 @@
 """Writing a checkpoint, a unit or a bucket at a time, so that offloaded tensors never gather in memory."""
 
 import dataclasses
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -76,4 +77,7 @@ def save_checkpoint(engine: Engine, progress: Progress, tokenizer: Any) -> Path:
         for step, old in list(list_checkpoints(Path(config.output_dir)).items())[: -config.keep_last_n_checkpoints]:
             if step != best:
                 discard(old)
+        for pattern in ("step-*.partial", "step-*.stale"):  # what a killed run left of a save or a removal
+            for leftover in folder.parent.glob(pattern):
+                shutil.rmtree(leftover)
     return folder

@@ -1,6 +1,7 @@
 """A run's bookkeeping. The recipe owns the loop and calls this; nothing here calls the recipe."""
 
 import contextlib
+import statistics
 import time
 from pathlib import Path
 from types import TracebackType
@@ -182,10 +183,14 @@ class Run:
         else:
             result = "No model was written (export=true writes one)."
         if self._leader and (lines := self._metrics.lines):
-            speed = warm_speed(lines)
+            speed, span = (
+                warm_speed(lines),
+                max(1, len(lines) // 5),
+            )  # one step's loss says more of its rows than of the run
+            first, last = (statistics.fmean(line["loss"] for line in some) for some in (lines[:span], lines[-span:]))
             peak = format_size(peak_memory(self._device)["peak_memory_bytes"])
             print(
-                f"{progress.step} steps. Loss {lines[0]['loss']:.3f} -> {lines[-1]['loss']:.3f}, "
+                f"{progress.step} steps. Loss {first:.3f} -> {last:.3f}{f' (means of {span} steps)' * (span > 1)}, "
                 f"{speed:,.0f} tokens/s, peak memory {peak}."
             )
             if progress.best_step:

@@ -1,4 +1,5 @@
 import errno
+import itertools
 import json
 import multiprocessing
 import os
@@ -78,67 +79,47 @@ def test_a_signal_finishes_the_step_and_a_resume_with_other_savers_ends_bit_iden
         assert_identical(resumed, bench.train(*JOB, *job))
 
 
-def _child(config):
+def _train_until_signalled(config, part, calls, signals):
+    """Sends itself `signals` at that many calls into files whose path holds `part`: any moment, and a repeatable one."""
+    counter = itertools.count(1)
+
+    def watch(frame, event, _):
+        if event == "call" and part in frame.f_code.co_filename and next(counter) == calls:
+            sys.setprofile(None)
+            for number in signals:
+                signal.raise_signal(number)
+
+    sys.setprofile(watch)
     recipe()(config)
 
 
-def _forked(config):
-    """From a server that has imported everything once, so that each start takes a moment."""
+def exit_status(*arguments):
+    """Forked from a server that has imported everything once, so that each start takes a moment."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.support.training", "memtune.run.run", "transformers.models.llama"])
-    (process := context.Process(target=_child, args=(config,))).start()
-    return process
+    context.set_forkserver_preload(["tests.support.training", "memtune.run.run"])
+    (process := context.Process(target=_train_until_signalled, args=arguments)).start()
+    process.join()
+    return process.exitcode
 
 
-def _wait_for(condition, process):
-    while process.is_alive() and not condition():
-        time.sleep(0.001)
-
-
-@pytest.mark.parametrize("seed", [0, 1])
-def test_runs_killed_at_random_moments_end_bit_identical(bench, seed):
-    job = [
-        *JOB,
-        "max_steps=16",
-        "optimizer=memtune.optim.AdamW8bit",
-        "save_every_n_steps=2",
-        RESUME,
-        *[[], ["dtype=fp32"]][seed],
-    ]
-    config, draw, torn = bench.config(*job), random.Random(seed), 0
+@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
+def test_runs_killed_at_random_moments_end_bit_identical(bench, dtype):
+    job = [*JOB, f"dtype={dtype}", "max_steps=24", "optimizer=memtune.optim.AdamW8bit", "save_every_n_steps=2", RESUME]
+    config, draw, torn = bench.config(*job), random.Random(dtype), 0
     folder = Path(config.output_dir)
-    for attempt in range(6):
-        for stale in folder.glob("checkpoints/*.partial/rank-0"):
-            torn += 1
-            stale.rename(stale.with_name("torn"))  # so that the next save can be told from this one
-        written, process = time.time(), _forked(config)
-        if attempt % 2:
-            _wait_for(lambda: any(folder.glob("checkpoints/*.partial/rank-0")), process)
-        else:
-            _wait_for(
-                lambda written=written: (
-                    (folder / "metrics.jsonl").is_file() and (folder / "metrics.jsonl").stat().st_mtime > written
-                ),
-                process,
-            )
-        time.sleep(draw.uniform(0, 0.01 if attempt % 2 else 0.4))
-        process.kill()
-        process.join()
-    assert torn, "no kill landed in a save"
+    for part, most in [("engine/passes.py", 200), ("checkpoint/files.py", 150)] * 3:
+        assert exit_status(config, part, draw.randint(20, most), [signal.SIGKILL]) == -signal.SIGKILL
+        torn += any(folder.glob("checkpoints/*.partial"))
+    assert torn and list_checkpoints(folder)
     recipe()(config)
     assert_identical(config, bench.train(*job))
-    assert sorted(path.name for path in (folder / "checkpoints").iterdir()) == ["step-14", "step-16"]
+    assert sorted(path.name for path in (folder / "checkpoints").iterdir()) == ["step-22", "step-24"]
 
 
 def test_a_second_ctrl_c_exits_at_once(bench):
-    config = bench.config("max_steps=1000", "batch_size=500", "dataset.source=synthetic")
-    process = _forked(config)
-    _wait_for(lambda: metrics(config), process)
-    for _ in range(2):
-        os.kill(process.pid, signal.SIGINT)
-        time.sleep(0.25)
-    process.join()
-    assert process.exitcode == 130 and not list_checkpoints(Path(config.output_dir))
+    config = bench.config()
+    assert exit_status(config, "engine/passes.py", 60, [signal.SIGINT] * 2) == 130
+    assert not list_checkpoints(Path(config.output_dir))
 
 
 def test_a_full_disk_leaves_the_previous_checkpoint_whole(bench, monkeypatch):

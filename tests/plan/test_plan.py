@@ -104,7 +104,7 @@ def test_the_prediction_for_a_cpu_is_the_resident_peak_of_a_real_process(plan, t
         "max_steps=2",
         "device=cpu",
     ]
-    job += ["compile=false", f"output_dir={tmp_path}", *savers]
+    job += ["dtype=fp32", "compile=false", f"output_dir={tmp_path}", *savers]
     subprocess.run(
         [sys.executable, "-m", "memtune", "run", "full_finetune_single_device", "--config", "smollm2_135M_full", *job],
         check=True,
