@@ -54,7 +54,7 @@ def test_overrides_set_reset_and_keep_text_whole():
 
 def test_swapping_the_optimizer_keeps_what_the_new_class_takes_and_says_what_it_dropped(notices):
     config = load("optimizer.betas=[0.8,0.9]", "optimizer.weight_decay=0.2", "optimizer=torch.optim.SGD")
-    assert config.optimizer == {"_component_": "torch.optim.SGD", "lr": 1e-4, "weight_decay": 0.2}
+    assert config.optimizer == {"_component_": "torch.optim.SGD", "lr": 5e-5, "weight_decay": 0.2}
     assert notices == ["Dropped optimizer arguments that torch.optim.SGD does not take: betas."]
 
 
