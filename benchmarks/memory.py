@@ -32,6 +32,7 @@ RUNS = {
     ),
     "135M-lora": ("smollm2_135M_lora", "dataset.max_seq_len=640"),
     "135M-dora": ("smollm2_135M_lora", "dataset.max_seq_len=256 lora.use_dora=true compile=false"),
+    "135M-accumulating": ("smollm2_135M_lowmem", "dataset.max_seq_len=128 gradient_accumulation_steps=3"),
     "135M-qlora-tiled": ("smollm2_135M_qlora", "dataset.max_seq_len=512 mlp_tile_tokens=256"),
 }
 

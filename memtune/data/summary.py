@@ -32,7 +32,7 @@ def describe(data: Data) -> list[str]:
     line = f"Data: {tally.counts['rows']:,} rows ({forms}) give {len(rows.corpus):,} examples and {rows.tokens.sum():,} tokens"
     if config.dataset.packed:
         line += f", packed {rows.tokens.mean() / config.dataset.max_seq_len:.1%} full"
-    lines = [f"{line}. {len(data):,} steps, {data.steps_per_epoch:,} to an epoch.", *losses(data)]
+    lines = [f"{line}. Steps: {len(data):,}, with {data.steps_per_epoch:,} to an epoch.", *losses(data)]
     if unused := sorted(name[1:] for name in tally.columns if name.startswith("-")):
         lines.append(f"Columns that are not used: {listing(unused)}. dataset.columns maps one to a use.")
     if data.held_out:

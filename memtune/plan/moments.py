@@ -149,7 +149,9 @@ class Job:
         if embedding.gradients:
             own = 0 if sizes.shape.tied or self.revisits else embedding.gradients
             weights = self._weights(embedding) + sizes.block.gradients * (self.streamed and self.at_once)
-            workspace = max(4 * self.each.hidden, embedding.gradients * 3 // 2 * self.sharded) + self._idle_heap()
+            # A reduce-scatter has an input and an output. gloo, on a CPU, also works on a copy of the input.
+            reducing = embedding.gradients * (2 if self.device.type == "cpu" else 1) + embedding.shard_gradients
+            workspace = max(4 * self.each.hidden, reducing * self.sharded) + self._idle_heap()
             gradients = self._finished_gradients(sizes.blocks) + own
             yield Breakdown(weights, gradients, self._state(None, self.at_once), self.flow, workspace)
 

@@ -190,7 +190,8 @@ class Run:
             first, last = (statistics.fmean(line["loss"] for line in some) for some in (lines[:span], lines[-span:]))
             peak = format_size(peak_memory(self._device)["peak_memory_bytes"])
             print(
-                f"{progress.step} steps. Loss {first:.3f} -> {last:.3f}{f' (means of {span} steps)' * (span > 1)}, "
+                f"{progress.step} step{'s' * (progress.step > 1)}. "
+                f"Loss {first:.3f} -> {last:.3f}{f' (means of {span} steps)' * (span > 1)}, "
                 f"{speed:,.0f} tokens/s, peak memory {peak}."
             )
             if progress.best_step:
