@@ -1,4 +1,4 @@
-# Llama 3.3 70B, LoRA. Needs 4 x 80 GB cards, 24 GB host memory.
+# Llama 3.3 70B, LoRA. Needs 4 x 48 GB cards, 24 GB host memory.
 extends: llama3_70B_full
 lora: {rank: 8, alpha: 16}
 optimizer:

@@ -1,7 +1,8 @@
 """Folders for stock `transformers` and `peft`, written a tensor at a time."""
 
-import dataclasses
-from collections.abc import Callable
+import operator
+import shutil
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,13 @@ from memtune.config import syntax
 from memtune.config.fields import flatten
 from memtune.config.schema import Config
 from memtune.engine.model import Model
-from memtune.models.decoder import Decoder
+from memtune.models.factory import build_model
+from memtune.models.staged import Part, Staged
 from memtune.peft import format as peft
 from memtune.peft.lora import LoraLinear
 from memtune.peft.tensors import AdaptedTensors
 from memtune.runtime import hub
-from memtune.runtime.description import read_json
+from memtune.runtime.description import read_json, text_settings, with_text_setting
 
 SHARD_BYTES = 4 << 30
 Reader = Callable[[str], torch.Tensor]
@@ -32,7 +34,7 @@ class Vocabulary:
     end_token: str | None = None
 
     def stop_ids(self, model: Model) -> list[int]:
-        stated = [generation_settings(model).get("eos_token_id"), model.settings.get("eos_token_id")]
+        stated = [generation_settings(model).get("eos_token_id"), text_settings(model.settings).get("eos_token_id")]
         if self.tokenizer is not None:
             stated.append(self.tokenizer.eos_token_id)
             stated += [self.tokenizer.convert_tokens_to_ids(self.end_token)] if self.end_token else []
@@ -82,39 +84,64 @@ def _write_description(folder: Path, model: Model, vocabulary: Vocabulary, libra
     write_json(folder / "generation_config.json", generation)
     if vocabulary.tokenizer is not None:
         vocabulary.tokenizer.save_pretrained(folder)
+    patterns = ["*processor_config.json", *hub.CODE * model.config.model.trust_remote_code]
+    for path in (path for pattern in patterns for path in (model.folder.glob(pattern) if model.folder else ())):
+        shutil.copyfile(path, folder / path.name)
     (folder / "README.md").write_text(_card(model.config, library), "utf-8")
+
+
+def plain_model(model: Model, dtype: torch.dtype) -> tuple[dict[str, Any], Staged]:
+    """The config.json and the shapes of the model as it is exported: with no adapter, and in one type."""
+    settings = {key: value for key, value in model.settings.items() if key != "quantization_config"}
+    # An adapter on a tied head changes the head alone, so the merged model has two tables.
+    tied = model.decoder.tied and not isinstance(model.decoder.get_submodule(model.decoder.head_path), LoraLinear)
+    if tied != model.decoder.tied:
+        settings = with_text_setting(settings, "tie_word_embeddings", False) | {"tie_word_embeddings": False}
+    for key in ("dtype", "torch_dtype"):
+        name = str(dtype).removeprefix("torch.")
+        settings = with_text_setting(settings, key, name) | {key: name}
+    return settings, build_model(settings, model.config, dtype)
 
 
 def write_model(
     folder: Path, model: Model, vocabulary: Vocabulary, dtype: torch.dtype, read: Reader | None = None
 ) -> None:
     """A Hugging Face folder. Tensors come from `read`, or else from the model's sources, with adapters merged in."""
-    # An adapter on a tied head changes the head alone, so the merged model has two tables.
-    tied = model.decoder.shape.tied and not isinstance(model.decoder.lm_head, LoraLinear)
-    shapes = dict(Decoder(dataclasses.replace(model.decoder.shape, tied=tied), dtype).named_parameters())
+    settings, plain = plain_model(model, dtype)
+    shapes = {name: parameter.detach() for name, parameter in plain.named_parameters()}
     if read is None:
         source = model.tensors()
         read_rows = source.merged if isinstance(source, AdaptedTensors) else source.read
 
         def read(name: str) -> torch.Tensor:
-            return read_rows(name, range(len(shapes[name])), dtype)
+            return read_rows(name, range(len(shapes[name])), shapes[name].dtype)
 
-    shards: list[dict[str, torch.Tensor]] = [{}]
-    for name, shape in shapes.items():
-        if shards[-1] and sum(t.nbytes for t in shards[-1].values()) + shape.nbytes > SHARD_BYTES:
-            shards.append({})
-        shards[-1][name] = shape
+    def saved(parts: list[Part], value: Reader | None) -> Iterator[tuple[str, torch.Tensor]]:
+        """With no reader, only their shapes."""
+        for part in parts:
+            tensors = part.as_saved({name: value(name) if value else shapes[name] for name in part.names})
+            yield from ((key, tensor if value else tensor.to("meta")) for key, tensor in tensors.items())
+
+    shards: list[list[Part]] = []
+    room = 0
+    for part in model.parts(plain):
+        if (size := sum(tensor.nbytes for _, tensor in saved([part], None))) > room or not shards:
+            shards.append([])
+            room = SHARD_BYTES
+        shards[-1].append(part)
+        room -= size
     files: dict[str, str] = {}
+    total = 0
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
-        write_safetensors(folder / file, shard, map(read, shard))
-        files |= dict.fromkeys(shard, file)
+        contents = dict(saved(shard, None))
+        write_safetensors(folder / file, contents, map(operator.itemgetter(1), saved(shard, read)))
+        files |= dict.fromkeys(contents, file)
+        total += sum(shape.nbytes for shape in contents.values())
     if len(shards) > 1:
-        total = sum(shape.nbytes for shape in shapes.values())
         write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": files})
-    settings = {key: value for key, value in model.settings.items() if key != "quantization_config"}
-    settings |= {"vocab_size": model.decoder.shape.vocabulary, "tie_word_embeddings": tied}
-    settings |= dict.fromkeys(("dtype", "torch_dtype"), str(dtype).removeprefix("torch."))
+    if not model.config.model.trust_remote_code:  # what trained is transformers' class, whatever code came with it
+        settings.pop("auto_map", None)
     write_json(folder / "config.json", settings)
     _write_description(folder, model, vocabulary, "transformers")
 

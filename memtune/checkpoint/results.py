@@ -30,7 +30,11 @@ class Result:
         return model
 
     def vocabulary(self) -> Vocabulary:
-        tokenizer = open_tokenizer(str(self.tokenizer_folder)) if self.tokenizer_folder else None
+        tokenizer = (
+            open_tokenizer(str(self.tokenizer_folder), self.config.model.trust_remote_code)
+            if self.tokenizer_folder
+            else None
+        )
         return Vocabulary(tokenizer, self.checkpoint.progress.end_token if self.checkpoint else None)
 
 
@@ -52,11 +56,19 @@ def _adapter_config(source: str) -> Config:
     return Config(ModelConfig(base), lora, DatasetConfig(UNRECORDED), dtype=trained_on.get("dtype", "auto"))
 
 
-def open_result(source: str) -> Result:
+def open_result(source: str, trust_remote_code: bool = False) -> Result:
+    """Whether a model's own code runs is the caller's decision, never that of a config.yaml found beside it."""
+    result = _open(source)
+    result.config.model.trust_remote_code = trust_remote_code
+    return result
+
+
+def _open(source: str) -> Result:
     folder = hub.fetch(source, hub.DESCRIPTION)
     if (folder / "run.json").is_file():
-        later = [path for step, path in list_checkpoints(folder).items() if step > finished_step(folder)]
-        places = [*later[-1:], folder / "model", folder / "adapter", *reversed(list_checkpoints(folder).values())]
+        saved, finished = list_checkpoints(folder), finished_step(folder)
+        later = [path for step, path in saved.items() if step > finished]
+        places = [*later[-1:], folder / "model", folder / "adapter", *reversed(saved.values())]
         if (found := next((place for place in places if place.is_dir()), None)) is None:
             raise UserError(f"The run in {folder} left no model, adapter or checkpoint.")
         folder, source = found, str(found)

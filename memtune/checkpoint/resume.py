@@ -19,42 +19,42 @@ from memtune.optim.layout import Piece
 _FIXED = (
     "model.", "lora", "optimizer._component_", "optimizer.fp32_state", "optimizer.amsgrad", "optimizer.block_size",
     "full_precision_params", "min_size_for_low_bit", "stochastic_rounding", "seed", "shuffle", "dtype",
-    "dataset.packed", "dataset.max_seq_len", "validation.share",
+    "dataset.packed", "dataset.max_seq_len", "validation.share", "max_steps_per_epoch",
 )  # fmt: skip
 # These take effect, and change the result from here on.
 _TELLING = ("optimizer.", "param_groups", "lr_scheduler", "clip_grad_norm", "epochs", "max_steps")
 
 
-def _settings(config: Config) -> dict[str, Any]:
+def _settings(config: Config, ranks: int) -> dict[str, Any]:
     values = flatten(config)
     values |= {f"optimizer.{name}": value for name, value in values.pop("optimizer").items()}
     values["optimizer._component_"] = values["optimizer._component_"].replace(".Paged", ".")  # paging is a saver
     values["model.source"] = os.path.realpath(source) if os.path.isdir(source := config.model.source) else source
     values["dtype"] = "fp32" if config.dtype == "fp32" else "bf16"
     values["dataset.mix weights"] = [entry.get("weight") for entry in config.dataset.mix]
+    values["rows in a step"] = config.batch_size * config.gradient_accumulation_steps * ranks
+    values["max_steps_per_epoch, in rows,"] = (config.max_steps_per_epoch or 0) * values["rows in a step"]
     return values
 
 
 def check_settings(checkpoint: Checkpoint, config: Config, ranks: int) -> None:
     """Refuse, by name, each change that the checkpoint cannot follow."""
-    old, new = _settings(checkpoint.config), _settings(config)
+    old, new = _settings(checkpoint.config, checkpoint.ranks), _settings(config, ranks)
     changed = {
         key: f"{key} was {old.get(key)} and is {new.get(key)}" for key in old | new if old.get(key) != new.get(key)
     }
     if fixed := [text for key, text in changed.items() if key.startswith((*_FIXED, "dataset.mix weights"))]:
         raise UserError(f"Cannot resume from {checkpoint.folder}: {'; '.join(fixed)}. Set it back, or start a new run.")
     telling = [text for key, text in changed.items() if key.startswith(_TELLING)]
-    before, now = (
-        s["batch_size"] * s["gradient_accumulation_steps"] * n for s, n in ((old, checkpoint.ranks), (new, ranks))
-    )
-    if before != now:
+    if (before := old["rows in a step"]) != (now := new["rows in a step"]):
         telling.append(f"a step (batch_size x gradient_accumulation_steps x devices) had {before} rows and has {now}")
-    if any(key in changed for key in ("validation.source", "validation.split")):
-        progress = checkpoint.progress
-        progress.best_step, progress.best_val_loss, progress.validations_since_best = None, None, 0
-        telling.append("the validation data changed, so the search for its best loss starts again")
     if telling:
         notice(f"From here on the new settings hold: {'; '.join(telling)}.")
+
+
+def validation_changed(checkpoint: Checkpoint, config: Config) -> bool:
+    old, new = flatten(checkpoint.config), flatten(config)
+    return any(old.get(key) != new.get(key) for key in ("validation.source", "validation.split"))
 
 
 def check_data(checkpoint: Checkpoint, config: Config, fingerprint: list[str]) -> None:
@@ -98,18 +98,25 @@ def _reslice(state: dict[str, Any], bucket: Bucket, piece: Piece, checkpoint: Ch
     }
 
 
+def _never_stepped(checkpoint: Checkpoint, saved: dict[str, Any]) -> bool:
+    return not saved["values"] and not any(
+        name.startswith(f"{saved['number']}/") for name in checkpoint.open(saved["file"]).shapes
+    )
+
+
 def restore_optimizer(engine: Engine, checkpoint: Checkpoint) -> None:
     updates = engine.updates
     for bucket in updates:
-        restored = []
+        restored: list[dict[str, Any]] = []
         for piece, state in zip(bucket.pieces, bucket.blank_states(updates.device), strict=True):
             candidates = checkpoint.pieces[piece.shard.name]
             same = [saved for saved in candidates if (saved["start"], saved["stop"]) == (piece.start, piece.stop)]
-            restored.append(
-                _fill(state, checkpoint, same[0])
-                if same
-                else _reslice(state, bucket, piece, checkpoint, updates.device)
-            )
+            if _never_stepped(checkpoint, candidates[0]):
+                restored.append({})
+            elif same:
+                restored.append(_fill(state, checkpoint, same[0]))
+            else:
+                restored.append(_reslice(state, bucket, piece, checkpoint, updates.device))
             bucket.group_of(piece).update(candidates[0]["group"])
         updates.store.put(bucket.key, bucket.leaves(restored))
     updates.store.flush()

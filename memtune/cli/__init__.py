@@ -17,6 +17,7 @@ COMMANDS = {
     "cat": "print a config with its parents merged in, or a recipe",
     "validate": "check a config without training",
     "download": "fetch a model ahead of time",
+    "migrate": "write a torchtune config as a memtune config",
     "export": "write a Hugging Face folder from a run, a checkpoint or an adapter",
     "generate": "ask a model or an adapter something",
     "eval": "measure the loss and perplexity of a model or an adapter",

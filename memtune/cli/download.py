@@ -19,4 +19,4 @@ def run(arguments: argparse.Namespace) -> None:
         draft = Draft()
         draft.add_file(catalog.configs()[source])
         source = draft.values["model"]["source"]
-    print(hub.fetch(source, (*hub.DESCRIPTION, *hub.WEIGHTS), arguments.output_dir))
+    print(hub.fetch(source, (*hub.DESCRIPTION, *hub.WEIGHTS, *hub.CODE), arguments.output_dir))

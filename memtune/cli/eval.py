@@ -7,13 +7,14 @@ import math
 import tempfile
 from pathlib import Path
 
-from memtune.cli.launch import add_config_arguments
+from memtune.cli.launch import add_config_arguments, add_trust_argument
 from memtune.errors import UserError, notice
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", help="a run, checkpoint, adapter or model; default: the config's model")
     add_config_arguments(parser, required=False)
+    add_trust_argument(parser)
     parser.add_argument("--json", action="store_true")
 
 
@@ -32,7 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
         source, overrides = None, [source, *overrides]
     if not (source or arguments.config):
         raise UserError("Name a model to evaluate, or give --config.")
-    result = open_result(source) if source else None
+    result = open_result(source, arguments.trust_remote_code) if source else None
     if any(override.startswith("dataset.source=") for override in overrides):  # that data, not a share of it
         overrides = ["validation=null", "~dataset.max_rows", "~dataset.split", "~dataset.name", *overrides]
     with tempfile.TemporaryDirectory() as scratch:
@@ -40,6 +41,7 @@ def run(arguments: argparse.Namespace) -> None:
         if result and not arguments.config:
             Path(name).write_text(to_yaml(result.config), "utf-8")
         config = load_config(name, overrides)
+        config.model.trust_remote_code |= arguments.trust_remote_code
         if config.dataset.source == UNRECORDED:
             raise UserError("Name the data to evaluate on: dataset.source=FILE.")
         config.output_dir = config.output_dir if Path(config.output_dir).is_dir() else scratch

@@ -4,29 +4,30 @@ import argparse
 import shutil
 from pathlib import Path
 
+from memtune.cli.launch import add_trust_argument
 from memtune.config.sizes import format_size
 from memtune.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="RUN_OR_CHECKPOINT")
+    add_trust_argument(parser)
     parser.add_argument("--to", required=True, type=Path, metavar="FOLDER", help="a new or empty folder")
     parser.add_argument("--dtype", choices=("bf16", "fp32"), help="default: the type it was trained in")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from memtune.checkpoint.export import write_model
+    from memtune.checkpoint.export import plain_model, write_model
     from memtune.checkpoint.files import whole_folder
     from memtune.checkpoint.results import open_result
-    from memtune.models.decoder import Decoder
     from memtune.runtime.device import weight_dtype
 
     target = arguments.to.expanduser().resolve()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{arguments.to} is not empty. Export to a new folder.")
-    result = open_result(arguments.source)
+    result = open_result(arguments.source, arguments.trust_remote_code)
     model, dtype = result.model(), weight_dtype(arguments.dtype or result.config.dtype)
-    size = sum(parameter.nbytes for parameter in Decoder(model.decoder.shape, dtype).parameters())
+    size = sum(parameter.nbytes for parameter in plain_model(model, dtype)[1].parameters())
     if size > (free := shutil.disk_usage(next(folder for folder in target.parents if folder.exists())).free):
         raise UserError(
             f"The model takes {format_size(size)}, and {format_size(free)} is free there. Export elsewhere."

@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Iterator
 
+from memtune.cli.launch import add_trust_argument
 from memtune.errors import UserError
 
 
@@ -15,7 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--raw", action="store_true", help="continue the text, without the chat template")
     parser.add_argument("--max-new-tokens", type=int, default=256)
     parser.add_argument("--temperature", type=float, default=0.0, help="0, the default, takes the likeliest token")
+    parser.add_argument("--image", action="append", default=[], metavar="FILE", help="shown with the first question")
     parser.add_argument("--device", default="auto")
+    add_trust_argument(parser)
 
 
 def _typed() -> Iterator[str]:
@@ -31,14 +34,19 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError("--max-new-tokens must be at least 1, and --temperature at least 0.")
     from memtune.run.chat import Chat
 
-    chat, prompt = Chat(arguments.model, arguments.device), arguments.prompt or arguments.text
+    chat, prompt = (
+        Chat(arguments.model, arguments.device, arguments.trust_remote_code),
+        arguments.prompt or arguments.text,
+    )
     if arguments.system and (arguments.raw or not chat.tokenizer.chat_template):
         raise UserError("--system needs a chat template. Put that text in the prompt instead.")
     messages = [{"role": "system", "content": arguments.system}] if arguments.system else []
     for question in [prompt] if prompt else _typed():
         messages.append({"role": "user", "content": question})
         answer = ""
-        for piece in chat.reply(messages, arguments.max_new_tokens, arguments.temperature, arguments.raw):
+        for piece in chat.reply(
+            messages, arguments.max_new_tokens, arguments.temperature, arguments.raw, arguments.image
+        ):
             print(piece, end="", flush=True)
             answer += piece
         print()

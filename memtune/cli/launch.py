@@ -52,9 +52,25 @@ def add_config_arguments(parser: argparse.ArgumentParser, required: bool = True)
     )
 
 
+def add_config_or_file(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", nargs="?", help="the same as --config")
+    add_config_arguments(parser, required=False)
+
+
+def add_trust_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--trust-remote-code", action="store_true", help="run the Python files that come with the model"
+    )
+
+
 def config_from(arguments: argparse.Namespace) -> "Config":
     from memtune.config import load_config
 
+    if file := getattr(arguments, "file", None):  # with --config too, it is the first override
+        arguments.overrides = [file, *arguments.overrides] if arguments.config else arguments.overrides
+        arguments.config, arguments.file = arguments.config or file, None
+    if not arguments.config:
+        raise UserError("Name the config: CONFIG [key=value ...]")
     return load_config(arguments.config, arguments.overrides)
 
 

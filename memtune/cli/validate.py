@@ -1,30 +1,35 @@
 """Check a config and its overrides without training. `memtune preview` checks the data."""
 
 import argparse
+from pathlib import Path
 
-from memtune.cli.launch import add_config_arguments, config_from
+from memtune.cli.launch import add_config_or_file, config_from
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", nargs="?", help="the same as --config")
-    add_config_arguments(parser, required=False)
+    add_config_or_file(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from memtune.config import catalog, syntax, torchtune
     from memtune.data.corpus import source_settings
     from memtune.engine.model import Model
-    from memtune.errors import UserError, notice
+    from memtune.engine.savers import step_device
+    from memtune.errors import notice
+    from memtune.optim.kinds import describe
     from memtune.plan.estimate import Planner
     from memtune.runtime.device import parse_device
+    from memtune.runtime.hub import is_hub_id
 
-    if arguments.config and arguments.file:
-        arguments.overrides = [arguments.file, *arguments.overrides]
-    if not (arguments.config or arguments.file):
-        raise UserError("Name the config to check: memtune validate CONFIG [key=value ...]")
-    arguments.config = arguments.config or arguments.file
     config = config_from(arguments)
     source_settings(config.dataset)
-    estimate = Planner(Model(config, shape_only=True), parse_device(config.device)).estimate(config)
-    for message in estimate.savers.notices:
-        notice(message)
+    source, device = config.model.source, parse_device(config.device)
+    # A torchtune config names the folder that a download will fill.
+    to_come = not (is_hub_id(source) or Path(source).expanduser().exists())
+    if to_come and torchtune.is_torchtune(syntax.read_file(catalog.find_config(arguments.config))):
+        describe(config, step_device(config, device, sharded=False))
+        notice(f"{source} does not exist, so nothing was checked against the model. `memtune download --to` fills it.")
+    else:
+        for message in Planner(Model(config, shape_only=True), device).estimate(config).savers.notices:
+            notice(message)
     print(f"{arguments.config} is valid.")

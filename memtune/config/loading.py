@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from memtune.config import fields, syntax
+from memtune.config import fields, syntax, torchtune
 from memtune.config.catalog import find_config
 from memtune.config.components import settle_optimizer
 from memtune.config.schema import Config, DatasetConfig
 from memtune.config.sizes import parse_size
-from memtune.errors import UserError, first_line, listing
+from memtune.errors import UserError, first_line, listing, notice
 
 
 class Draft:
@@ -21,17 +21,23 @@ class Draft:
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}
         self.inherited: set[str] = set()  # optimizer arguments that were written for an earlier class
+        self.report: list[str] = []  # of what became of a torchtune config
 
-    def add_file(self, path: Path, children: tuple[Path, ...] = ()) -> None:
+    def add_file(self, path: Path, overrides: Sequence[str] = (), children: tuple[Path, ...] = ()) -> None:
         if path.resolve() in children:
             raise UserError(f"{path} extends itself, through {listing(map(str, children))}. Remove one `extends:`.")
         values = syntax.read_file(path)
         if parent := values.pop("extends", None):
-            self.add_file(find_config(str(parent), beside=path), (*children, path.resolve()))
+            self.add_file(find_config(str(parent), beside=path), children=(*children, path.resolve()))
         try:
+            if torchtune.is_torchtune(values):
+                translation = torchtune.translate(values, overrides)
+                values, overrides, self.report = translation.values, translation.overrides, translation.report()
             self._merge(values)
         except UserError as error:
             raise UserError(f"{path}: {error}") from error
+        for override in overrides:
+            self.add_override(override)
 
     def add_override(self, text: str) -> None:
         key, equals, written = text.partition("=")
@@ -143,9 +149,9 @@ def load_config(config: str | Path, overrides: Sequence[str] = ()) -> Config:
     """Load a built-in config or a YAML file, apply `key=value` overrides, and check the result."""
     path = find_config(str(config))
     draft = Draft()
-    draft.add_file(path)
-    for override in overrides:
-        draft.add_override(override)
+    draft.add_file(path, overrides)
+    if draft.report:
+        notice("\n  ".join([f"{path} is a torchtune config. `memtune migrate` writes it as memtune's.", *draft.report]))
     draft.values["output_dir"] = draft.values.get("output_dir") or f"runs/{path.stem}"
     loaded = _to_schema(draft.values)
     fields.check_limits(loaded)

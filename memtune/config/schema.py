@@ -18,6 +18,8 @@ class ModelConfig:
     source: str = setting("", "Hub id or folder of a Hugging Face model.")
     random_weights: bool = setting(False, "Use only the shape. Needs no download for a built-in config.")
     overrides: dict[str, Any] = setting({}, "Entries that replace those of the model's config.json.")
+    freeze: list[str] = setting([], "Modules that neither train nor get adapters, by name (`vision_model`) or class.")
+    trust_remote_code: bool = setting(False, "Run the Python files that come with the model.")
 
 
 @dataclass
@@ -43,6 +45,7 @@ class DatasetConfig:
     form: str = setting("auto", "What a row looks like.", choices=FORMS)
     columns: dict[str, str] = setting({}, "memtune's name for a column, mapped to yours: {instruction: task}.")
     encoding: str | None = setting(None, "Encoding of text files, when it is not UTF-8, UTF-16 or Windows-1252.")
+    image_dir: str | None = setting(None, "Where images' paths start. null: the data file's folder.")
     max_seq_len: int = setting(2048, "Longer conversations are truncated, longer documents split.", least=2)
     packed: bool = setting(True, "A micro-batch is `batch_size` rows of `max_seq_len` tokens, not examples.")
     train_on_input: bool = setting(False, "Train on every token, not only on the answers.")
@@ -94,6 +97,7 @@ class Config:
     gradient_accumulation_steps: int = setting(1, "Micro-batches in an optimizer step, on each device.", least=1)
     epochs: int = setting(1, "Passes over the data.", least=1)
     max_steps: int | None = setting(None, "Train for exactly this many steps, whatever `epochs` says.", least=1)
+    max_steps_per_epoch: int | None = setting(None, "End each epoch after at most this many steps.", least=1)
     clip_grad_norm: float | None = setting(None, "Limit on the norm of the whole gradient.", above=0)
     shuffle: bool = setting(True, "Draw a new order each epoch.")
     seed: int = setting(0, "Seeds data order, new weights, dropout and rounding.", least=0)

@@ -25,6 +25,7 @@ class PackedBatch:
     targets: torch.Tensor  # [trained tokens]: those next tokens
     distinct_ids: torch.Tensor  # the ids that occur, and
     distinct_index: torch.Tensor  # [tokens]: which of them each token is
+    images: tuple[dict[str, torch.Tensor], ...] = ()  # if any example has some: each one's inputs for the vision tower
 
     @classmethod
     def from_examples(cls, examples: Sequence[tuple[Sequence[int], Sequence[int]]]) -> "PackedBatch":
@@ -55,4 +56,5 @@ class PackedBatch:
 
     def to(self, device: torch.device) -> "PackedBatch":
         moved = {name: send(value, device) for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
-        return dataclasses.replace(self, **moved)  # type: ignore[arg-type]
+        images = tuple({name: send(tensor, device) for name, tensor in inputs.items()} for inputs in self.images)
+        return dataclasses.replace(self, **moved, images=images)  # type: ignore[arg-type]

@@ -16,17 +16,20 @@ from memtune.data.forms import COLUMNS
 from memtune.errors import UserError, listing, notice, suggestion
 
 SYNTHETIC = "synthetic"
-_MIX_KEYS = ("source", "weight", "name", "split", "form", "columns", "max_rows", "encoding")
+_MIX_KEYS = ("source", "weight", "name", "split", "form", "columns", "max_rows", "encoding", "image_dir")
 
 
 class Examples(Protocol):
     key: str
+    vocabulary: int  # above every id in it
     files: set[Path]
     tally: Tally
     lengths: np.ndarray
     row_of: np.ndarray
 
     def example(self, index: int) -> Example: ...
+
+    def images(self, index: int) -> list[Path]: ...
 
 
 class Synthetic:
@@ -45,6 +48,9 @@ class Synthetic:
         length = self.lengths[index]
         return np.random.default_rng([self.seed, index]).integers(self.vocabulary, size=length), np.arange(length) > 0
 
+    def images(self, index: int) -> list[Path]:
+        return []
+
 
 class Corpus:
     """Chosen examples of one or more sources. An example may be chosen more than once."""
@@ -62,6 +68,13 @@ class Corpus:
         """Input ids, and labels that align with them."""
         ids, trained = self.sources[self.source_of[index]].example(int(self.index_of[index]))
         return ids, np.where(trained, ids, -100)
+
+    def images(self, index: int) -> list[Path]:
+        return self.sources[self.source_of[index]].images(int(self.index_of[index]))
+
+    @property
+    def has_images(self) -> bool:
+        return any(source.tally.counts["images"] for source in self.sources)
 
 
 def source_settings(dataset: DatasetConfig) -> list[tuple[DatasetConfig, float | None]]:
@@ -89,10 +102,10 @@ def source_settings(dataset: DatasetConfig) -> list[tuple[DatasetConfig, float |
     return found
 
 
-def _open(settings: DatasetConfig, tokenizer: Any, vocabulary: int, seed: int) -> Examples:
+def _open(settings: DatasetConfig, tokenizer: Any, processor: Any, vocabulary: int, seed: int) -> Examples:
     if settings.source == SYNTHETIC:
         return Synthetic(settings, vocabulary, seed)
-    cache = tokenize(settings, tokenizer)
+    cache = tokenize(settings, tokenizer, processor)
     if not len(cache.lengths):
         counts = cache.tally.counts
         cause = cache.tally.first_skipped or "it has no rows"
@@ -100,18 +113,21 @@ def _open(settings: DatasetConfig, tokenizer: Any, vocabulary: int, seed: int) -
             cause = f"in all {counts['dropped']} rows, no trained token is within dataset.max_seq_len={settings.max_seq_len}"
         raise UserError(f"{settings.source} gives nothing to train on: {cause}.")
     for ours, theirs in settings.columns.items():
-        if not cache.tally.columns[f"+{ours}"]:
-            unused = [name[1:] for name in cache.tally.columns if name.startswith("-")]
+        if not cache.tally.mapped_columns[ours]:
+            unused = cache.tally.unused_columns
             raise UserError(f"dataset.columns: {settings.source} has no column '{theirs}'.{suggestion(theirs, unused)}")
+    for path in (path for index in range(len(cache.lengths) * bool(processor)) for path in cache.images(index)):
+        if not path.is_file():
+            raise UserError(f"{settings.source} names the image {path}, which is gone. Put it back, or remove its row.")
     return cache
 
 
-def load_corpora(config: Config, tokenizer: Any, vocabulary: int) -> tuple[Corpus, Corpus | None]:
+def load_corpora(config: Config, tokenizer: Any, processor: Any, vocabulary: int) -> tuple[Corpus, Corpus | None]:
     """The training examples, and the validation examples if there are any."""
     sources, held = source_settings(config.dataset), config.validation
     training, validation = [], []
     for settings, _ in sources:
-        source = _open(settings, tokenizer, vocabulary, config.seed)
+        source = _open(settings, tokenizer, processor, vocabulary, config.seed)
         chosen = np.arange(len(source.lengths))
         if held and held.share:
             # Whole rows are held out, and the same ones whatever the seed, so that runs can be compared.
@@ -126,7 +142,9 @@ def load_corpora(config: Config, tokenizer: Any, vocabulary: int) -> tuple[Corpu
     if held and not held.share:
         other = {"source": held.source, "split": "train"} if held.source else {}
         other |= {"split": held.split} if held.split else {}
-        source = _open(dataclasses.replace(config.dataset, mix=[], **other), tokenizer, vocabulary, config.seed + 1)  # type: ignore[arg-type]
+        source = _open(
+            dataclasses.replace(config.dataset, mix=[], **other), tokenizer, processor, vocabulary, config.seed + 1
+        )  # type: ignore[arg-type]
         validation.append((source, np.arange(len(source.lengths))))
         if shared := sorted(str(file) for other, _ in training for file in other.files & source.files):
             notice(

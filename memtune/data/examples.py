@@ -5,12 +5,14 @@ import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from memtune.config.schema import DatasetConfig
-from memtune.data.forms import Conversation, Text, column_use, read_row
+from memtune.data.forms import Conversation, Text, read_row
+from memtune.data.images import ImageProcessor, keep_image
 from memtune.data.rows import BadRow, Row
 from memtune.data.template import ChatTemplate, Span
 from memtune.errors import UserError
@@ -25,24 +27,30 @@ class Tally:
     counts: Counter[str] = field(default_factory=Counter)  # rows, chat, and the keys in summary.py
     forms: Counter[str] = field(default_factory=Counter)
     rewrites: Counter[str] = field(default_factory=Counter)
-    columns: Counter[str] = field(default_factory=Counter)  # as `column_use` gives them
+    mapped_columns: Counter[str] = field(default_factory=Counter)
+    unused_columns: Counter[str] = field(default_factory=Counter)
     first_skipped: str = ""
 
     def add(self, other: "Tally") -> None:
         self.counts.update(other.counts)
         self.forms.update(other.forms)
         self.rewrites.update(other.rewrites)
-        self.columns.update(other.columns)
+        self.mapped_columns.update(other.mapped_columns)
+        self.unused_columns.update(other.unused_columns)
         self.first_skipped = self.first_skipped or other.first_skipped
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, settings: DatasetConfig) -> None:
-        self.tokenizer, self.settings = tokenizer, settings
+    """Images that rows hold themselves are written to `folder`."""
+
+    def __init__(
+        self, tokenizer: Any, settings: DatasetConfig, processor: ImageProcessor | None = None, folder: Path = Path()
+    ) -> None:
+        self.tokenizer, self.settings, self.processor, self.folder = tokenizer, settings, processor, folder
 
     @functools.cached_property
     def template(self) -> ChatTemplate:
-        return ChatTemplate(self.tokenizer)
+        return ChatTemplate(self.tokenizer, self.processor.token if self.processor else None)
 
     def _tokens(self, text: str, spans: list[Span], add_special_tokens: bool) -> Example:
         if not text.isascii():
@@ -58,7 +66,9 @@ class Encoder:
         trained = np.full(len(ids), self.settings.train_on_input)
         for first, last in spans:  # a token that straddles the prompt and the answer is trained
             trained |= (starts < last) & ((ends > first) | (starts >= first))
-        return ids, trained
+        return ids, trained & (
+            ids != self.processor.token_id
+        ) if self.processor else trained  # the head has no such row
 
     def _examples(self, content: Conversation | Text, tally: Tally) -> Iterator[Example]:
         if isinstance(content, Text):
@@ -90,28 +100,42 @@ class Encoder:
         for text, spans in sequences[-1:] if self.settings.train_on_input else sequences:
             yield self._tokens(text, spans, add_special_tokens=False)  # the template has written them
 
-    def encode(self, rows: Sequence[Row]) -> tuple[list[list[Example]], Tally]:
-        """Each row's examples, in order. A row may have none."""
+    def _images(self, content: Conversation | Text, examples: list[Example], beside: Path | None) -> list[str]:
+        if not (self.processor and isinstance(content, Conversation) and content.images):
+            return []
+        if any(self.processor.token in message["content"] for message in content.messages):
+            raise BadRow(f"it has images, and {self.processor.token} in its text too. Write <image> where one belongs")
+        if not any(self.processor.token_id in ids for ids, _ in examples):
+            raise BadRow("the chat template leaves out its images, or they come after the last answer")
+        return [keep_image(image, beside, self.folder) for image in content.images]
+
+    def encode(self, rows: Sequence[Row]) -> tuple[list[tuple[list[Example], list[str]]], Tally]:
+        """Each row's examples, in order, and the paths of its images. A row may have no example."""
         tally, limit = Tally(), self.settings.max_seq_len
-        encoded: list[list[Example]] = []
-        for where, value in rows:
+        encoded: list[tuple[list[Example], list[str]]] = []
+        for where, value, folder in rows:
             tally.counts["rows"] += 1
             try:
-                form, content = read_row(value, self.settings.columns, self.settings.form)
+                form, content, mapped, unused = read_row(
+                    value, self.settings.columns, self.settings.form, bool(self.processor)
+                )
                 examples = list(self._examples(content, tally))
+                images = self._images(content, examples, folder)
             except BadRow as error:
                 if not self.settings.skip_bad_rows:
                     raise UserError(f"{where}: {error}. Fix the row, or set dataset.skip_bad_rows=true.") from error
                 tally.counts["skipped"] += 1
                 tally.first_skipped = tally.first_skipped or f"{where}: {error}"
-                encoded.append([])
+                encoded.append(([], []))
                 continue
             tally.forms[form] += 1
-            tally.columns.update(column_use(value, self.settings.columns, form, content))
+            tally.mapped_columns.update(mapped)
+            tally.unused_columns.update(unused)
+            tally.counts["images"] += len(images)
             for _, trained in examples:
                 trained[0] = False  # nothing comes before it to predict it from
             kept = [(ids[:limit], trained[:limit]) for ids, trained in examples if trained[:limit].any()]
             tally.counts["dropped"] += not kept
             tally.counts["truncated"] += bool(kept) and any(trained[limit:].any() for _, trained in examples)
-            encoded.append(kept)
+            encoded.append((kept, images))
         return encoded, tally

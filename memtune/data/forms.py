@@ -2,10 +2,10 @@
 
 import json
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
+from memtune.data import image_marks
 from memtune.data.rows import BadRow, check_nesting
 from memtune.errors import listing
 
@@ -13,7 +13,7 @@ Message = dict[str, Any]
 
 # For each form, the sets of columns that show it. The first form that fits is taken.
 _SIGNATURES: dict[str, list[tuple[str, ...]]] = {
-    "messages": [("messages",), ("conversations",), ("conversation",)],
+    "messages": [("messages",), ("conversations",), ("conversation",), ("texts", "images")],
     "alpaca": [("instruction", "output"), ("instruction", "response"), ("input", "output")],
     "prompt_completion": [("prompt", "completion")],
     "question_answer": [
@@ -25,7 +25,7 @@ _SIGNATURES: dict[str, list[tuple[str, ...]]] = {
     "text": [("text",)],
 }
 _REASONING = ("reasoning_content", "reasoning", "thinking")
-COLUMNS = {"system", "history", "context", "tools", *_REASONING} | {
+COLUMNS = {"system", "history", "context", "tools", *_REASONING, *image_marks.COLUMNS} | {
     column for signatures in _SIGNATURES.values() for signature in signatures for column in signature
 }
 _ROLES = {
@@ -41,6 +41,7 @@ _ROLE_OF = {spelling: role for role, spellings in _ROLES.items() for spelling in
 class Conversation:
     messages: list[Message]  # OpenAI's form. A message with "weight": 0 is not trained.
     tools: list[Any] | None = None
+    images: list[Any] = field(default_factory=list)  # one for each mark in the turns
 
 
 @dataclass
@@ -50,6 +51,13 @@ class Text:
     prompt: str
     completion: str
     is_document: bool = False
+
+
+class Reading(NamedTuple):
+    form: str
+    content: Conversation | Text
+    mapped: list[str]  # the names in dataset.columns that the row has
+    unused: list[str]  # its filled columns that the form does not read
 
 
 def _plain(name: Any) -> str:
@@ -155,10 +163,14 @@ def _reasoning(values: dict[str, Any]) -> Message:
     return {"reasoning_content": found[0]} if found else {}
 
 
-def _turns(value: Any, what: str) -> list[Message]:
+def _turns(value: Any, what: str, images: list[Any] | None) -> list[Message]:
+    """`images` collects those in the turns, if the model sees any."""
     turns = _structure(value, what)
     if not isinstance(turns, list):
         raise BadRow(f"{what} is not a list of turns")
+    if turns and all(isinstance(turn, dict) and {"user", "assistant"} <= turn.keys() for turn in turns):
+        turns = [message for pair in turns for message in _exchange(pair["user"], pair["assistant"])]
+    turns = turns if images is None else image_marks.lift_parts(turns, images)
     return [_message(turn, number) for number, turn in enumerate(turns, 1)]
 
 
@@ -181,23 +193,34 @@ def _pair(row: dict[str, Any], asked: str, answered: str) -> list[Message]:
     return messages
 
 
-def column_use(value: Any, columns: dict[str, str], form: str, content: Conversation | Text) -> Iterator[str]:
-    """`+name` for each mapped column that a good row has, and `-name` for each filled one that its form does not read."""
-    if isinstance(value, dict):
-        row = rename_columns(value, columns)
-        read = set((detect_form(row, form) or ("", ()))[1])
-        if isinstance(content, Conversation):
-            read |= {
-                "system",
-                "tools",
-                *(("input", "context", "history", *_REASONING) * (form in ("alpaca", "question_answer"))),
-            }
-        yield from (f"+{name}" for name in columns if name in row)
-        yield from (f"-{name}" for name in row.keys() - read if row[name] not in (None, "", []))
+def _conversation(row: dict[str, Any], form: str, signature: tuple[str, ...], sees_images: bool) -> Conversation:
+    images: list[Any] | None = [] if sees_images else None
+    if form == "messages":
+        messages = _turns(row[signature[0]], f"'{signature[0]}'", images)
+    elif form != "prompt_completion":
+        messages = _pair(row, *signature)
+    else:
+        prompt, answer = _turns(row["prompt"], "'prompt'", images), row["completion"]
+        last = (
+            _turns(answer, "'completion'", images)
+            if isinstance(answer, list)
+            else _exchange("", _text(answer, "'completion'", True))[1:]
+        )
+        messages = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in prompt] + last
+    if not any(message["role"] == "assistant" for message in messages):
+        raise BadRow("it has no assistant turn to train on")
+    system = _text(row.get("system"), "'system'")
+    if system and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": system})
+    tools = _structure(row.get("tools"), "'tools'") or []
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise BadRow("'tools' is not a list of objects")
+    tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+    column = next((row[name] for name in image_marks.COLUMNS if row.get(name)), None)
+    return Conversation(messages, tools or None, [] if images is None else image_marks.place(messages, images, column))
 
 
-def read_row(value: Any, columns: dict[str, str], wanted: str) -> tuple[str, Conversation | Text]:
-    """The row's form, and its content."""
+def read_row(value: Any, columns: dict[str, str], wanted: str, sees_images: bool = False) -> Reading:
     if isinstance(value, BadRow):
         raise value
     if isinstance(value, str | list):
@@ -211,32 +234,15 @@ def read_row(value: Any, columns: dict[str, str], wanted: str) -> tuple[str, Con
         raise BadRow(
             f"its columns are {listing(map(repr, value))}, and memtune needs {needed}. dataset.columns maps others"
         )
-    form, signature = found
+    (form, signature), read = found, set(found[1])
+    content: Conversation | Text
     if form == "text":
-        return form, Text("", _text(row["text"], "'text'", needed=True), is_document=True)
-    if form == "messages":
-        messages = _turns(row[signature[0]], f"'{signature[0]}'")
-    elif form != "prompt_completion":
-        messages = _pair(row, *signature)
-    elif isinstance(row["prompt"], list):
-        answer = row["completion"]
-        last = (
-            _turns(answer, "'completion'")
-            if isinstance(answer, list)
-            else _exchange("", _text(answer, "'completion'", True))[1:]
-        )
-        messages = [
-            turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in _turns(row["prompt"], "'prompt'")
-        ] + last
+        content = Text("", _text(row["text"], "'text'", needed=True), is_document=True)
+    elif form == "prompt_completion" and not isinstance(row["prompt"], list):
+        content = Text(_text(row["prompt"], "'prompt'"), _text(row["completion"], "'completion'", needed=True))
     else:
-        return form, Text(_text(row["prompt"], "'prompt'"), _text(row["completion"], "'completion'", needed=True))
-    if not any(message["role"] == "assistant" for message in messages):
-        raise BadRow("it has no assistant turn to train on")
-    system = _text(row.get("system"), "'system'")
-    if system and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": system})
-    tools = _structure(row.get("tools"), "'tools'") or []
-    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
-        raise BadRow("'tools' is not a list of objects")
-    tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
-    return form, Conversation(messages, tools or None)
+        content = _conversation(row, form, signature, sees_images)
+        read = (read - {"images"}) | {"system", "tools", *image_marks.COLUMNS * sees_images}
+        read |= {"input", "context", "history", *_REASONING} if form in ("alpaca", "question_answer") else set()
+    unused = [name for name in row.keys() - read if row[name] not in (None, "", [])]
+    return Reading(form, content, [name for name in columns if name in row], unused)

@@ -1,5 +1,6 @@
 """What every reader yields, and the limits on it."""
 
+from pathlib import Path
 from typing import Any, NamedTuple
 
 MAX_ROW_CHARACTERS = 64 << 20
@@ -13,6 +14,7 @@ class BadRow(Exception):
 class Row(NamedTuple):
     where: str  # the file and line, for messages
     value: Any  # a mapping, or the `BadRow` that reading it raised
+    folder: Path | None = None  # of its file, where its images' paths start
 
 
 def check_nesting(value: Any) -> None:

@@ -47,6 +47,17 @@ def _arrow_rows(name: object, rows: Iterable[dict[str, Any]]) -> Iterator[Row]:
         yield Row(f"{name}, row {number}", {key: _without_nulls(value) for key, value in row.items()})
 
 
+def _undecoded(dataset: Any) -> Any:
+    """Images stay the bytes that they are stored as: smaller than pixels, and readable without Pillow."""
+    import datasets
+
+    for name, feature in (getattr(dataset, "features", None) or {}).items():
+        if isinstance(getattr(feature, "feature", feature), datasets.Image):
+            stored = datasets.Image(decode=False)
+            dataset = dataset.cast_column(name, datasets.List(stored) if hasattr(feature, "feature") else stored)
+    return dataset
+
+
 def _text_rows(file: IO[str], name: str) -> Iterator[Row]:
     """A file is one document. A very long one is read in parts that end at line ends."""
     line = 1
@@ -134,9 +145,11 @@ class Source:
 
     def rows(self) -> Iterator[Row]:
         if self.dataset is not None:
-            rows = _arrow_rows(self.settings.source, self.dataset)
+            rows: Iterator[Row] = _arrow_rows(self.settings.source, _undecoded(self.dataset))
         else:
-            rows = itertools.chain.from_iterable(map(self._read, self.files))
+            rows = (row._replace(folder=path.parent) for path in self.files for row in self._read(path))
+        if image_dir := self.settings.image_dir:
+            rows = (row._replace(folder=Path(image_dir).expanduser()) for row in rows)
         return itertools.islice(rows, self.settings.max_rows)
 
     def _is_header(self, cells: list[str]) -> bool:

@@ -30,11 +30,16 @@ def describe(data: Data) -> list[str]:
     config, rows, tally = data.config, data.training, data.tally
     forms = ", ".join(f"{count:,} {form}" for form, count in tally.forms.most_common())
     line = f"Data: {tally.counts['rows']:,} rows ({forms}) give {len(rows.corpus):,} examples and {rows.tokens.sum():,} tokens"
-    if config.dataset.packed:
+    if rows.packed:
         line += f", packed {rows.tokens.mean() / config.dataset.max_seq_len:.1%} full"
     lines = [f"{line}. Steps: {len(data):,}, with {data.steps_per_epoch:,} to an epoch.", *losses(data)]
-    if unused := sorted(name[1:] for name in tally.columns if name.startswith("-")):
+    if unused := sorted(tally.unused_columns):
         lines.append(f"Columns that are not used: {listing(unused)}. dataset.columns maps one to a use.")
+    if images := tally.counts["images"]:
+        unpacked = " Each takes as much memory as thousands of tokens, so rows are not packed." * config.dataset.packed
+        lines.append(f"The rows have {images:,} images.{unpacked}")
+    elif config.dataset.image_dir:
+        lines.append("dataset.image_dir does nothing here: no image is read.")
     if data.held_out:
         lines.append(f"{len(data.held_out.corpus):,} examples are for validation.")
     if config.max_steps and config.max_steps > config.epochs * data.steps_per_epoch:

@@ -8,6 +8,7 @@ from typing import Any
 
 import jinja2
 
+from memtune.data import image_marks
 from memtune.data.forms import Conversation, Message
 from memtune.data.rows import BadRow
 from memtune.data.tokenizer import DEFAULT_TEMPLATE
@@ -26,8 +27,8 @@ def _call(name: str) -> Message:
 class ChatTemplate:
     """A tokenizer's template. What it can express is found by rendering samples; the rest is written as plain text."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, image_token: str | None = None) -> None:
+        self.tokenizer, self.image_token, self.has_images = tokenizer, image_token, True
         self.source = tokenizer.chat_template or DEFAULT_TEMPLATE
         self.rewrites: set[str] = set()  # what had to be written as text, for a notice
         self.omitted = False  # whether the last conversation had answer text that the template left out
@@ -59,10 +60,15 @@ class ChatTemplate:
         self.has_results = self._shows(
             [_USER, _call("f"), {"role": "tool", "content": _MARK, "tool_call_id": "abcdefghi"}]
         )
+        self.has_images = bool(image_token) and self._shows(
+            [{"role": "user", "content": image_marks.MARK}], sign=image_token
+        )
         keys = ("reasoning_content", "thinking")
         self.reasoning_key = next((key for key in keys if self._shows([_USER, _ANSWER | {key: _MARK}])), None)
 
     def render(self, messages: list[Message], tools: Any = None, as_prompt: bool = False) -> str:
+        if self.image_token:
+            messages = [m | {"content": self._with_images(m["content"], self.image_token)} for m in messages]
         try:
             return self.tokenizer.apply_chat_template(
                 messages,
@@ -74,9 +80,14 @@ class ChatTemplate:
         except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
             raise BadRow(f"the chat template says: {first_line(error)}") from error
 
-    def _shows(self, messages: list[Message], tools: Any = None) -> bool:
+    def _with_images(self, text: str, token: str) -> Any:
+        if self.has_images and image_marks.MARK in text:
+            return image_marks.as_parts(text)
+        return text.replace(image_marks.MARK, token)
+
+    def _shows(self, messages: list[Message], tools: Any = None, sign: str | None = None) -> bool:
         try:
-            return _MARK in self.render(messages, tools)
+            return (sign or _MARK) in self.render(messages, tools)
         except BadRow:
             return False
 

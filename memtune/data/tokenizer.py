@@ -16,14 +16,14 @@ DEFAULT_TEMPLATE = (
 )
 
 
-def open_tokenizer(source: str) -> Any:
+def open_tokenizer(source: str, trust_remote_code: bool = False) -> Any:
     from transformers import AutoTokenizer
 
-    folder = hub.fetch(source, hub.DESCRIPTION)
+    folder = hub.fetch(source, (*hub.DESCRIPTION, *hub.CODE * trust_remote_code))
     if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
         raise UserError(f"{source} has no tokenizer files. Copy the base model's tokenizer.json and its config there.")
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:
         raise UserError(f"Cannot load the tokenizer of {source}: {first_line(error)}") from error
 
@@ -40,16 +40,22 @@ def _template(setting: str) -> str:
     return template
 
 
-def load_tokenizer(config: Config, tokenizer: Any = None) -> Any:
+def load_tokenizer(config: Config, tokenizer: Any = None, processor_template: str | None = None) -> Any:
     adapter = Path(config.lora.init_from) if config.lora and config.lora.init_from else None
     if tokenizer is None:
         tokenizer = open_tokenizer(
-            str(adapter) if adapter and (adapter / "tokenizer.json").is_file() else config.model.source
+            str(adapter) if adapter and (adapter / "tokenizer.json").is_file() else config.model.source,
+            config.model.trust_remote_code,
         )
+        tokenizer.chat_template = processor_template or tokenizer.chat_template
     if config.dataset.special_tokens:
         tokenizer.add_tokens(config.dataset.special_tokens, special_tokens=True)
     if config.dataset.chat_template:
         tokenizer.chat_template = _template(config.dataset.chat_template)
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise UserError(
+            f"The tokenizer of {config.model.source} cannot tell where its tokens lie. It needs a tokenizer.json."
+        )
     if tokenizer.eos_token is None:
         raise UserError(f"The tokenizer of {config.model.source} has no eos_token. Set one in tokenizer_config.json.")
     return tokenizer

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -12,11 +13,13 @@ from memtune.data.batch import PackedBatch
 from memtune.engine.model import Model
 from memtune.engine.passes import LossFunction, Passes
 from memtune.engine.savers import resolve_savers, step_device
+from memtune.engine.staging import check_staging
 from memtune.engine.store import Tensors, open_store
 from memtune.engine.units import Unit, Units
 from memtune.engine.updates import Updates
 from memtune.engine.weights import ResidentWeights, StreamedWeights
 from memtune.errors import RunFailed, UserError, notice
+from memtune.models.decoder import Decoder
 from memtune.optim.kinds import describe
 from memtune.runtime import ranks
 from memtune.runtime.allocator import release_free_heap
@@ -48,9 +51,25 @@ class Engine:
     def __init__(self, model: Model, config: Config) -> None:
         self.model, self.config = model, config
         self.device = claim_device(config.device)
-        self.units = Units(model.decoder)
         self.kind = describe(config, step_device(config, self.device, ranks.joined()))
-        self.savers = savers = resolve_savers(config, self.device, len(self.units.blocks), self.kind, ranks.joined())
+        self.most_tokens = config.batch_size * config.dataset.max_seq_len
+        self._load()
+        bridge: Any = model.decoder
+        if (
+            not isinstance(bridge, Decoder)
+            and self.units.blocks
+            and (reason := check_staging(bridge, self.units, self.weights))
+        ):
+            self.close()
+            for unit in self.units.all:
+                unit.bind(unit.shapes)
+            model.build(unsplittable=reason)
+            self._load()
+
+    def _load(self) -> None:
+        model, config = self.model, self.config
+        self.units = Units(model.decoder)
+        self.savers = savers = resolve_savers(config, self.device, model.decoder, self.kind, ranks.joined())
         for message in savers.notices:
             notice(message)
         folder, link = offload_folder(config), open_link(self.device)
@@ -67,7 +86,12 @@ class Engine:
         if ranks.joined():
             from memtune.engine.sharding import ShardedWeights
 
-            self.weights = ShardedWeights(self.device, savers.weights == "host", not config.fsdp_reshard_after_forward)
+            self.weights = ShardedWeights(
+                self.device,
+                savers.weights == "host",
+                not config.fsdp_reshard_after_forward,
+                not isinstance(model.decoder, Decoder),
+            )
         elif savers.weights != "none":
             self.stores.append(open_store(savers.weights, link, folder))
             self.weights = StreamedWeights(self.device, self.stores[-1])
@@ -76,17 +100,20 @@ class Engine:
         for unit in progress_bar(self.units.all, desc="Loading", unit="block", leave=False, delay=2):
             self.weights.load(unit, source)
             release_free_heap()
+        model.decoder.place_constants(self.device)
 
     def _groups(self, batches: Sequence[PackedBatch], training: bool) -> Iterator[Passes]:
         decoder, size = self.model.decoder, len(batches) if self.savers.layer_major else 1
         seeds = None
-        if self.model.lora and self.model.lora.dropout:
+        if decoder.has_dropout:
             decoder.train(training)
             seeds = [derive_seed(self.config.seed, self.steps_taken, ranks.rank(), i) for i in range(len(batches))]
         for start in range(0, len(batches), size):
             group = slice(start, start + size)
             own_seeds = seeds[group] if seeds and training else None
-            yield Passes(decoder, self.units, self.weights, self.inputs, self.config, batches[group], own_seeds)
+            yield Passes(
+                decoder, self.units, self.weights, self.inputs, self.config, batches[group], own_seeds, self.most_tokens
+            )
 
     def train_step(self, batches: Sequence[PackedBatch], loss: LossFunction, lr_factor: float = 1.0) -> StepResult:
         """One optimizer step on this rank's micro-batches, as if those of all ranks were one batch.

@@ -1,12 +1,13 @@
 """Techniques for the two token-wise halves of a block: compiling them, and running the second one in tiles."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map_only
 
-from memtune.models.decoder import Block, after_attention, before_attention
+from memtune.models.decoder import Block, after_attention, before_attention, up_to_last_layer
 from memtune.runtime.compiler import Compiled
 from memtune.runtime.device import reseed
 
@@ -31,7 +32,7 @@ def _one_graph(half: Half) -> Half:
     return run
 
 
-_COMPILED = _one_graph(before_attention), _one_graph(after_attention)
+_COMPILED = _one_graph(before_attention), _one_graph(up_to_last_layer)
 
 
 class _Tiles(torch.autograd.Function):
@@ -53,26 +54,26 @@ class _Tiles(torch.autograd.Function):
         for rows in ctx.tiles:
             leaves = [tensor[rows].detach().requires_grad_() for tensor in inputs]
             with torch.enable_grad():
-                ctx.run(rows, *leaves).backward(gradient[rows])
+                ctx.run(rows, *leaves, graph_only=True).backward(gradient[rows])
             for total, leaf in zip(found, leaves, strict=True):
                 total[rows] = leaf.grad
         return (*found, None, None, None)
 
 
 def halves(compile: bool, tile_tokens: int | None, seed: int | None, replay: bool) -> tuple[Half, Half]:
-    """The functions that a block runs with. In a `replay` only the graph is wanted, so tiles skip their forward pass.
+    """The functions that a block runs with. In a `replay` only the graph is wanted, not the output.
 
     `seed` is given when the block has dropout: a tile must draw the same mask each time it runs.
     """
-    before, after = _COMPILED if compile else (before_attention, after_attention)
+    before, most = _COMPILED if compile else (before_attention, up_to_last_layer)
     if tile_tokens is None:
-        return before, after
+        return before, functools.partial(after_attention, most=most, graph_only=replay)
 
     def tiled(block: Block, x: torch.Tensor, attended: torch.Tensor) -> torch.Tensor:
-        def run(rows: slice, *parts: torch.Tensor) -> torch.Tensor:
+        def run(rows: slice, x: torch.Tensor, attended: torch.Tensor, graph_only: bool = False) -> torch.Tensor:
             if seed is not None:
                 reseed(x.device, seed + 1 + rows.start)
-            return after(block, *parts)
+            return after_attention(block, x, attended, most, graph_only)
 
         tiles = [slice(start, start + tile_tokens) for start in range(0, len(x), tile_tokens)]
         return _Tiles.apply(x, attended, run, tiles, replay)

@@ -7,18 +7,25 @@ from typing import Any
 
 import torch
 
-from memtune.config.patterns import matches
+from memtune.config.patterns import matches, select
 from memtune.config.schema import Config, LoraConfig
 from memtune.errors import UserError, listing, notice
-from memtune.models.architecture import read_architecture
 from memtune.models.decoder import Decoder
-from memtune.models.tensors import GrownVocabulary, ModelFiles, RandomTensors, TensorSource
+from memtune.models.factory import build_model
+from memtune.models.staged import Part, Staged
+from memtune.models.tensors import GrownVocabulary, ModelFiles, Overlay, RandomTensors, TensorSource
 from memtune.peft.format import SavedAdapter
 from memtune.peft.lora import add_adapters
 from memtune.peft.tensors import AdaptedTensors
 from memtune.runtime import hub
-from memtune.runtime.description import read_settings
+from memtune.runtime.description import read_settings, with_text_setting
 from memtune.runtime.device import HOST, weight_dtype
+
+
+def _frozen(decoder: Staged, patterns: list[str]) -> set[str]:
+    classes = {type(module).__name__ for module in decoder.modules()}
+    by_class = [path for path, module in decoder.named_modules() if type(module).__name__ in patterns]
+    return select(decoder.held_names(), [*by_class, *(p for p in patterns if p not in classes)], "model.freeze")
 
 
 class Model:
@@ -30,23 +37,34 @@ class Model:
     def __init__(self, config: Config, vocabulary: int = 0, *, shape_only: bool = False) -> None:
         self.config = config
         self.settings: dict[str, Any] = read_settings(config.model, shape_only)
-        self.stored_shape = read_architecture(self.settings)
+        self.stored = build_model(self.settings, config, weight_dtype(config.dtype))  # as its files have it
         self.adapter = SavedAdapter(config.lora.init_from) if config.lora and config.lora.init_from else None
         self.lora = self._settle_lora(config.lora)
-        vocabulary = max(vocabulary, self.stored_shape.vocabulary, self.adapter.vocabulary() if self.adapter else 0)
-        self.decoder = Decoder(
-            dataclasses.replace(self.stored_shape, vocabulary=vocabulary), weight_dtype(config.dtype)
-        )
-        if self.lora:
-            add_adapters(self.decoder, self.lora)
-        if self.adapter:
-            self.adapter.check_fits(self.decoder)
-        self.shapes: dict[str, torch.Tensor] = dict(self.decoder.named_parameters())
-        # Each trained tensor's name, with the name that it is held under: they differ for a tied head.
-        held = {id(shape): name for name, shape in self.shapes.items()}
-        every_name = self.decoder.named_parameters(remove_duplicate=False)
-        self.trained_names = {name: held[id(shape)] for name, shape in every_name if shape.requires_grad}
+        vocabulary = max(vocabulary, self.adapter.vocabulary(self.stored) if self.adapter else 0)
+        uneven = len(self.stored.get_parameter(self.stored.tables[1])) != self.stored.vocabulary
+        if uneven and (config.dataset.special_tokens or vocabulary > self.stored.vocabulary):
+            raise UserError("This model's embedding has more rows than its head, so no token can be added to it.")
+        if vocabulary > self.stored.vocabulary:
+            self.settings = with_text_setting(self.settings, "vocab_size", vocabulary)
         self.trained: TensorSource | None = None  # a checkpoint's values for the tensors that train
+        self.build()
+
+    def build(self, unsplittable: str | None = None) -> None:
+        """Make the decoder. With a reason why it is `unsplittable`, it has one stage."""
+        self.decoder = decoder = build_model(self.settings, self.config, self.stored.dtype, unsplittable)
+        frozen = _frozen(decoder, self.config.model.freeze)
+        if self.lora:
+            add_adapters(decoder, self.lora, frozen)
+        for name in () if self.lora else frozen:
+            decoder.get_parameter(name).requires_grad_(False)
+        if self.adapter:
+            self.adapter.check_fits(decoder)
+        self.shapes: dict[str, torch.Tensor] = dict(decoder.named_parameters())
+        self.trained_names = {
+            name: held for name, held in decoder.held_names().items() if self.shapes[held].requires_grad
+        }
+        if not self.trained_names:
+            raise UserError("model.freeze leaves nothing to train. Remove a pattern.")
 
     def _settle_lora(self, lora: LoraConfig | None) -> LoraConfig | None:
         if stored := self.settings.get("quantization_config"):
@@ -56,18 +74,19 @@ class Model:
                 notice("The model is stored in NF4 and is expanded to 16 bits. lora.quantize_base=true keeps it in 4.")
         if lora is None:
             return None
+        tables = [self.stored.embedding_path, self.stored.head_path] * bool(self.config.dataset.special_tokens)
         if self.adapter:
             asked, lora = lora.also_train, self.adapter.lora(lora.quantize_base, lora.dropout)
-            needed = [*asked, *["embed_tokens", "lm_head"] * bool(self.config.dataset.special_tokens)]
+            needed = [*asked, *tables]
             if frozen := [pattern for pattern in needed if not any(matches(name, pattern) for name in lora.also_train)]:
                 raise UserError(
                     f"lora.also_train or dataset.special_tokens needs {listing(frozen)} to train, and the adapter in "
                     "lora.init_from does not hold that. Merge it with `memtune export`, and start a new adapter there."
                 )
             notice(f"The adapter in {self.adapter.folder} sets the rank ({lora.rank}), alpha, targets and DoRA.")
-        if self.config.dataset.special_tokens and not self.adapter:
+        if tables and not self.adapter:
             notice("dataset.special_tokens: the embedding and the head train in full, so that the new rows can learn.")
-            lora = dataclasses.replace(lora, also_train=[*lora.also_train, "embed_tokens", "lm_head"])
+            lora = dataclasses.replace(lora, also_train=[*lora.also_train, *tables])
         return lora
 
     @property
@@ -76,23 +95,32 @@ class Model:
         return None if self.config.model.random_weights else hub.fetch(self.config.model.source, hub.DESCRIPTION)
 
     @functools.cached_property
-    def _stored(self) -> ModelFiles | RandomTensors:
-        shapes = {name: p.shape for name, p in Decoder(self.stored_shape, self.decoder.dtype).named_parameters()}
+    def _first_values(self) -> ModelFiles | RandomTensors:
         if self.config.model.random_weights:
-            return RandomTensors(shapes, self.config.seed)
-        return ModelFiles(hub.fetch(self.config.model.source, (*hub.DESCRIPTION, *hub.WEIGHTS)), shapes)
+            return RandomTensors({name: p.shape for name, p in self.stored.named_parameters()}, self.config.seed)
+        return ModelFiles(hub.fetch(self.config.model.source, (*hub.DESCRIPTION, *hub.WEIGHTS)), self.stored)
 
     def _stored_nf4(self, name: str) -> torch.Tensor | None:
-        stored = self._stored
-        return stored.packed(name) if isinstance(stored, ModelFiles) and name in stored.in_nf4 else None
+        return self._first_values.packed(name) if isinstance(self._first_values, ModelFiles) else None
 
     def tensors(self, device: torch.device = HOST) -> TensorSource:
         """The first value of each of the decoder's tensors."""
-        if self.trained and not self.lora:
+        if self.trained and all(shape.requires_grad for shape in self.shapes.values()):
             return self.trained
-        source: TensorSource = GrownVocabulary(self._stored, self.stored_shape.vocabulary)
+        source: TensorSource = GrownVocabulary(self._first_values, self.stored)
         if self.lora:
             return AdaptedTensors(
                 self.decoder, source, self._stored_nf4, self.trained or self.adapter, self.config.seed, device
             )
-        return source
+        return Overlay(self.trained, self.trained_names, source) if self.trained else source
+
+    def parts(self, plain: Staged) -> list[Part]:
+        """How to save the tensors of `plain`, which is this model without adapters: as the source model's files do."""
+        order = {name: number for number, (name, _) in enumerate(plain.named_parameters())}
+        found: list[Part] = []
+        spare: list[Part] = []
+        if not isinstance(plain, Decoder) and isinstance(files := self._first_values, ModelFiles):
+            found = [part for name, part in files.parts.items() if name == part.names[0]]
+            spare = files.spare
+        found += plain.usual_parts(order.keys() - {name for part in found for name in part.names})
+        return [*sorted(found, key=lambda part: order[part.names[0]]), *spare]

@@ -6,6 +6,8 @@ import torch
 
 from memtune.config.schema import Config
 from memtune.errors import UserError
+from memtune.models.decoder import Decoder
+from memtune.models.staged import Staged
 from memtune.optim.kinds import OptimizerKind
 
 
@@ -29,8 +31,15 @@ def step_device(config: Config, device: torch.device, sharded: bool) -> torch.de
     return torch.device("cpu") if on_host else device
 
 
-def resolve_savers(config: Config, device: torch.device, blocks: int, kind: OptimizerKind, sharded: bool) -> Savers:
-    notices = []
+def resolve_savers(config: Config, device: torch.device, decoder: Staged, kind: OptimizerKind, sharded: bool) -> Savers:
+    notices, blocks = [], len(decoder.block_paths)
+    if not blocks:
+        notices.append(
+            f"The model runs as one stage, since {decoder.unsplittable}. So it has no checkpointing, activation "
+            "offload or chunked loss, and all its weights and gradients are on the device during a pass."
+        )
+    elif config.mlp_tile_tokens and not isinstance(decoder, Decoder):
+        notices.append("mlp_tile_tokens does nothing here: only the native decoder's MLP runs in tiles.")
     on_cpu, name = device.type == "cpu", kind.component.__name__
     weights, state = config.offload_weights or "none", config.offload_optimizer or "none"
     if config.fsdp_cpu_offload and weights == "none":
@@ -78,7 +87,7 @@ def resolve_savers(config: Config, device: torch.device, blocks: int, kind: Opti
         checkpointing = grouped or config.checkpoint_blocks is not None
     if not checkpointing and config.checkpoint_blocks:
         notices.append("checkpoint_blocks does nothing with enable_activation_checkpointing=false.")
-    if (config.checkpoint_blocks or 0) > blocks:
+    if (config.checkpoint_blocks or 0) > blocks > 0:
         notices.append(f"checkpoint_blocks is {config.checkpoint_blocks}, and the model has {blocks}: all recompute.")
     recomputed = min(blocks, blocks if config.checkpoint_blocks is None else config.checkpoint_blocks) * checkpointing
     if streamed and recomputed < blocks:

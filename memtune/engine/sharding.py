@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, fully_shard
 
 from memtune.engine.store import Tensors
 from memtune.engine.units import Unit
@@ -15,13 +15,23 @@ from memtune.runtime import ranks
 
 
 class ShardedWeights(ResidentWeights):
-    def __init__(self, device: torch.device, on_host: bool, stay_gathered: bool) -> None:
+    """`may_skip`: a rank may leave some parameters out of a step, as it does the vision tower if it has no image."""
+
+    def __init__(self, device: torch.device, on_host: bool, stay_gathered: bool, may_skip: bool) -> None:
         super().__init__(device)
+        self.may_skip = may_skip
+        if may_skip and not hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
+            raise UserError(f"torch {torch.__version__} can shard only memtune's own decoder. Upgrade to torch 2.13.")
         self.mesh = init_device_mesh(device.type, (ranks.count(),))
         self.on_host, self.stay_gathered = on_host, stay_gathered
 
     def load(self, unit: Any, source: TensorSource) -> None:
         policy = CPUOffloadPolicy(pin_memory=self.device.type == "cuda") if self.on_host else OffloadPolicy()
+        if len({unit.shapes[name].dtype for name in unit.trained}) > 1:
+            raise UserError(
+                "On several devices, this model's own modules cannot train in full beside adapters. "
+                "Use dtype=fp32, or take them out of lora.also_train."
+            )
         try:
             fully_shard(unit, mesh=self.mesh, reshard_after_forward=False, offload_policy=policy)
         except RuntimeError as error:
@@ -32,6 +42,8 @@ class ShardedWeights(ResidentWeights):
         # The loss is already divided by the token count of all ranks, so gradients are summed.
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
+        if self.may_skip:
+            unit.set_reduce_scatter_unused_params(True)
         unit.to_empty(device="cpu" if self.on_host else self.device)
         for name, shape in unit.shapes.items():
             if rows := ranks.shard_rows(len(shape)):

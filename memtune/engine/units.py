@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from memtune.models.decoder import Decoder
+from memtune.models.staged import Staged
 from memtune.optim.layout import Shard
 from memtune.runtime.ranks import shard_rows
 
@@ -14,9 +14,9 @@ from memtune.runtime.ranks import shard_rows
 class Unit(nn.Module):
     """Calling a unit runs a function that uses its modules, so that hooks on the unit (FSDP2's) surround that use."""
 
-    def __init__(self, name: str, modules: dict[str, nn.Module]) -> None:
+    def __init__(self, label: str, modules: dict[str, nn.Module]) -> None:
         super().__init__()
-        self.name = name
+        self.name = label
         self.members = nn.ModuleList(modules.values())
         self.slots: dict[str, list[tuple[nn.Module, str]]] = {}  # a tied parameter has two
         self.shapes: dict[str, torch.Tensor] = {}  # each parameter as it is on the meta device
@@ -25,14 +25,15 @@ class Unit(nn.Module):
         for prefix, member in modules.items():
             for path, module in member.named_modules(prefix=prefix):
                 for attribute, parameter in module.named_parameters(recurse=False):
-                    first = first_names.setdefault(id(parameter), f"{path}.{attribute}")
+                    name = f"{path}.{attribute}".lstrip(".")
+                    first = first_names.setdefault(id(parameter), name)
                     self.slots.setdefault(first, []).append((module, attribute))
                     self.shapes[first] = parameter
                     if len(self.slots[first]) > 1:
-                        self.aliases[first] = f"{path}.{attribute}"
+                        self.aliases[first] = name
         self.trained = [name for name, shape in self.shapes.items() if shape.requires_grad]
 
-    def forward(self, function: Callable[..., torch.Tensor], *arguments: Any) -> torch.Tensor:
+    def forward(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments)
 
     def parameter(self, name: str) -> torch.Tensor:
@@ -56,11 +57,16 @@ class Unit(nn.Module):
 class Units:
     """A decoder's units. With tied weights, `embedding` and `head` are the same one."""
 
-    def __init__(self, decoder: Decoder) -> None:
-        start: dict[str, nn.Module] = {"model.embed_tokens": decoder.model.embed_tokens}
-        end: dict[str, nn.Module] = {"model.norm": decoder.model.norm, "lm_head": decoder.lm_head}
-        self.embedding = Unit("embedding", start | end if decoder.shape.tied else start)
-        self.head = self.embedding if decoder.shape.tied else Unit("head", end)
-        self.blocks = [Unit(f"block-{i}", {f"model.layers.{i}": block}) for i, block in enumerate(decoder.blocks)]
-        self.embedding_trains = decoder.model.embed_tokens.weight.requires_grad
+    def __init__(self, decoder: Staged) -> None:
+        start, end = (
+            {path: decoder.get_submodule(path) for path in paths} for paths in (decoder.start_paths, decoder.end_paths)
+        )
+        first, last = ({id(p): p for module in some.values() for p in module.parameters()} for some in (start, end))
+        tied = bool(first.keys() & last.keys())
+        self.embedding = Unit("embedding", start | end if tied else start)
+        self.head = self.embedding if tied else Unit("head", end)
+        self.blocks = [
+            Unit(f"block-{i}", {path: decoder.get_submodule(path)}) for i, path in enumerate(decoder.block_paths)
+        ]
+        self.embedding_trains = bool(self.blocks) and any(parameter.requires_grad for parameter in first.values())
         self.all = list(dict.fromkeys([self.embedding, *self.blocks, self.head]))

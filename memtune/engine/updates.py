@@ -50,7 +50,8 @@ class Updates:
 
     def step(self, unit: Unit, weights: Tensors, gradients: Tensors, rate: float, step: int) -> None:
         buckets = self.buckets.get(unit.name, [])
-        for name in {piece.shard.name for bucket in buckets for piece in bucket.pieces} - gradients.keys():
+        unused = {piece.shard.name for bucket in buckets for piece in bucket.pieces} - gradients.keys()
+        for name in unused:  # a stand-in for the copies; the optimizer skips it, as in a plain loop
             gradients[name] = torch.zeros_like(weights[name])
         work = [[_slices(bucket.pieces, tensors) for tensors in (weights, gradients)] for bucket in buckets]
         visiting = bool(work) and work[0][0][0].device != self.device
@@ -63,9 +64,9 @@ class Updates:
                 transfer.synchronize()  # the link is in order, so this buffer's last upload has finished too
                 arriving = self._download(index + 1, *work[index + 1]) if index + 1 < len(work) else None
             with self.lost.around(bucket.pieces, own_weights, own_gradients, rate):
-                self.store.put(
-                    bucket.key, bucket.step(own_weights, own_gradients, self.store.take(bucket.key), rate, step)
-                )
+                state = bucket.step(own_weights, own_gradients, self.store.take(bucket.key), rate, step, unused)
+                self.store.put(bucket.key, state)
+                del state
             if visiting:
                 upload = self.link.copy(list(zip(work[index][0], own_weights, strict=True)))
         if visiting:

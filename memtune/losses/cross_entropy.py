@@ -9,6 +9,7 @@ from torch import nn
 from memtune.config.schema import Config
 from memtune.data.batch import PackedBatch
 from memtune.models.linear import Linear, add_weight_gradient, linear
+from memtune.models.staged import Head
 from memtune.runtime.compiler import Compiled
 
 EAGER_ELEMENTS = 1 << 22  # uncompiled, the softmax takes fp32 temporaries, so it runs on this many logits at a time
@@ -54,23 +55,30 @@ class _Chunked(torch.autograd.Function):
         learning = score.learning
         ctx.found = found = [torch.zeros_like(tensor) for tensor in (hidden, *trained)] if learning else []
         # A plain head's gradient is summed in place. Autograd would build another the size of the weight per chunk.
-        direct = type(head) is Linear and head.bias is None and bool(trained)
+        layer = head.projection
+        direct = type(layer) is Linear and layer.bias is None and bool(trained)
         total = hidden.new_zeros((), dtype=torch.float32)
         for start in range(0, len(hidden), chunk):
             rows = slice(start, start + chunk)
             with torch.set_grad_enabled(learning):
                 x = hidden[rows].detach().requires_grad_(learning)
-                logits = linear(x, head.weight.detach(), head.out_features) if direct else head(x)
+                logits = (
+                    head(x)
+                    if not direct
+                    else head.shape_logits(raw := linear(x, layer.weight.detach(), layer.out_features))
+                )
             losses, gradient = score(logits.detach(), targets[rows])
             total += losses.sum()
             if learning:
+                if direct and logits is not raw:
+                    (gradient,), logits = torch.autograd.grad(logits, raw, gradient), raw
                 parts = torch.autograd.grad(logits, [x] if direct else [x, *trained], gradient)
                 found[0][rows] = parts[0]
                 if direct:
                     add_weight_gradient(found[1], gradient, x)
                 for summed, part in zip(found[1:], parts[1:], strict=False):
                     summed += part
-            del logits, gradient
+            logits = gradient = raw = None
         return total
 
     @staticmethod
@@ -104,8 +112,9 @@ class CrossEntropy:
 
     def __call__(self, hidden: torch.Tensor, head: nn.Module, batch: PackedBatch) -> torch.Tensor:
         """`hidden` is [tokens, width], and `head` maps such rows to logits."""
-        assert isinstance(head, Linear)
-        chunk = chunk_size(self.chunk_tokens, head.out_features, batch.trained_tokens, hidden.device)
+        assert isinstance(head, Head)
+        vocabulary = head.projection.out_features if head.projection else hidden.shape[1]
+        chunk = chunk_size(self.chunk_tokens, vocabulary, batch.trained_tokens, hidden.device)
         # On a CPU the softmax is a few percent of the head's products, and fusing it does not repay the compile.
         score = _Score(_compiled if self.compile and hidden.is_cuda else None)
         trained = [parameter for parameter in head.parameters() if parameter.requires_grad]

@@ -1,14 +1,21 @@
-"""What a config.json says about a decoder. `transformers` reads the file, so old and new spellings both work."""
+"""What a model's config says about the native decoder, if that decoder has everything the config asks for."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from memtune.errors import UserError, first_line
 
-_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+_GEMMAS = ("gemma2", "gemma3_text")
+_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "phi3", *_GEMMAS)
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_ABSENT = ("attention_dropout", "resid_pdrop", "use_bidirectional_attention")
+
+
+class Rope(NamedTuple):
+    frequencies: tuple[float, ...]
+    scale: float
 
 
 @dataclass(frozen=True)
@@ -20,60 +27,66 @@ class Architecture:
     kv_heads: int
     head_dim: int
     windows: tuple[int | None, ...]  # one for each block
+    ropes: tuple[Rope, ...]  # one for each block
     norm_eps: float
     qkv_bias: bool
     output_bias: bool
     mlp_bias: bool
     qk_norm: bool
     tied: bool
-    rope_frequencies: tuple[float, ...]
-    rope_scale: float
+    padding_id: int | None  # looking this token up does not train its row
+    fused: bool  # q, k and v are one layer, and so are gate and up
+    gemma: bool  # GELU, a scaled embedding, norms with a gain of 1 + weight, and norms on each branch's output too
+    attention_scale: float | None
+    attention_cap: float | None
+    logit_cap: float | None
 
 
-def _unsupported(config: Any) -> str | None:
-    rope = config.rope_parameters
-    if config.hidden_act != "silu":
-        return f"hidden_act={config.hidden_act}"
-    if rope.get("rope_type", "default") not in _ROPE_TYPES:
-        return f"rope_type={rope['rope_type']}"
-    if (rope.get("partial_rotary_factor") or 1.0) != 1.0:
-        return "partial_rotary_factor"
-    if config.attention_dropout:
-        return "attention_dropout (model.overrides.attention_dropout=0 turns it off)"
-    return None
+def _rope_settings(config: Any, kind: str) -> dict[str, Any]:
+    return config.rope_parameters.get(kind, config.rope_parameters)
 
 
-def _rope(config: Any, head_dim: int) -> tuple[torch.Tensor, float]:
+def _kinds(config: Any) -> list[str]:
+    return getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+
+
+def missing_feature(config: Any) -> str | None:
+    """What the model has that the native decoder lacks."""
+    if config.model_type not in _FAMILIES:
+        return f"the type {config.model_type}"
+    key, own = ("hidden_activation", "gelu_pytorch_tanh") if config.model_type in _GEMMAS else ("hidden_act", "silu")
+    if getattr(config, key) != own:
+        return f"{key}={getattr(config, key)}"
+    for rope in (_rope_settings(config, kind) for kind in set(_kinds(config))):
+        if rope.get("rope_type", "default") not in _ROPE_TYPES:
+            return f"rope_type={rope['rope_type']}"
+        if (rope.get("partial_rotary_factor") or 1.0) != 1.0:
+            return "partial_rotary_factor"
+    return next((key for key in _ABSENT if getattr(config, key, None)), None)
+
+
+def _rope(config: Any, kind: str, head_dim: int) -> Rope:
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    kind = config.rope_parameters.get("rope_type", "default")
-    if kind == "default":
-        return 1.0 / config.rope_parameters["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim), 1.0
-    return ROPE_INIT_FUNCTIONS[kind](config)
-
-
-def read_architecture(settings: dict[str, Any]) -> Architecture:
-    from transformers import AutoConfig
-
-    family = settings.get("model_type")
-    if family not in _FAMILIES:
-        raise UserError(f"The model's type is '{family}'. memtune trains these types: {', '.join(_FAMILIES)}.")
-    if "AutoModelForCausalLM" in settings.get("auto_map", {}):
-        raise UserError("The model brings its own code (auto_map in config.json), which memtune does not run.")
+    settings = _rope_settings(config, kind)
     try:
-        config = AutoConfig.for_model(**{k: v for k, v in settings.items() if k != "quantization_config"})
-    except Exception as error:
-        raise UserError(f"The model's config.json is not valid: {' '.join(str(error).split())[:300]}") from error
-    if feature := _unsupported(config):
-        raise UserError(f"The model's config.json asks for {feature}, which memtune's decoder does not have.")
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    window = None if family == "llama" else config.sliding_window
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
-    attention_bias = family in ("llama", "qwen3") and config.attention_bias
-    try:
-        frequencies, rope_scale = _rope(config, head_dim)
+        if settings.get("rope_type", "default") == "default":
+            frequencies, scale = 1.0 / settings["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim), 1.0
+        else:
+            layer_type = kind if kind in config.rope_parameters else None
+            frequencies, scale = ROPE_INIT_FUNCTIONS[settings["rope_type"]](config, layer_type=layer_type)
     except (KeyError, TypeError) as error:
         raise UserError(f"The RoPE settings in config.json are incomplete: {first_line(error)}.") from error
+    return Rope(tuple(frequencies.tolist()), float(scale))
+
+
+def read_architecture(config: Any) -> Architecture:
+    family, kinds = config.model_type, _kinds(config)
+    gemma = family in _GEMMAS
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    window = None if family == "llama" else config.sliding_window
+    attention_bias = (gemma or family in ("llama", "qwen3")) and config.attention_bias
+    ropes = {kind: _rope(config, kind, head_dim) for kind in set(kinds)}
     return Architecture(
         vocabulary=config.vocab_size,
         width=config.hidden_size,
@@ -82,12 +95,17 @@ def read_architecture(settings: dict[str, Any]) -> Architecture:
         kv_heads=config.num_key_value_heads,
         head_dim=head_dim,
         windows=tuple(window if kind == "sliding_attention" else None for kind in kinds),
+        ropes=tuple(ropes[kind] for kind in kinds),
         norm_eps=config.rms_norm_eps,
         qkv_bias=attention_bias or family == "qwen2",
         output_bias=attention_bias,
         mlp_bias=family == "llama" and config.mlp_bias,
-        qk_norm=family == "qwen3",
+        qk_norm=family in ("qwen3", "gemma3_text"),
         tied=config.tie_word_embeddings,
-        rope_frequencies=tuple(frequencies.tolist()),
-        rope_scale=float(rope_scale),
+        padding_id=None if config.pad_token_id is None else config.pad_token_id % config.vocab_size,
+        fused=family == "phi3",
+        gemma=gemma,
+        attention_scale=config.query_pre_attn_scalar**-0.5 if gemma else None,
+        attention_cap=config.attn_logit_softcapping if family == "gemma2" else None,
+        logit_cap=config.final_logit_softcapping if gemma else None,
     )

@@ -1,7 +1,7 @@
-"""The Llama-style decoder over a flat run of tokens, with Hugging Face's parameter names."""
+"""The native decoder, over a flat run of tokens: Llama, and the families that differ from it by a few options."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,22 +9,25 @@ from torch import nn
 
 from memtune.data.batch import PackedBatch
 from memtune.models.architecture import Architecture
-from memtune.models.attention import attend
+from memtune.models.attention import Scores, attend, attend_to_suffix
 from memtune.models.linear import Linear
+from memtune.models.staged import Staged
 from memtune.runtime.device import send
 
 Rotation = tuple[torch.Tensor, torch.Tensor]  # cosine and sine, each [tokens, 1, head_dim / 2]
 
 
 class RMSNorm(nn.Module):
-    def __init__(self, width: int, eps: float) -> None:
+    def __init__(self, width: int, shape: Architecture) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(width))
-        self.eps = eps
+        self.eps, self.gain_from_one = shape.norm_eps, shape.gemma
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         wide = x.float()
         normal = wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + self.eps)
+        if self.gain_from_one:
+            return (normal * (1 + self.weight.float())).to(x.dtype)
         return self.weight.to(x.dtype) * normal.to(x.dtype)
 
 
@@ -35,30 +38,36 @@ class _Lookup(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, table: torch.Tensor, batch: PackedBatch) -> torch.Tensor:
-        ctx.table, ctx.batch = table, batch
+    def forward(ctx: Any, table: torch.Tensor, batch: PackedBatch, padding_id: int | None) -> torch.Tensor:
+        ctx.table, ctx.batch, ctx.padding_id = table, batch, padding_id
         return F.embedding(batch.input_ids, table)
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, ...]:  # type: ignore[override]
         table, batch = ctx.table, ctx.batch
         # Repeats of a token are summed in fp32 first, so each row is rounded once.
         sums = torch.ops.aten.embedding_dense_backward(
             gradient.float(), batch.distinct_index, len(batch.distinct_ids), -1, False
         )
+        if ctx.padding_id is not None:
+            sums *= (batch.distinct_ids != ctx.padding_id)[:, None]
         if table.grad is None:
             table.grad = torch.zeros_like(table)
         table.grad.index_add_(0, batch.distinct_ids, sums.to(table.dtype))
-        return None, None
+        return None, None, None
 
 
 class Embedding(nn.Module):
-    def __init__(self, vocabulary: int, width: int) -> None:
+    def __init__(self, shape: Architecture) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(vocabulary, width))
+        self.weight = nn.Parameter(torch.empty(shape.vocabulary, shape.width))
+        self.shape = shape
 
     def forward(self, batch: PackedBatch) -> torch.Tensor:
-        return _Lookup.apply(self.weight, batch)
+        x = _Lookup.apply(self.weight, batch, self.shape.padding_id)
+        if self.shape.gemma:  # the factor is rounded to the weights' type, as it was in pre-training
+            return x * torch.tensor(self.shape.width**0.5, dtype=x.dtype).item()
+        return x
 
 
 def _rotate(x: torch.Tensor, rotation: Rotation) -> torch.Tensor:
@@ -67,20 +76,42 @@ def _rotate(x: torch.Tensor, rotation: Rotation) -> torch.Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
+def _project(layers: nn.ModuleDict, x: torch.Tensor, widths: dict[str, int], fused: str) -> Sequence[torch.Tensor]:
+    return layers[fused](x).split(list(widths.values()), 1) if fused in layers else [layers[name](x) for name in widths]
+
+
 def before_attention(block: "Block", x: torch.Tensor, rotation: Rotation) -> tuple[torch.Tensor, ...]:
     """From hidden states [tokens, width] to queries, keys and values, each [tokens, heads, head_dim]."""
-    layers, x = block.self_attn, block.input_layernorm(x)
-    q, k, v = (layers[name](x).unflatten(1, (-1, block.head_dim)) for name in ("q_proj", "k_proj", "v_proj"))
+    layers = block.self_attn
+    projected = _project(layers, block.input_layernorm(x), block.attention_widths, "qkv_proj")
+    q, k, v = (part.unflatten(1, (-1, block.head_dim)) for part in projected)
     if "q_norm" in layers:
         q, k = layers["q_norm"](q), layers["k_norm"](k)
-    return _rotate(q, rotation), _rotate(k, rotation), v
+    return _rotate(q, rotation), _rotate(k, rotation), v.contiguous()
 
 
-def after_attention(block: "Block", x: torch.Tensor, attended: torch.Tensor) -> torch.Tensor:
-    """The rest of the block: the output projection and the MLP."""
-    x = x + block.self_attn["o_proj"](attended.flatten(1))
-    mlp, normal = block.mlp, block.post_attention_layernorm(x)
-    return x + mlp["down_proj"](F.silu(mlp["gate_proj"](normal)) * mlp["up_proj"](normal))
+def up_to_last_layer(block: "Block", x: torch.Tensor, attended: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """The output projection and the MLP: the hidden states, and the input of `down_proj` if that has yet to run."""
+    mlp, mixed = block.mlp, block.self_attn["o_proj"](attended.flatten(1))
+    if block.gemma:
+        x = x + block.post_attention_layernorm(mixed)
+        gate, up = _project(mlp, block.pre_feedforward_layernorm(x), block.mlp_widths, "gate_up_proj")
+        return (x + block.post_feedforward_layernorm(mlp["down_proj"](F.gelu(gate, approximate="tanh") * up)),)
+    x = x + mixed
+    gate, up = _project(mlp, block.post_attention_layernorm(x), block.mlp_widths, "gate_up_proj")
+    return x, F.silu(gate) * up
+
+
+def after_attention(
+    block: "Block",
+    x: torch.Tensor,
+    attended: torch.Tensor,
+    most: Callable[..., Any] = up_to_last_layer,
+    graph_only: bool = False,
+) -> torch.Tensor:
+    """The rest of the block. No gradient needs its last product, so that is left out if only the graph is wanted."""
+    x, *wide = most(block, x, attended)
+    return x + block.mlp["down_proj"](*wide, graph_only) if wide else x
 
 
 class Block(nn.Module):
@@ -88,19 +119,27 @@ class Block(nn.Module):
 
     def __init__(self, shape: Architecture, window: int | None) -> None:
         super().__init__()
-        self.head_dim, self.window = shape.head_dim, window
-        self.input_layernorm = RMSNorm(shape.width, shape.norm_eps)
-        self.self_attn = nn.ModuleDict()
-        for name, heads in (("q_proj", shape.heads), ("k_proj", shape.kv_heads), ("v_proj", shape.kv_heads)):
-            self.self_attn[name] = Linear(shape.width, heads * shape.head_dim, shape.qkv_bias)
-        self.self_attn["o_proj"] = Linear(shape.heads * shape.head_dim, shape.width, shape.output_bias)
+        self.head_dim, self.gemma = shape.head_dim, shape.gemma
+        self.scores = Scores(window, shape.attention_scale, shape.attention_cap)
+        queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+        self.attention_widths = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+        self.mlp_widths = {"gate_proj": shape.mlp_width, "up_proj": shape.mlp_width}
+
+        def projections(widths: dict[str, int], fused: str, bias: bool) -> nn.ModuleDict:
+            widths = {fused: sum(widths.values())} if shape.fused else widths
+            return nn.ModuleDict([(name, Linear(shape.width, width, bias)) for name, width in widths.items()])
+
+        self.input_layernorm = RMSNorm(shape.width, shape)
+        self.self_attn = projections(self.attention_widths, "qkv_proj", shape.qkv_bias)
+        self.self_attn["o_proj"] = Linear(queries, shape.width, shape.output_bias)
         for name in ("q_norm", "k_norm") if shape.qk_norm else ():
-            self.self_attn[name] = RMSNorm(shape.head_dim, shape.norm_eps)
-        self.post_attention_layernorm = RMSNorm(shape.width, shape.norm_eps)
-        self.mlp = nn.ModuleDict()
-        self.mlp["gate_proj"] = Linear(shape.width, shape.mlp_width, shape.mlp_bias)
-        self.mlp["up_proj"] = Linear(shape.width, shape.mlp_width, shape.mlp_bias)
+            self.self_attn[name] = RMSNorm(shape.head_dim, shape)
+        self.post_attention_layernorm = RMSNorm(shape.width, shape)
+        self.mlp = projections(self.mlp_widths, "gate_up_proj", shape.mlp_bias)
         self.mlp["down_proj"] = Linear(shape.mlp_width, shape.width, shape.mlp_bias)
+        if shape.gemma:
+            self.pre_feedforward_layernorm = RMSNorm(shape.width, shape)
+            self.post_feedforward_layernorm = RMSNorm(shape.width, shape)
 
     def forward(
         self,
@@ -111,45 +150,71 @@ class Block(nn.Module):
         after: Callable[..., Any] = after_attention,
     ) -> torch.Tensor:
         q, k, v = before(self, x, rotation)
-        return after(self, x, attend(q, k, v, batch, self.window))
+        return after(self, x, attend(q, k, v, batch, self.scores))
 
 
 class Body(nn.Module):
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
-        self.embed_tokens = Embedding(shape.vocabulary, shape.width)
+        self.embed_tokens = Embedding(shape)
         self.layers = nn.ModuleList(Block(shape, window) for window in shape.windows)
-        self.norm = RMSNorm(shape.width, shape.norm_eps)
+        self.norm = RMSNorm(shape.width, shape)
 
 
-class Decoder(nn.Module):
-    """Built on the meta device: its tensors are shapes until they are loaded."""
+class _Context(NamedTuple):
+    batch: PackedBatch
+    rotations: list[Rotation]  # one for each block; like blocks share their tensors
+
+
+class Decoder(Staged):
+    embedding_path, head_path = "model.embed_tokens", "lm_head"
+    start_paths, end_paths = (embedding_path,), ("model.norm", head_path)
 
     def __init__(self, shape: Architecture, dtype: torch.dtype) -> None:
         super().__init__()
-        self.shape, self.dtype = shape, dtype
+        self.shape, self.dtype, self.width, self.logit_cap = shape, dtype, shape.width, shape.logit_cap
+        self.block_paths = [f"model.layers.{index}" for index in range(len(shape.windows))]
         with torch.device("meta"):
             self.model = Body(shape)
             self.lm_head = Linear(shape.width, shape.vocabulary)
         self.to(dtype)
         if shape.tied:
             self.lm_head.weight = self.model.embed_tokens.weight
-        self._frequencies: torch.Tensor | None = None
 
-    @property
-    def blocks(self) -> list[Block]:
-        return list(self.model.layers)  # type: ignore[arg-type]
+    def _rotations(self, positions: torch.Tensor) -> list[Rotation]:
+        found = {}
+        for rope in set(self.shape.ropes):
+            angles = positions[:, None, None].float() * send(torch.tensor(rope.frequencies), positions.device)
+            found[rope] = (angles.cos() * rope.scale).to(self.dtype), (angles.sin() * rope.scale).to(self.dtype)
+        return [found[rope] for rope in self.shape.ropes]
 
-    def rotation(self, positions: torch.Tensor) -> Rotation:
-        if self._frequencies is None or self._frequencies.device != positions.device:
-            self._frequencies = send(torch.tensor(self.shape.rope_frequencies), positions.device)
-        angles = positions[:, None, None].float() * self._frequencies
-        scale = self.shape.rope_scale
-        return (angles.cos() * scale).to(self.dtype), (angles.sin() * scale).to(self.dtype)
+    def embed(self, batch: PackedBatch) -> tuple[torch.Tensor, _Context]:
+        return self.model.embed_tokens(batch).to(self.dtype), _Context(batch, self._rotations(batch.positions))
 
-    def forward(self, batch: PackedBatch) -> torch.Tensor:
-        """Logits [tokens, vocabulary], by the plain route. Training goes through the engine instead."""
-        x, rotation = self.model.embed_tokens(batch).to(self.dtype), self.rotation(batch.positions)
-        for block in self.blocks:
-            x = block(x, batch, rotation)
-        return self.lm_head(self.model.norm(x))
+    def run_block(self, index: int, x: torch.Tensor, context: _Context, *halves: Any) -> tuple[torch.Tensor, ...]:
+        return (self.model.layers[index](x, context.batch, context.rotations[index], *halves),)
+
+    def finish(self, x: torch.Tensor, context: Any, router_logits: Sequence[torch.Tensor]) -> tuple[torch.Tensor, None]:
+        return self.model.norm(x), None
+
+    @torch.no_grad()
+    def generate(self, prompt: PackedBatch, stop_ids: Collection[int], most: int, temperature: float) -> Iterator[int]:
+        shape, device, head = self.shape, prompt.input_ids.device, self.logits_head()
+        size = len(shape.windows), 2, 1, shape.kv_heads, prompt.tokens + most, shape.head_dim
+        cache, fresh, seen = torch.empty(size, dtype=self.dtype, device=device), prompt, 0
+        blocks: Any = self.model.layers
+        for _ in range(most):
+            end, x = seen + fresh.tokens, self.model.embed_tokens(fresh).to(self.dtype)
+            for block, rotation, (keys, values) in zip(
+                blocks, self._rotations(fresh.positions + seen), cache, strict=True
+            ):
+                q, k, v = (part.transpose(0, 1)[None] for part in before_attention(block, x, rotation))
+                keys[:, :, seen:end], values[:, :, seen:end] = k, v
+                attended = attend_to_suffix(q, keys[:, :, :end], values[:, :, :end], block.scores)
+                x = after_attention(block, x, attended[0].transpose(0, 1))
+            logits = head(self.model.norm(x[-1:]))[0].float()
+            token = int(torch.multinomial((logits / temperature).softmax(-1), 1) if temperature else logits.argmax())
+            if token in stop_ids:
+                return
+            yield token
+            fresh, seen = PackedBatch.from_examples([([token], [token])]).to(device), end

@@ -77,6 +77,8 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
 
 def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     x, weight = ctx.saved_tensors
+    if weight.dtype == gradient.dtype and not is_emulated(gradient):
+        return gradient @ weight if ctx.needs_input_grad[0] else None, None if x is None else gradient.T @ x, None
     return (
         _input_gradient(gradient, weight, ctx.in_features) if ctx.needs_input_grad[0] else None,
         _weight_gradient(gradient, x, weight.dtype) if ctx.needs_input_grad[1] else None,
@@ -90,22 +92,38 @@ _input_gradient.register_fake(lambda gradient, weight, width: gradient.new_empty
 _weight_gradient.register_fake(lambda gradient, x, dtype: x.new_empty(gradient.shape[1], x.shape[1], dtype=dtype))
 
 
-def linear(x: torch.Tensor, weight: torch.Tensor, out_features: int) -> torch.Tensor:
-    """`x @ weight.T` in the type of `x` [tokens, in_features]. The weight is of any float type, or packed NF4."""
+class _GraphOnly(torch.autograd.Function):
+    """The product's gradients, with zeros in the place of its value."""
+
+    @staticmethod
+    def forward(x: torch.Tensor, weight: torch.Tensor, out_features: int) -> torch.Tensor:
+        return x.new_zeros(()).expand(len(x), out_features)
+
+    setup_context = staticmethod(_remember)
+    backward = staticmethod(_backward)  # type: ignore[assignment]
+
+
+def linear(x: torch.Tensor, weight: torch.Tensor, out_features: int, graph_only: bool = False) -> torch.Tensor:
+    """`x @ weight.T` in the type of `x` [..., in_features]. The weight is of any float type, or packed NF4."""
+    if graph_only:
+        return _GraphOnly.apply(x, weight, out_features)
     if weight.dtype == torch.uint8 or is_emulated(x):
-        return _linear(x, weight, out_features)
+        return _linear(x.reshape(-1, x.shape[-1]), weight, out_features).view(*x.shape[:-1], out_features)
     return F.linear(x, weight.to(x.dtype))
 
 
 class Linear(nn.Module):
+    stored_transposed = False  # as GPT-2's layers are, in their files
+
     def __init__(self, in_features: int, out_features: int, bias: bool = False) -> None:
         super().__init__()
         self.in_features, self.out_features = in_features, out_features
         self.weight = nn.Parameter(torch.empty(out_features, in_features))
         self.bias = nn.Parameter(torch.empty(out_features)) if bias else None
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.add_bias(linear(x, self.weight, self.out_features))
+    def forward(self, x: torch.Tensor, graph_only: bool = False) -> torch.Tensor:
+        """With `graph_only`, the result is good for a backward pass and for nothing else."""
+        return self.add_bias(linear(x, self.weight, self.out_features, graph_only))
 
     def add_bias(self, y: torch.Tensor) -> torch.Tensor:
         return y if self.bias is None else y + self.bias.to(y.dtype)

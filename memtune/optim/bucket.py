@@ -4,7 +4,7 @@ Weights and state may be in other tensors at every step, having been streamed or
 its optimizer, through the public `param_groups` and `state`, for the length of one `step()`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -71,7 +71,13 @@ class Bucket:
 
     @torch.no_grad()
     def step(
-        self, weights: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor], leaves: Leaves, rate: float, step: int
+        self,
+        weights: Sequence[torch.Tensor],
+        gradients: Sequence[torch.Tensor],
+        leaves: Leaves,
+        rate: float,
+        step: int,
+        unused: Collection[str] = (),
     ) -> Leaves:
         """Update flat `weights` in place, at `rate` times each group's own. Takes the state and returns the new one."""
         states, tensors = self.states(leaves), []
@@ -79,7 +85,7 @@ class Bucket:
             dtype = torch.float32 if is_widened(piece, self.kind, self.config) else weight.dtype
             shape = (-1,) if self.kind.elementwise else piece.shard.shape
             tensors.append(weight.to(dtype).view(shape).detach())
-            tensors[-1].grad = gradient.to(dtype).view(shape).detach()
+            tensors[-1].grad = None if piece.shard.name in unused else gradient.to(dtype).view(shape).detach()
             state.update({name: state[name].float() for name in self._narrow_state(piece, state)})
         optimizer = self._lend(tensors, states)
         for group, base in zip(optimizer.param_groups, self.rates, strict=True):

@@ -8,8 +8,7 @@ import torch
 
 from memtune.config.schema import LoraConfig
 from memtune.errors import UserError, listing
-from memtune.models.decoder import Decoder
-from memtune.models.linear import Linear
+from memtune.models.staged import Staged
 from memtune.models.tensors import SafetensorsFiles
 from memtune.peft.lora import LoraLinear
 from memtune.runtime import hub
@@ -20,7 +19,7 @@ _PREFIX = "base_model.model."
 _SUFFIXES = {".lora_A": ".lora_A.weight", ".lora_B": ".lora_B.weight", ".magnitude": ".lora_magnitude_vector"}
 _UNSUPPORTED = (
     "rank_pattern", "alpha_pattern", "layer_replication", "lora_bias", "target_parameters", "trainable_token_indices",
-    "alora_invocation_tokens", "fan_in_fan_out",
+    "alora_invocation_tokens",
 )  # fmt: skip
 
 
@@ -38,7 +37,7 @@ def _shortest(chosen: list[str], among: list[str]) -> list[str]:
     return sorted({name.rpartition(".")[2] if name.rpartition(".")[2] in safe else name for name in chosen})
 
 
-def adapter_settings(decoder: Decoder, lora: LoraConfig, base: str) -> dict[str, Any]:
+def adapter_settings(decoder: Staged, lora: LoraConfig, base: str) -> dict[str, Any]:
     modules = dict(decoder.named_modules())
     adapted = [name for name, module in modules.items() if isinstance(module, LoraLinear)]
     in_full = [
@@ -54,8 +53,9 @@ def adapter_settings(decoder: Decoder, lora: LoraConfig, base: str) -> dict[str,
         "lora_alpha": int(lora.alpha) if float(lora.alpha).is_integer() else lora.alpha,
         "lora_dropout": lora.dropout,
         "use_dora": lora.use_dora,
-        "target_modules": _shortest(adapted, [name for name in modules if isinstance(modules[name], Linear)]),
+        "target_modules": _shortest(adapted, list(modules)),
         "modules_to_save": _shortest(in_full, list(modules)) or None,
+        "fan_in_fan_out": any(modules[name].stored_transposed for name in adapted),
         "bias": "none",
         "inference_mode": True,
     }
@@ -94,20 +94,18 @@ class SavedAdapter:
             also_train=sorted(name for name in in_full if name.endswith(endings)),
         )
 
-    def vocabulary(self) -> int:
+    def vocabulary(self, decoder: Staged) -> int:
         """Rows of the embedding that the adapter carries, or 0."""
-        return self.files.shapes.get(peft_name("model.embed_tokens.weight"), (0,))[0]
+        return self.files.shapes.get(peft_name(decoder.tables[0]), (0,))[0]
 
-    def check_fits(self, decoder: Decoder) -> None:
+    def check_fits(self, decoder: Staged) -> None:
         for name, parameter in decoder.named_parameters(remove_duplicate=False):
             stored = self.files.shapes.get(peft_name(name))
             if parameter.requires_grad and stored != tuple(parameter.shape):
                 found = f"has shape {stored}" if stored else "is missing"
                 raise UserError(f"The adapter in {self.folder} does not fit this model: {name} {found}.")
-        if decoder.shape.tied and decoder.lm_head.weight.requires_grad:
-            pair = [
-                self.read(name, range(8), torch.float32) for name in ("model.embed_tokens.weight", "lm_head.weight")
-            ]
+        if decoder.tied and decoder.get_parameter(decoder.tables[1]).requires_grad:
+            pair = [self.read(name, range(8), torch.float32) for name in decoder.tables]
             if not torch.equal(*pair):
                 raise UserError(f"The adapter in {self.folder} unties the embedding from the head. Merge it with peft.")
 

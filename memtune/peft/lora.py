@@ -1,15 +1,19 @@
 """The adapted linear layer, and putting it into a decoder."""
 
+from collections.abc import Collection
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from memtune.config.patterns import select
 from memtune.config.schema import LoraConfig
-from memtune.errors import UserError, listing
+from memtune.errors import UserError, listing, notice
 from memtune.models import nf4
-from memtune.models.decoder import Decoder
+from memtune.models.decoder import RMSNorm
 from memtune.models.linear import Linear, linear
+from memtune.models.staged import Staged
 
 ALL_LINEAR = "all-linear"
 
@@ -24,15 +28,15 @@ class LoraLinear(Linear):
     def __init__(self, base: Linear, lora: LoraConfig) -> None:
         with torch.device("meta"):
             super().__init__(base.in_features, base.out_features)
-        self.weight, self.bias = base.weight, base.bias
+        self.weight, self.bias, self.stored_transposed = base.weight, base.bias, base.stored_transposed
         self.scale, self.dropout = lora.alpha / lora.rank, lora.dropout
         self.lora_A = _shape_only(lora.rank, base.in_features)
         self.lora_B = _shape_only(base.out_features, lora.rank)
         self.magnitude = _shape_only(base.out_features) if lora.use_dora else None
         self.base_norms = _shape_only(base.out_features, trained=False) if lora.use_dora else None
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        base = linear(x, self.weight, self.out_features)
+    def forward(self, x: torch.Tensor, graph_only: bool = False) -> torch.Tensor:
+        base = linear(x, self.weight, self.out_features, graph_only and self.magnitude is None)
         dropping = self.dropout > 0 and self.training  # in this order, validation needs no graph of its own
         kept = F.dropout(x, self.dropout) if dropping else x
         # Scaling the narrow tensor saves a pass over the wide one.
@@ -54,31 +58,53 @@ class LoraLinear(Linear):
         return (self.base_norms.square() + (b * (2 * base_times_a + b @ (a @ a.T))).sum(1)).sqrt()
 
 
-def add_adapters(decoder: Decoder, lora: LoraConfig) -> None:
-    """Freeze a decoder that is still on the meta device, and give it the adapters that `lora` describes."""
-    decoder.requires_grad_(False)
-    layers = {name: module for name, module in decoder.named_modules() if isinstance(module, Linear)}
-    in_blocks = {name for name in layers if name != "lm_head"}
+def _chosen(decoder: Staged, lora: LoraConfig, frozen: Collection[str]) -> tuple[set[str], set[str], set[str]]:
+    """The blocks' linear layers, the layers to adapt, and the modules to train in full."""
+    layers = [name for name, module in decoder.named_modules() if isinstance(module, Linear)]
+    blocks = tuple(f"{path}." for path in decoder.block_paths) or ("",)
+    in_blocks = {name for name in layers if name.startswith(blocks)} - {decoder.head_path}
     named = select(layers, [target for target in lora.targets if target != ALL_LINEAR], "lora.targets")
-    leaves = {name: module for name, module in decoder.named_modules() if next(module.children(), None) is None}
-    in_full = select(leaves, lora.also_train, "lora.also_train")
-    if decoder.shape.tied and in_full & {"lm_head", "model.embed_tokens"}:
-        in_full |= {"lm_head", "model.embed_tokens"}
+    leaves = [name for name, module in decoder.named_modules() if next(module.children(), None) is None]
+    in_full, tables = select(leaves, lora.also_train, "lora.also_train"), {decoder.embedding_path, decoder.head_path}
+    if decoder.tied and in_full & tables:
+        in_full |= tables
+    if transposed := [
+        name for name in sorted(in_full) if getattr(decoder.get_submodule(name), "stored_transposed", False)
+    ]:
+        raise UserError(f"lora.also_train cannot take layers like {transposed[0]}. Adapt them, or fine-tune in full.")
     if both := named & in_full:
         raise UserError(f"{listing(sorted(both))} would be both adapted and trained in full. Remove it from one list.")
     targets = named | (in_blocks - in_full if ALL_LINEAR in lora.targets else set())
-    if not targets:
+    left_out = {name.rpartition(".")[0] for name in frozen}
+    if frozen and not left_out & (targets | in_full):
+        notice("model.freeze does nothing here: under LoRA, those modules are frozen already.")
+    if not targets - left_out:
         raise UserError(f"lora.targets selects no layer. Use lora.targets=[{ALL_LINEAR}].")
+    return in_blocks, targets - left_out, in_full - left_out
+
+
+def add_adapters(decoder: Staged, lora: LoraConfig, frozen: Collection[str] = ()) -> None:
+    """Freeze a decoder that is still on the meta device, and give it the adapters that `lora` describes."""
+    in_blocks, targets, in_full = _chosen(decoder, lora, frozen)
+    modules: dict[str, Any] = dict(decoder.requires_grad_(False).named_modules())
+    if any(parameter.dim() == 3 and ".experts." in name for name, parameter in decoder.named_parameters()):
+        notice("The experts are not linear layers, so they get no adapters and stay in 16 bits.")
     for name in in_full:
-        leaves[name].requires_grad_(True)
+        modules[name].requires_grad_(True)
     for name in in_blocks - in_full if lora.quantize_base else ():
-        size = nf4.packed_size(layers[name].weight.numel())
-        layers[name].weight = _shape_only(size, dtype=torch.uint8, trained=False)
+        size = nf4.packed_size(modules[name].weight.numel())
+        modules[name].weight = _shape_only(size, dtype=torch.uint8, trained=False)
     for name in targets:
-        decoder.set_submodule(name, LoraLinear(layers[name], lora))
+        decoder.set_submodule(name, LoraLinear(modules[name], lora))
+    decoder.has_dropout |= lora.dropout > 0
     # Parameters that train beside adapters take their type, fp32: FSDP2 needs one type in a unit. The embedding and
-    # head stay as they are where they can, since they are the large ones.
-    for name in in_full:
-        beside_adapters = ".layers." in name or ("lm_head" in targets and name == "model.norm")
-        for key, parameter in list(leaves[name].named_parameters()) if beside_adapters else ():
-            setattr(leaves[name], key, _shape_only(*parameter.shape))
+    # head stay as they are, since they are the large ones, and so do modules that cannot compute in another type.
+    stages = [[path] for path in decoder.block_paths] + [list(decoder.start_paths), list(decoder.end_paths)]
+    for stage in stages:
+        prefixes = tuple(f"{path}." for path in stage)
+        if any(f"{name}.".startswith(prefixes) for name in targets):
+            for name in (name for name in in_full - {decoder.head_path} if f"{name}.".startswith(prefixes)):
+                for key, parameter in (
+                    list(modules[name].named_parameters()) if isinstance(modules[name], Linear | RMSNorm) else ()
+                ):
+                    setattr(modules[name], key, _shape_only(*parameter.shape))

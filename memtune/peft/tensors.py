@@ -7,8 +7,8 @@ from collections.abc import Callable
 import torch
 
 from memtune.models import nf4
-from memtune.models.decoder import Decoder
 from memtune.models.linear import Linear
+from memtune.models.staged import Staged
 from memtune.models.tensors import TensorSource
 from memtune.peft.lora import LoraLinear
 from memtune.runtime.device import derive_seed
@@ -19,7 +19,7 @@ class AdaptedTensors:
 
     def __init__(
         self,
-        decoder: Decoder,
+        decoder: Staged,
         base: TensorSource,
         stored_nf4: Callable[[str], torch.Tensor | None],
         saved: TensorSource | None,
@@ -49,10 +49,8 @@ class AdaptedTensors:
         shape = layer.out_features, layer.in_features
         if layer.weight.dtype == torch.uint8:
             return nf4.dequantize(self._packed(path), shape, slice(0, shape[0]), self.decoder.dtype)
-        tied = path == "lm_head" and self.decoder.shape.tied
-        return self.base.read(
-            "model.embed_tokens.weight" if tied else f"{path}.weight", range(shape[0]), self.decoder.dtype
-        )
+        tied = path == self.decoder.head_path and self.decoder.tied
+        return self.base.read(self.decoder.tables[0] if tied else f"{path}.weight", range(shape[0]), self.decoder.dtype)
 
     def read(self, name: str, rows: range, dtype: torch.dtype) -> torch.Tensor:
         if self.saved and self.decoder.get_parameter(name).requires_grad:

@@ -6,6 +6,8 @@ import torch
 
 from memtune.config.schema import Config
 from memtune.losses.cross_entropy import EAGER_ELEMENTS, chunk_size
+from memtune.models.architecture import Architecture
+from memtune.models.attention import WINDOW_QUERIES
 from memtune.models.linear import TILE_ELEMENTS
 from memtune.plan.sizes import Sizes, compiles
 from memtune.runtime.device import has_native_bf16, is_present
@@ -19,25 +21,31 @@ class Activations:
     kept: int  # by a block that keeps its graph, its input included
     running: int  # besides that, at the fullest moment of the block's backward pass
     loss: int  # at the fullest moment of the head
+    context: int  # what all blocks read, from the embedding stage to its backward pass
+    embedding: int  # at the fullest moment of that backward pass
     conversion: int  # tiles of converted weights and operands, where bf16 is emulated or weights are NF4
 
 
-def activations(sizes: Sizes, config: Config, device: torch.device, tokens: int) -> Activations:
-    shape, item, lora = sizes.shape, sizes.item, sizes.lora
+def _native_block(
+    shape: Architecture, sizes: Sizes, config: Config, device: torch.device, tokens: int
+) -> tuple[int, int]:
+    """What it keeps, and what it takes besides while it runs backward."""
+    item, lora = sizes.item, sizes.lora
     width, mlp = shape.width, shape.mlp_width
     queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
     compiled = compiles(config, device)
-    emulated = item == 2 and is_present(device) and not has_native_bf16(device)
 
     def norm(size: int) -> int:
         """Besides its input and its output. Uncompiled, it keeps an fp32 input and the value before the weight."""
-        return 0 if compiled else size * ((4 if item == 2 else 0) + (0 if lora else item))
+        return 0 if compiled else size * ((4 if item == 2 else 0) + (0 if lora else 4 if shape.gemma else item))
 
     first_half = item * (2 * width + 2 * queries + 2 * keys) + norm(width) + 4 * shape.heads
     if shape.qk_norm:
         first_half += norm(queries + keys) + (item * (queries + keys) if compiled or item == 4 else 0)
     second_half = item * (width + 3 * mlp) + norm(width) + item * (width if compiled or item == 4 else 0)
     second_half += 0 if compiled else item * mlp
+    if shape.gemma:
+        second_half += 2 * (norm(width) + item * width * (compiled or item == 4))
     if lora:
         second_half += item * lora.rank * sizes.adapted_layers
         second_half += (
@@ -52,20 +60,41 @@ def activations(sizes: Sizes, config: Config, device: torch.device, tokens: int)
         running += tokens * item * (width + queries)
     else:
         kept, running = tokens * (first_half + second_half), tokens * gradients
+    if shape.attention_cap:  # some queries' scores exist in full, several times over in fp32
+        longest = min(tokens, config.dataset.max_seq_len)
+        running = max(running, 20 * shape.heads * min(longest, WINDOW_QUERIES) * longest)
+    return kept, running
 
-    chunk = chunk_size(config.loss.chunk_tokens, shape.vocabulary, tokens, device)
-    logits = chunk * shape.vocabulary
-    softmax = (
-        item * logits if compiled and device.type == "cuda" else (8 if item == 2 else 4) * min(logits, EAGER_ELEMENTS)
-    )
-    loss = (
-        item * logits * (1 if sizes.head_is_plain else 3)
-        + softmax
-        + tokens * width * (3 * item + (4 + item) * (item == 2))
-    )
 
-    tile_elements = min(width * mlp, TILE_ELEMENTS.get(device.type, TILE_ELEMENTS["other"]))
-    conversion = item * tile_elements * 2 if lora and lora.quantize_base else 0
-    if emulated:
-        conversion += (4 if device.type == "cpu" else 6) * (tile_elements + tile * (mlp + width))
-    return Activations(tokens * width * item, kept, running, loss, conversion)
+def _loss(sizes: Sizes, config: Config, device: torch.device, tokens: int) -> int:
+    item = sizes.item
+    logits = chunk_size(config.loss.chunk_tokens, sizes.vocabulary, tokens, device) * sizes.vocabulary
+    fused = compiles(config, device) and device.type == "cuda"
+    softmax = item * logits if fused else (8 if item == 2 else 4) * min(logits, EAGER_ELEMENTS)
+    copies = (1 if sizes.head_is_plain else 3) + 4 * sizes.shapes_logits
+    return item * logits * copies + softmax + tokens * sizes.width * (3 * item + (4 + item) * (item == 2))
+
+
+def activations(sizes: Sizes, config: Config, device: torch.device, tokens: int) -> Activations:
+    item, width, loss = sizes.item, sizes.width, _loss(sizes, config, device, tokens)
+    context, embedding, tile = 0, 4 * tokens * width * item, tokens
+    if sizes.shape:
+        kept, running = _native_block(sizes.shape, sizes, config, device, tokens)
+        tile = min(tokens, config.mlp_tile_tokens or tokens)
+    else:
+        bridged = sizes.bridged
+        assert bridged is not None
+        images = config.batch_size  # one to an example
+        kept = int(tokens * (bridged.per_token + bridged.per_pair * min(tokens, config.dataset.max_seq_len)))
+        running = kept // 2 + images * bridged.image_in_block
+        context, embedding = images * bridged.image_states, embedding + images * bridged.image_in_tower
+        if not sizes.blocks:  # whole logits, the trained rows' copy, and the gradient of each
+            loss += kept + embedding + 4 * item * tokens * sizes.vocabulary
+
+    tile_elements = min(sizes.largest_layer, TILE_ELEMENTS.get(device.type, TILE_ELEMENTS["other"]))
+    conversion = item * tile_elements * 2 if sizes.lora and sizes.lora.quantize_base else 0
+    if item == 2 and is_present(device) and not has_native_bf16(device):
+        conversion += (4 if device.type == "cpu" else 6) * (
+            tile_elements + tile * (sizes.largest_layer // width + width)
+        )
+    return Activations(tokens * width * item, kept, running, loss, context, embedding, conversion)

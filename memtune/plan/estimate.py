@@ -52,7 +52,7 @@ class Planner:
     def estimate(self, config: Config, tokens: int | None = None) -> Estimate:
         """`tokens` is the most in a micro-batch. By default the rows are full."""
         kind, sizes = self.sizes(config)
-        savers = resolve_savers(config, self.device, sizes.blocks, kind, self.sharded)
+        savers = resolve_savers(config, self.device, self.model.decoder, kind, self.sharded)
         tokens = tokens or config.batch_size * config.dataset.max_seq_len
         job = Job(config, kind, sizes, savers, self.device, self.sharded, tokens)
         peak = max(job.moments(), key=lambda moment: moment.total)
@@ -61,7 +61,7 @@ class Planner:
         process += _LIBRARY * (
             kind.library in ("torchao", "bitsandbytes") or bool(config.lora and config.lora.quantize_base)
         )
-        process += _TOKENIZER_PER_TOKEN * sizes.shape.vocabulary * (config.dataset.source != "synthetic")
+        process += _TOKENIZER_PER_TOKEN * sizes.vocabulary * (config.dataset.source != "synthetic")
         offloaded = job.resting("host")
         if self.device.type == "cpu":
             peak = dataclasses.replace(peak, workspace=peak.workspace + process)

@@ -12,7 +12,6 @@ from memtune.optim.kinds import OptimizerKind
 from memtune.optim.layout import BUCKET_ELEMENTS
 from memtune.plan.activations import activations
 from memtune.plan.sizes import Sizes, UnitSizes, compiles
-from memtune.runtime.allocator import HEAP_BUFFER_BYTES
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,8 @@ class Job:
         self.each = activations(sizes, config, self.device, tokens)
         self.accumulating = config.gradient_accumulation_steps > 1
         self.group = config.gradient_accumulation_steps if savers.layer_major else 1
-        self.flow = self.group * self.each.hidden  # hidden states, or their gradients, between two stages
+        # Hidden states, or their gradients, between two stages.
+        self.flow = self.group * (self.each.hidden + self.each.context)
         self.revisits = self.accumulating and not savers.layer_major  # all gradients exist from the second visit on
         self.shards_away = self.sharded and savers.weights == "host" and self.device.type != "cpu"
         self.streamed = savers.weights != "none" and not self.sharded
@@ -97,7 +97,7 @@ class Job:
         sizes, savers = self.sizes, self.savers
         if self.revisits:
             return sizes.total.gradients
-        tied = sizes.head.gradients if sizes.shape.tied else 0  # it waits for the embedding's share
+        tied = sizes.head.gradients if sizes.tied else 0  # it waits for the embedding's share
         if self.at_once or self.shards_away:
             return tied
         if savers.parked_gradients != "none":  # the last one put is still on its way
@@ -108,7 +108,7 @@ class Job:
         count, recomputed = self.sizes.blocks, self.savers.recomputed_blocks
         # Activations fall and gradients rise on the way back, so the peak is at an end of a run of like blocks.
         ends = {count - 1, max(0, count - 2), min(recomputed, count - 1), max(0, recomputed - 1), 0}
-        in_blocks = [moment for index in sorted(ends) for moment in self._in_block(index)]
+        in_blocks = [moment for index in sorted(ends) if count for moment in self._in_block(index)]
         return [*self._at_head(), *in_blocks, *self._at_embedding(), *self._stepping()]
 
     def _at_head(self) -> Iterator[Breakdown]:
@@ -119,7 +119,7 @@ class Job:
         gradients = earlier + head.gradients * (1 if sizes.head_is_plain else 2)
         yield Breakdown(weights, gradients, state, kept, self.each.loss + self.each.conversion)
         if self.sharded:  # gathering and reducing each pass a unit through one more buffer of its size
-            passing = head.weights if sizes.shape.tied or not head.gradients else 2 * head.gradients
+            passing = head.weights if sizes.tied or not head.gradients else 2 * head.gradients
             yield Breakdown(weights, 0, state, kept, passing)
 
     def _in_block(self, index: int) -> Iterator[Breakdown]:
@@ -127,7 +127,7 @@ class Job:
         sizes, each, savers, block = self.sizes, self.each, self.savers, self.sizes.block
         done = sizes.blocks - 1 - index
         following = [block] if index else [sizes.embedding] * bool(sizes.embedding.gradients)
-        being_written = (block if done or sizes.shape.tied else sizes.head).gradients * (self.streamed and self.at_once)
+        being_written = (block if done or sizes.tied else sizes.head).gradients * (self.streamed and self.at_once)
         weights = self._weights(block, *following) + being_written
         state, finished = self._state(block if self.at_once else None, self.at_once), self._finished_gradients(done)
 
@@ -135,8 +135,11 @@ class Job:
         if index < savers.recomputed_blocks:
             kept += each.kept - each.hidden + 2 * each.hidden * (savers.inputs != "none")
         # Compiled code builds the MLP's three gradients before it frees that half's activations; eager code, one.
-        mlp = block.gradients * 3 * sizes.shape.mlp_width // (3 * sizes.shape.mlp_width + 2 * sizes.shape.width)
-        own = (mlp if compiles(self.config, self.device) else mlp // 3) + block.gradients * (self.group > 1)
+        mlp_width = sizes.shape.mlp_width if sizes.shape else 4 * sizes.width
+        mlp = block.gradients * 3 * mlp_width // (3 * mlp_width + 2 * sizes.width)
+        own = (mlp if sizes.shape and compiles(self.config, self.device) else mlp // 3) + block.gradients * (
+            self.group > 1
+        )
         workspace = each.running + each.conversion + block.weights * self.sharded
         yield Breakdown(weights, finished + own, state, kept, workspace)
 
@@ -146,22 +149,16 @@ class Job:
 
     def _at_embedding(self) -> Iterator[Breakdown]:
         sizes, embedding = self.sizes, self.sizes.embedding
-        if embedding.gradients:
-            own = 0 if sizes.shape.tied or self.revisits else embedding.gradients
+        if embedding.gradients and sizes.blocks:
+            own = 0 if sizes.tied or self.revisits else embedding.gradients
             weights = self._weights(embedding) + sizes.block.gradients * (self.streamed and self.at_once)
             # A reduce-scatter has an input and an output. gloo, on a CPU, also works on a copy of the input.
             reducing = embedding.gradients * (2 if self.device.type == "cpu" else 1) + embedding.shard_gradients
-            workspace = max(4 * self.each.hidden, reducing * self.sharded) + self._idle_heap()
+            # Outside the native decoder, a lookup builds a table of gradients of its own, to be added to the earlier one.
+            second = sizes.table_gradient * (sizes.bridged is not None and (sizes.tied or self.accumulating))
+            workspace = max(self.each.embedding + second, reducing * self.sharded)
             gradients = self._finished_gradients(sizes.blocks) + own
             yield Breakdown(weights, gradients, self._state(None, self.at_once), self.flow, workspace)
-
-    def _idle_heap(self) -> int:
-        """On a CPU, what the blocks' backward pass left in the heap, when no gradients were kept to fill it."""
-        if self.device.type != "cpu" or not (self.at_once or self.savers.parked_gradients != "none"):
-            return 0
-        each = self.each
-        small = self._kept(self.sizes.blocks) + each.kept + each.running if each.hidden < HEAP_BUFFER_BYTES else 0
-        return small + each.conversion + self._step_workspace()
 
     def _step_workspace(self) -> int:
         return 0 if self.savers.step_on_host else self.sizes.step_workspace
@@ -172,7 +169,7 @@ class Job:
         large = max(sizes.head, sizes.block, key=lambda unit: unit.gradients)
         gradients, kept = sizes.total.shard_gradients, 0
         if self.at_once:
-            gradients, kept = large.shard_gradients, self._kept(sizes.blocks) * (not sizes.shape.tied) + self.flow
+            gradients, kept = large.shard_gradients, self._kept(sizes.blocks) * (not sizes.tied) + self.flow
         elif self.savers.parked_gradients != "none":
             gradients = large.shard_gradients + sizes.block.shard_gradients
         if not self.shards_away:

@@ -54,6 +54,8 @@ def _options(planner: Planner, config: Config, lean: bool) -> Iterator[Changes]:
     places = ["disk"] if on_cpu else ["host", "disk"]
     rows = config.batch_size * config.gradient_accumulation_steps
     sizes = [1] if lean else [size for size in range(1, rows + 1) if rows % size == 0]
+    if planner.model.decoder.has_router_loss:  # that loss is taken over a micro-batch, so its size is no saver
+        sizes = [config.batch_size]
     axes: list[list[Changes]] = [
         [
             {} if size == config.batch_size else {"batch_size": size, "gradient_accumulation_steps": rows // size}
@@ -69,7 +71,7 @@ def _options(planner: Planner, config: Config, lean: bool) -> Iterator[Changes]:
     offer("offload_optimizer", places)
     offer("offload_weights", places)
     offer("enable_activation_offloading", [] if on_cpu else [True])
-    offer("mlp_tile_tokens", [_TILE], not lean)
+    offer("mlp_tile_tokens", [_TILE] if planner.sizes(config)[1].shape else [], not lean)
     if config.enable_activation_checkpointing is not False and config.checkpoint_blocks is None:
         everything = {} if config.enable_activation_checkpointing else {"enable_activation_checkpointing": True}
         some = [
@@ -85,9 +87,12 @@ def _options(planner: Planner, config: Config, lean: bool) -> Iterator[Changes]:
 def _relative_time(planner: Planner, config: Config, estimate: Estimate) -> float:
     savers, sizes = estimate.savers, planner.sizes(config)[1]
     tokens = config.batch_size * config.dataset.max_seq_len
-    parameters = sizes.blocks * sizes.shape.width * (3 * sizes.shape.mlp_width + 3 * sizes.shape.width)
     seconds = (
-        6 * parameters * tokens * config.gradient_accumulation_steps / _FLOPS.get(planner.device.type, _FLOPS["other"])
+        6
+        * sizes.parameters
+        * tokens
+        * config.gradient_accumulation_steps
+        / _FLOPS.get(planner.device.type, _FLOPS["other"])
     )
     total = sizes.total
     moving = (
@@ -95,7 +100,7 @@ def _relative_time(planner: Planner, config: Config, estimate: Estimate) -> floa
         + (2 * total.shard_weights + total.shard_gradients) / _BANDWIDTH[savers.weights]
         + 2 * total.shard_gradients / _BANDWIDTH[savers.parked_gradients]
     )
-    recomputed = savers.recomputed_blocks / sizes.blocks
+    recomputed = savers.recomputed_blocks / max(1, sizes.blocks)
     slowdown = recomputed * (0.33 + 0.03 * (savers.inputs != "none")) + 64 / tokens
     slowdown += (0.03 + 0.25 * (1 - recomputed)) * bool(config.mlp_tile_tokens) + 0.05 * (
         config.loss.chunk_tokens == _SMALL_CHUNK
@@ -170,8 +175,9 @@ def further_savers(planner: Planner, config: Config, tokens: int | None = None) 
         {"loss.chunk_tokens": _SMALL_CHUNK},
         {"offload_optimizer": "disk" if on_cpu else "host"},
         {"offload_weights": "disk" if on_cpu else "host"},
-        {"batch_size": 1, "gradient_accumulation_steps": rows},
     ]
+    if not planner.model.decoder.has_router_loss:
+        offers.append({"batch_size": 1, "gradient_accumulation_steps": rows})
     now, found = planner.estimate(config, tokens).device.total, []
     for changes in offers:
         try:

@@ -8,12 +8,14 @@ import torch
 from memtune.config.schema import Config
 from memtune.engine.model import Model
 from memtune.engine.units import Unit, Units
+from memtune.models.decoder import Decoder
 from memtune.models.linear import Linear
 from memtune.optim.bucket import is_widened
 from memtune.optim.kinds import OptimizerKind
 from memtune.optim.layout import Piece, divide
 from memtune.optim.rounding import BLOCK, COMPILED_ROWS, EAGER_ROWS, NOISE_BYTES, rows_for
 from memtune.peft.lora import LoraLinear
+from memtune.plan.bridged import footprint
 from memtune.runtime.compiler import obstacle
 from memtune.runtime.device import is_present
 from memtune.runtime.ranks import shard_rows
@@ -53,7 +55,10 @@ class Sizes:
         self, model: Model, config: Config, kind: OptimizerKind, ranks: int, step_device: torch.device
     ) -> None:
         units, decoder = Units(model.decoder), model.decoder
-        self.shape, self.lora, self.item = decoder.shape, model.lora, decoder.dtype.itemsize
+        self.lora, self.item, self.tied = model.lora, decoder.dtype.itemsize, units.head is units.embedding
+        self.width, self.vocabulary = decoder.width, decoder.vocabulary
+        self.shape = decoder.shape if isinstance(decoder, Decoder) else None
+        self.bridged = None if self.shape else footprint(model)
         buckets = divide({unit.name: unit.shards(0, ranks) for unit in units.all}, kind, config)
 
         def measure(unit: Unit) -> UnitSizes:
@@ -65,7 +70,9 @@ class Sizes:
 
         measured = {unit: measure(unit) for unit in units.all}
         self.embedding, self.head = measured[units.embedding], measured[units.head]
-        self.block = max((measured[unit] for unit in units.blocks), key=lambda sizes: sizes.weights + sizes.gradients)
+        blocks = [measured[unit] for unit in units.blocks] or [UnitSizes(0, 0, 0, 0, ())]
+        self.block = max(blocks, key=lambda sizes: sizes.weights + sizes.gradients)
+        self.parameters = sum(parameter.numel() for parameter in model.stored.parameters())
         self.blocks = len(units.blocks)
         self.total = UnitSizes(
             sum(sizes.weights for sizes in measured.values()),
@@ -75,8 +82,13 @@ class Sizes:
             tuple(size for sizes in measured.values() for size in sizes.buckets),
         )
         self.state = sum(self.total.buckets)
-        self.head_is_plain = type(decoder.lm_head) is Linear
-        adapted = [module for module in decoder.blocks[-1].modules() if isinstance(module, LoraLinear)]
+        head = decoder.logits_head()
+        self.head_is_plain = type(head.projection) is Linear and head.projection.bias is None
+        self.table_gradient = (table := model.shapes[decoder.tables[0]]).nbytes * table.requires_grad
+        self.shapes_logits = head.cap is not None or head.scale != 1
+        layers = [module for module in (units.blocks or units.all)[-1].modules() if isinstance(module, Linear)]
+        self.largest_layer = max((layer.in_features * layer.out_features for layer in layers), default=0)
+        adapted = [layer for layer in layers if isinstance(layer, LoraLinear)]
         self.adapted_inputs = sum(layer.in_features for layer in adapted)
         self.adapted_outputs = sum(layer.out_features for layer in adapted)
         self.adapted_layers = len(adapted)

@@ -1,22 +1,26 @@
 """Talking to a trained model or adapter."""
 
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from memtune.checkpoint.results import open_result
+from memtune.data import image_marks
+from memtune.data.batch import PackedBatch
 from memtune.data.forms import Conversation, Message
+from memtune.data.images import open_processor
 from memtune.data.rows import BadRow
 from memtune.data.template import ChatTemplate
 from memtune.engine.units import Units
 from memtune.engine.weights import ResidentWeights
 from memtune.errors import UserError
-from memtune.models.generation import generate_tokens
 from memtune.runtime.device import claim_device, has_native_bf16
 from memtune.runtime.memory import host_capacity
 
 
 class Chat:
-    def __init__(self, source: str, device_name: str = "auto") -> None:
-        result, device = open_result(source), claim_device(device_name)
+    def __init__(self, source: str, device_name: str = "auto", trust_remote_code: bool = False) -> None:
+        result, device = open_result(source, trust_remote_code), claim_device(device_name)
         model = result.model()
         # One token at a time cannot hide the cost of converting weights, so convert them once if there is room.
         roomy = 4 * sum(shape.nbytes for shape in model.shapes.values()) < host_capacity()
@@ -35,23 +39,38 @@ class Chat:
         tensors, weights = model.tensors(device), ResidentWeights(device)
         for unit in Units(self.decoder).all:
             weights.load(unit, tensors)
+        self.decoder.place_constants(device)
+        self.device, self.processor = device, open_processor(result.config.model)
 
-    def reply(self, messages: list[Message], most: int, temperature: float = 0.0, raw: bool = False) -> Iterator[str]:
+    def reply(
+        self,
+        messages: list[Message],
+        most: int,
+        temperature: float = 0.0,
+        raw: bool = False,
+        images: Sequence[str] = (),
+    ) -> Iterator[str]:
         """The answer, in pieces as it is written. With `raw`, or no chat template, the last text is continued."""
+        if images and not self.processor:
+            raise UserError("memtune cannot show this model images. Leave out --image.")
+        image_token, messages = self.processor.token if self.processor else "", [dict(message) for message in messages]
         if raw or not self.tokenizer.chat_template:
-            prompt = self.tokenizer(messages[-1]["content"])["input_ids"]
+            prompt = self.tokenizer(image_token * len(images) + messages[-1]["content"])["input_ids"]
         else:
             if self.system_prompt and messages[0]["role"] != "system":
                 messages = [{"role": "system", "content": self.system_prompt}, *messages]
             try:
-                text = ChatTemplate(self.tokenizer).fit(Conversation(messages), as_prompt=True)[2]
+                image_marks.place(messages, [], list(images))
+                text = ChatTemplate(self.tokenizer, image_token).fit(Conversation(messages), as_prompt=True)[2]
             except BadRow as error:
                 raise UserError(f"This chat cannot be rendered: {error}. --raw skips the template.") from error
             prompt = self.tokenizer(text, add_special_tokens=False)["input_ids"]
         if not prompt:
             raise UserError("The prompt is empty.")
-        tokens, shown = [], ""
-        for token in generate_tokens(self.decoder, prompt, self.stop_ids, most, temperature):
+        batch, tokens, shown = PackedBatch.from_examples([(prompt, prompt)]), [], ""
+        if images and self.processor:
+            batch = dataclasses.replace(batch, images=(self.processor.inputs(prompt, [Path(name) for name in images]),))
+        for token in self.decoder.generate(batch.to(self.device), self.stop_ids, most, temperature):
             tokens.append(token)
             text = self.tokenizer.decode(tokens)
             if not text.endswith("\ufffd"):  # a character may take several tokens

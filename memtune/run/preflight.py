@@ -78,9 +78,8 @@ def check_disk(planner: Planner, config: Config, estimate: Estimate) -> None:
         checkpoints = max(1, config.keep_last_n_checkpoints + keeps_best + 1 - len(list_checkpoints(output)))
         if config.max_steps and not keeps_best:
             checkpoints = min(checkpoints, -(-config.max_steps // (config.save_every_n_steps or 1)))
-    results = sizes.total.gradients * will_export(config) + checkpoints * (
-        sizes.total.gradients + sizes.state * planner.ranks
-    )
+    exported = sizes.total.gradients if config.lora else sizes.total.weights
+    results = exported * will_export(config) + checkpoints * (sizes.total.gradients + sizes.state * planner.ranks)
     needs = [(output, results, "output_dir")]
     if estimate.disk:
         offload = offload_folder(config)
@@ -100,17 +99,19 @@ def check_disk(planner: Planner, config: Config, estimate: Estimate) -> None:
 
 def check_end_token(model: Model, data: Data) -> None:
     """With a frozen embedding, a model cannot learn to write a token that its pre-training never used."""
-    if not data.end_token or "lm_head.weight" in model.trained_names or model.config.model.random_weights:
+    embedding, head = model.decoder.tables
+    if not data.end_token or head in model.trained_names or not model.lora or model.config.model.random_weights:
         return
     token, source = data.tokenizer.convert_tokens_to_ids(data.end_token), model.tensors()
-    size = model.decoder.shape.vocabulary
+    size = model.decoder.vocabulary
     near = range(max(0, token - 16), min(size, token + 16))
-    rows = source.read("model.embed_tokens.weight", near, torch.float32)
-    usual = source.read("model.embed_tokens.weight", range(size // 2, min(size, size // 2 + 256)), torch.float32)
+    rows = source.read(embedding, near, torch.float32)
+    usual = source.read(embedding, range(size // 2, min(size, size // 2 + 256)), torch.float32)
     own = rows[token - near.start]
     twins = int((torch.cosine_similarity(rows, own[None]) > 0.999).sum()) > 1  # rows that nothing ever told apart
+    tables = ",".join(name.split(".")[-2] for name in (embedding, head))
     if own.norm() < 0.05 * usual.norm(dim=1).median() or twins:
         notice(
             f"The end-of-turn token {data.end_token} looks untrained in this model, and LoRA leaves its row frozen, "
-            "so answers may never stop. Add lora.also_train=[embed_tokens,lm_head], or use an instruct model."
+            f"so answers may never stop. Add lora.also_train=[{tables}], or use an instruct model."
         )

@@ -1,6 +1,7 @@
 """A run's bookkeeping. The recipe owns the loop and calls this; nothing here calls the recipe."""
 
 import contextlib
+import dataclasses
 import statistics
 import time
 from pathlib import Path
@@ -84,6 +85,11 @@ class Run:
         if checkpoint:
             resume.check_settings(checkpoint, config, ranks.count())
             resume.check_data(checkpoint, config, data.fingerprint)
+            if resume.validation_changed(checkpoint, config):
+                notice("The validation data changed, so the search for its best loss starts again.")
+                self._progress = dataclasses.replace(
+                    self._progress, best_step=None, best_val_loss=None, validations_since_best=0
+                )
             model.trained = checkpoint
             data.steps_done, data.rows_done = checkpoint.progress.step, checkpoint.progress.rows_done
             data.ended = self.should_stop()
@@ -98,6 +104,7 @@ class Run:
         if config.profile_step and not data.steps_done < config.profile_step <= len(data):
             notice(f"profile_step={config.profile_step} does nothing: the run does not take that step.")
         self._engine = self._exits.enter_context(contextlib.closing(Engine(model, config)))
+        self._engine.most_tokens = data.most_tokens
         if checkpoint:
             resume.restore_optimizer(self._engine, checkpoint)
         progress = self._progress

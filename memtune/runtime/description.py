@@ -28,17 +28,44 @@ def read_settings(model: ModelConfig, shape_only: bool = False) -> dict[str, Any
         settings = shapes[model.source]
     else:
         settings = read_json(hub.fetch(model.source, hub.DESCRIPTION) / "config.json")
-    if model.overrides:
-        _check_overrides(settings, model.overrides)
+    settings = _overridden(settings, model.overrides, "model.overrides")
     if "num_hidden_layers" in model.overrides and "layer_types" in settings:
         settings["layer_types"] = settings["layer_types"][: model.overrides["num_hidden_layers"]]
-    return {**settings, **model.overrides}
+    return settings
 
 
-def _check_overrides(settings: dict[str, Any], overrides: dict[str, Any]) -> None:
+def _overridden(settings: dict[str, Any], overrides: dict[str, Any], where: str) -> dict[str, Any]:
+    if not overrides:
+        return settings
     from transformers import CONFIG_MAPPING
 
     family = settings.get("model_type")
     known = {*settings, *(CONFIG_MAPPING[family]().to_dict() if family in CONFIG_MAPPING else ())}
     for key in overrides.keys() - known:
-        raise UserError(f"model.overrides.{key} is not a setting of this model.{suggestion(key, known)}")
+        raise UserError(f"{where}.{key} is not a setting of this model.{suggestion(key, known)}")
+    parts = [key for key in overrides if key.endswith("_config") and isinstance(settings.get(key), dict)]
+    return settings | overrides | {key: _overridden(settings[key], overrides[key], f"{where}.{key}") for key in parts}
+
+
+def sees_images(settings: dict[str, Any]) -> bool:
+    """Whether memtune can show this model images. Other models that see train on text alone."""
+    return settings.get("model_type") == "mllama"
+
+
+def text_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """The language model's part of a config.json. It is the whole, unless the model also sees or hears."""
+    return settings.get("text_config") or settings
+
+
+def stated_vocabulary(settings: dict[str, Any]) -> int:
+    if size := text_settings(settings).get("vocab_size"):
+        return size
+    from transformers import CONFIG_MAPPING
+
+    family = settings.get("model_type")  # the file leaves out what is its class's default
+    return CONFIG_MAPPING[family]().get_text_config().vocab_size if family in CONFIG_MAPPING else 0
+
+
+def with_text_setting(settings: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
+    nested = {"text_config": settings["text_config"] | {key: value}} if settings.get("text_config") else {}
+    return settings | nested | ({key: value} if key in settings or not nested else {})

@@ -7,6 +7,7 @@ from pathlib import Path
 from memtune.errors import UserError, first_line
 
 DESCRIPTION = ("*.json", "*.jinja", "tokenizer.model", "merges.txt")
+CODE = ("*.py",)
 WEIGHTS = ("model*.safetensors", "adapter_model.safetensors")
 
 

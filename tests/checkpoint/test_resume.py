@@ -107,7 +107,7 @@ def test_runs_killed_at_random_moments_end_bit_identical(bench, dtype):
     job = [*JOB, f"dtype={dtype}", "max_steps=24", "optimizer=memtune.optim.AdamW8bit", "save_every_n_steps=2", RESUME]
     config, draw, torn = bench.config(*job), random.Random(dtype), 0
     folder = Path(config.output_dir)
-    for part, most in [("engine/passes.py", 200), ("checkpoint/files.py", 150)] * 3:
+    for part, most in [("engine/passes.py", 400), ("checkpoint/files.py", 150)] * 3:
         assert exit_status(config, part, draw.randint(20, most), [signal.SIGKILL]) == -signal.SIGKILL
         torn += any(folder.glob("checkpoints/*.partial"))
     assert torn and list_checkpoints(folder)

@@ -69,7 +69,12 @@ def test_a_users_mistake_is_one_line_with_status_2(command, arguments, message):
 @pytest.mark.parametrize("name", catalog.configs())
 def test_every_built_in_config_trains_with_no_download(command, tmp_path, name, monkeypatch):
     monkeypatch.delattr("memtune.runtime.hub._download")
-    small = "model.overrides={num_hidden_layers: 1, hidden_size: 192, intermediate_size: 64, num_attention_heads: 4, num_key_value_heads: 2, vocab_size: 256}"  # noqa: E501
+    small = {"num_hidden_layers": 1, "hidden_size": 192, "intermediate_size": 64, "num_attention_heads": 4}
+    small |= {"num_key_value_heads": 2, "vocab_size": 256, "pad_token_id": 0}
+    if "vision" in name:
+        tower = {"hidden_size": 16, "intermediate_size": 16, "image_size": 28, "vision_output_dim": 96}
+        small = {"text_config": small, "vision_config": tower}
+    small = f"model.overrides={json.dumps(small)}"
     job = ["--config", name, "model.random_weights=true", "dataset.source=synthetic"]
     assert command("validate", *job)[0] == 0
     recipe = f"{'lora' if 'lora' in name else 'full'}_finetune_single_device"

@@ -150,7 +150,7 @@ def test_a_bad_row_is_named_with_its_file_line_and_reason_or_skipped_and_counted
     with pytest.raises(UserError, match=f"rows.jsonl, line 3: .*{BAD_ROWS[line]}.*skip_bad_rows"):
         Encoder(make_tokenizer(), DatasetConfig()).encode(rows)
     examples, tally = Encoder(make_tokenizer(), DatasetConfig(skip_bad_rows=True)).encode(rows)
-    assert list(map(len, examples)) == [1, 0, 1] and tally.counts["skipped"] == 1
+    assert [len(some) for some, _ in examples] == [1, 0, 1] and tally.counts["skipped"] == 1
 
 
 @pytest.mark.parametrize(

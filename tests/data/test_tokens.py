@@ -53,7 +53,7 @@ CHAT = [*exchange("tea", "one two"), *exchange("one two", "sky blue")]
 def encode(row, template=CHATML, tokenizer=None, **options):
     """For each example: its text, and the text of each run of trained tokens."""
     tokenizer = tokenizer or make_tokenizer(template)
-    (examples,), _ = Encoder(tokenizer, DatasetConfig(**options)).encode([Row("here", row)])
+    ((examples, _),), _ = Encoder(tokenizer, DatasetConfig(**options)).encode([Row("here", row)])
     runs = [
         itertools.groupby(zip(ids.tolist(), trained, strict=True), lambda pair: pair[1]) for ids, trained in examples
     ]

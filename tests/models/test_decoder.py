@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from memtune import Engine, Model, PackedBatch, UserError
 from memtune.models import attention, linear
-from memtune.models.generation import generate_tokens
+from memtune.models.decoder import Decoder
 from memtune.runtime import hub, matmul
 from tests.support.tiny import make_model
 
@@ -19,6 +19,10 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 16,
 }
+GEMMA = {
+    "head_dim": 24, "query_pre_attn_scalar": 9, "sliding_window": 9, "pad_token_id": 44,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+}  # fmt: skip
 FAMILIES = {
     "llama2": ("llama", {"num_key_value_heads": 4}),
     "llama3": ("llama", {"rope_theta": 5e5}),
@@ -29,6 +33,9 @@ FAMILIES = {
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
     "qwen2.5-yarn": ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}}),
     "qwen3": ("qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
+    "phi3": ("phi3", {"sliding_window": 9, "pad_token_id": 44}),
+    "gemma2": ("gemma2", {**GEMMA, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0}),
+    "gemma3": ("gemma3_text", {**GEMMA, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
 }  # fmt: skip
 
 
@@ -51,15 +58,19 @@ def assert_same_logits(decoder, reference, device="cpu", gradients=False):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_logits_and_gradients_of_packed_examples_equal_transformers(bench, tmp_path, name, device, monkeypatch):
-    monkeypatch.setattr(attention, "_WINDOW_QUERIES", 16)
+    monkeypatch.setattr(attention, "WINDOW_QUERIES", 16)
     folder = make_model(tmp_path / "model", FAMILIES[name][0], **json.loads(json.dumps(FAMILIES[name][1])))
     decoder, reference = load(bench, folder, f"device={device}"), AutoModelForCausalLM.from_pretrained(folder)
+    assert isinstance(decoder, Decoder)
     assert_same_logits(decoder, reference, device, gradients=True)
     assert (decoder.lm_head.weight is decoder.model.embed_tokens.weight) == reference.config.tie_word_embeddings
     greedy = reference.generate(torch.arange(9, 20)[None], max_new_tokens=12, do_sample=False, eos_token_id=None)[
         0, 11:
     ]
-    assert list(generate_tokens(decoder, range(9, 20), [], 12)) == greedy.tolist()
+    assert (
+        list(decoder.generate(PackedBatch.from_examples([(range(9, 20),) * 2]).to(torch.device(device)), [], 12, 0))
+        == greedy.tolist()
+    )
 
 
 def edit_config(folder, **changes):
@@ -85,7 +96,7 @@ def test_the_real_smollm2_gives_the_logits_of_transformers(bench):
     with torch.no_grad():
         assert_same_logits(load(bench, name), AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32))
     shipped = Model(bench.config(f"model.source={name}", "model.random_weights=true"))
-    assert shipped.stored_shape == Model(bench.config(f"model.source={folder}")).stored_shape
+    assert shipped.decoder.shape == Model(bench.config(f"model.source={folder}")).decoder.shape
 
 
 @pytest.mark.parametrize(
@@ -94,11 +105,23 @@ def test_the_real_smollm2_gives_the_logits_of_transformers(bench):
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"attention_dropout": 0.1}, "attention_dropout"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "dynamic"),
-        ({"model_type": "gpt2"}, "gpt2"),
+    ],
+)
+def test_a_feature_that_the_decoder_lacks_sends_the_model_to_the_bridge(bench, tmp_path, notices, change, named):
+    edit_config(folder := make_model(tmp_path / "model"), **change)
+    assert_same_logits(load(bench, folder), AutoModelForCausalLM.from_pretrained(folder), gradients=True)
+    assert any(named in notice and "transformers' code" in notice for notice in notices)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"model_type": "t5"}, "not a causal language model"),
+        ({"model_type": "unheard_of"}, "Upgrade transformers"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantised"),
     ],
 )
-def test_a_feature_that_the_decoder_lacks_is_never_ignored(bench, tmp_path, change, named):
+def test_a_model_that_cannot_be_trained_is_refused_by_name(bench, tmp_path, change, named):
     edit_config(make_model(tmp_path / "model"), **change)
     with pytest.raises(UserError, match=named):
         load(bench, tmp_path / "model")
@@ -140,7 +163,7 @@ def test_the_cuda_attention_call_fits_torchs_shape_function(window, knows_groups
     batch = PackedBatch.from_examples([([1] * n, [1] * n) for n in (5, 12, 3)])
     with FakeTensorMode(allow_non_fake_inputs=True):
         q, k, v = (torch.empty(20, heads, 16, dtype=torch.bfloat16, requires_grad=True) for heads in (4, 2, 2))
-        out = attention.variable_length_attention(q, k, v, batch, window)
+        out = attention.variable_length_attention(q, k, v, batch, attention.Scores(window))
         assert [g.shape for g in torch.autograd.grad(out.sum(), (q, k, v))] == [q.shape, k.shape, v.shape]
     (_, _, _, starts, key_starts, *longest), options = calls[0]
     assert out.shape == q.shape and starts is key_starts and longest == [12, 12]
@@ -153,7 +176,7 @@ def test_bf16_attention_agrees_with_fp32(device, window):
     batch = PackedBatch.from_examples([([1] * n, [1] * n) for n in (5, 40, 3)]).to(torch.device(device))
     wide = [torch.randn(48, heads, 16, device=device).bfloat16().float().requires_grad_() for heads in (4, 2, 2)]
     found = [
-        attention.attend(*(t.to(dtype) for t in wide), batch, window).float()
+        attention.attend(*(t.to(dtype) for t in wide), batch, attention.Scores(window)).float()
         for dtype in (torch.float32, torch.bfloat16)
     ]
     torch.testing.assert_close(

@@ -75,7 +75,7 @@ def test_training_goes_on_from_an_adapter_saved_for_inference(bench, tmp_path, o
     )
     assert json.loads((tmp_path / "old/adapter_config.json").read_text())["inference_mode"]
     assert_matches(bench.train(*SGD, f"lora.init_from={tmp_path / 'old'}"))
-    with pytest.raises(UserError, match="needs embed_tokens"):
+    with pytest.raises(UserError, match=r"needs model\.embed_tokens"):
         bench.train(f"lora.init_from={tmp_path / 'old'}", "dataset.special_tokens=[<new>]")
     with pytest.raises(UserError, match="does not fit"):
         bench.train(
@@ -97,7 +97,7 @@ def test_nf4_takes_at_most_0_53_bytes_a_weight_and_backward_keeps_no_16_bit_copy
     config = bench.config(
         *LORA, *JOBS["qlora"], "dtype=bf16", "model.random_weights=true", "model.overrides={hidden_size: 256}"
     )
-    layer = Engine(Model(config), config).model.decoder.blocks[0].mlp["up_proj"]
+    layer = Engine(Model(config), config).model.decoder.model.layers[0].mlp["up_proj"]
     assert layer.weight.untyped_storage().nbytes() / (256 * 96) <= 0.53
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.nbytes) or t, lambda t: t):

@@ -13,6 +13,7 @@ from memtune.models.tensors import SafetensorsFiles
 from memtune.optim import layout
 from memtune.runtime import ranks
 from tests.support.training import LORA, SGD, Bench, draw_job, draw_savers, recipe
+from tests.support.vision import make_image_data
 
 EIGHT_BIT = [f"{library}.optim.AdamW8bit" for library in ("memtune", "torchao", "bitsandbytes")]
 
@@ -97,6 +98,33 @@ def resumed_on_other_ranks(bench):
     with torch.compiler.set_stance("force_eager"):
         for path in ["torch.optim.AdamW", *EIGHT_BIT]:
             train(bench, *awkward_job(bench, path), "resume_from_checkpoint=true")
+
+
+def bridged(bench):
+    """In each step of the image data, one rank has an image and the other has none."""
+    data = (
+        make_image_data(bench.folder / "images.jsonl", (1, 0, 0, 1))
+        if not ranks.rank()
+        else bench.folder / "images.jsonl"
+    )
+    ranks.barrier()
+    small, large = (
+        [bench.model(f"vision-{side}"), f"dataset.source={data}", "shuffle=false", "max_steps=2"] for side in (4, 40)
+    )
+    # A router loss is taken over a micro-batch, so each has one example, here and in the plain loop.
+    train(bench, f"model.source={bench.folder / 'source'}", *SGD, "dataset.packed=false", "optimizer_in_bwd=true")
+    train(bench, *small, *SGD, "enable_activation_checkpointing=true")
+    train(bench, *small, *SGD, *LORA, "lora.targets=[all-linear,vision_model]")
+    with torch.compiler.set_stance("force_eager"):
+        for path in EIGHT_BIT:
+            train(
+                bench,
+                *large,
+                f"optimizer={path}",
+                "optimizer.eps=1e-6",
+                "optimizer.weight_decay=0",
+                "optimizer_in_bwd=true",
+            )
 
 
 class Collectives(TorchDispatchMode):

@@ -40,7 +40,7 @@ def make_model(folder, family="llama", template=CHATML, **settings):
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **{**SHAPE, **settings}))
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            parameter.normal_(1.0 if "norm" in name else 0.0, 0.1)
+            parameter.normal_(1.0 if "norm" in name or "ln_" in name else 0.0, 0.1)
     model.save_pretrained(folder)
     make_tokenizer(template).save_pretrained(folder)
     return folder

@@ -9,7 +9,8 @@ import peft
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, get_scheduler
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, get_scheduler
 
 from memtune import Data, Model, load_config
 from memtune.config.catalog import RECIPES
@@ -65,7 +66,7 @@ def _with_adapters(model, config):
     lora, ours = config.lora, Model(config)
     targets = [name.removesuffix(".lora_A") for name in ours.shapes if name.endswith(".lora_A")]
     settings = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, use_dora=lora.use_dora, target_modules=targets)
-    settings.modules_to_save = lora.also_train or None
+    settings.modules_to_save, settings.fan_in_fan_out = lora.also_train or None, model.config.model_type == "gpt2"
     model = peft.get_peft_model(model, settings)
     for name, parameter in model.named_parameters():
         if ".lora_A." in name:  # the one thing that is drawn at random
@@ -97,13 +98,34 @@ def examples_of(batch):
     return zip(batch.input_ids.split(batch.lengths), labels.split(batch.lengths), strict=True)
 
 
-def summed_loss(model, ids, labels):
-    return F.cross_entropy(model(input_ids=ids[None]).logits[0, :-1].float(), labels[1:], reduction="sum")
+def summed_loss(model, ids, labels, **images):
+    logits = model(input_ids=ids[None], use_cache=False, **images).logits
+    return F.cross_entropy(logits[0, :-1].float(), labels[1:], reduction="sum")
+
+
+def batch_loss(model, batch):
+    """The sum over a micro-batch. A router loss is the model's own, for the batch padded in the usual way."""
+    examples = list(examples_of(batch))
+    if not getattr(model.config, "output_router_logits", False):
+        images = batch.images or [{}] * len(examples)
+        return sum(summed_loss(model, *example, **own) for example, own in zip(examples, images, strict=True))
+    ids, labels = (
+        pad_sequence(side, True, fill) for side, fill in zip(zip(*examples, strict=True), (0, -100), strict=True)
+    )
+    mask = torch.arange(ids.shape[1]) < torch.tensor(batch.lengths)[:, None]
+    return model(input_ids=ids, attention_mask=mask, labels=labels).loss * batch.trained_tokens
+
+
+def stock_model(folder, **options):
+    sees = (Path(folder) / "processor_config.json").is_file()
+    return (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_pretrained(folder, **options)
 
 
 def plain_loop(config, dtype=torch.float32, prepare=None):
     """The first weights, the last weights, and the losses."""
-    model = AutoModelForCausalLM.from_pretrained(config.model.source, dtype=dtype)
+    model = stock_model(config.model.source, dtype=dtype, trust_remote_code=config.model.trust_remote_code)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(not any(frozen in name for frozen in config.model.freeze))
     if prepare:
         prepare(model)
     if config.lora:
@@ -122,8 +144,7 @@ def plain_loop(config, dtype=torch.float32, prepare=None):
     )
     schedule = get_scheduler(name.replace("constant", "constant_with_warmup"), optimizer, warmup, len(data))
     for step in data:
-        examples = [example for batch in step.batches for example in examples_of(batch)]
-        loss = sum(summed_loss(model, *example) for example in examples) / sum(b.trained_tokens for b in step.batches)
+        loss = sum(batch_loss(model, batch) for batch in step.batches) / sum(b.trained_tokens for b in step.batches)
         loss.backward()
         if config.clip_grad_norm:
             torch.nn.utils.clip_grad_norm_(model.parameters(), config.clip_grad_norm)
@@ -134,14 +155,14 @@ def plain_loop(config, dtype=torch.float32, prepare=None):
     return first, _trained(model, config), losses
 
 
-def assert_matches(config, oracle=None, tolerance=1e-3, loss_tolerance=1e-5):
+def assert_matches(config, oracle=None, tolerance=1e-3, loss_tolerance=1e-5, ours=None):
     """For every tensor, the change is within 0.1% of the oracle's change, and the losses agree."""
     first, last, losses = oracle or plain_loop(config)
-    ours = exported(config)
+    ours = ours or exported(config)
     assert ours.keys() == last.keys()
     for name in last:
         change = (last[name] - first[name]).norm()
-        assert change > 0, f"{name} did not train"
+        assert (change > 0) != any(frozen in name for frozen in config.model.freeze), f"{name} did not train"
         assert (ours[name] - last[name]).norm() <= tolerance * change, (
             f"{name}: {(ours[name] - last[name]).norm() / change}"
         )

@@ -1,0 +1,4 @@
+# Gemma 3 1B, QLoRA. Needs one 4 GB card, 8 GB host memory.
+extends: llama3_8B_qlora
+model:
+  source: google/gemma-3-1b-it

@@ -1,0 +1,5 @@
+# Qwen3 8B, in full. Needs one 80 GB card, 8 GB host memory.
+extends: llama3_8B_full
+model:
+  source: Qwen/Qwen3-8B
+optimizer_in_bwd: true

@@ -1,0 +1,1 @@
+"""Any other `transformers` causal language model, seen as stages."""

@@ -1,0 +1,98 @@
+"""How a micro-batch's examples reach a model that expects [examples, tokens]: packed, by length, or alone."""
+
+import itertools
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from memtune.data.batch import PackedBatch
+from memtune.models.attention import Scores, attend
+from memtune.runtime.device import send
+
+PACKED, BY_LENGTH, ALONE = "packed", "by length", "alone"
+ATTENTION = "memtune"  # the name that transformers knows memtune's attention by
+MOST_PADDING = 1.15
+_PLAIN_LAYERS = {"full_attention", "sliding_attention"}
+
+
+class Window(NamedTuple):
+    """Stands in the place of a mask, which would grow with the square of the batch."""
+
+    size: int | None
+
+
+def _mask(*_: Any, local_size: int | None = None, use_vmap: bool = False, **__: Any) -> Window:
+    if use_vmap:
+        raise NotImplementedError("the model lays a mask of its own over the causal one")
+    return Window(local_size)
+
+
+def _attention(module: nn.Module, q: Any, k: Any, v: Any, attention_mask: Window, **options: Any) -> tuple[Any, None]:
+    """q, k and v are [1, heads, tokens, head_dim]."""
+    others = [name for name, value in options.items() if isinstance(value, torch.Tensor) and "position" not in name]
+    if others or options.get("position_bias") is not None or options.get("dropout") or q.shape[-1] != v.shape[-1]:
+        raise NotImplementedError("the model's attention takes more than a window, a scale and a cap")
+    scores = Scores(attention_mask.size, options.get("scaling"), options.get("softcap"))
+    q, k, v = (part[0].transpose(0, 1).to(v.dtype) for part in (q, k, v))
+    return attend(q, k, v, options["packed_batch"], scores)[None], None
+
+
+def register_attention() -> None:
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    AttentionInterface.register(ATTENTION, _attention)
+    AttentionMaskInterface.register(ATTENTION, _mask)
+
+
+def worth_trying(model: Any, longest: int) -> list[str]:
+    """Fastest first. Examples are packed only if attention, which memtune then runs, is all that mixes tokens."""
+    config = model.config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") in ("dynamic", "longrope"):  # past this length, RoPE follows the batch's longest example
+        own = rope.get("original_max_position_embeddings") if rope["rope_type"] == "longrope" else None
+        if longest > (own or config.max_position_embeddings):
+            return [ALONE]
+    only_attention = (
+        model.is_backend_compatible()
+        and not getattr(model, "_is_stateful", False)
+        and set(getattr(config, "layer_types", None) or ()) <= _PLAIN_LAYERS
+        and not getattr(config, "attention_chunk_size", None)
+        and not hasattr(config, "cross_attention_layers")
+        and not any(isinstance(module, nn.Conv1d) for module in model.get_decoder().modules())
+    )
+    return [PACKED] * only_attention + [BY_LENGTH, ALONE]
+
+
+def _groups(batch: PackedBatch, layout: str) -> list[list[int]]:
+    """Longest first, a group takes examples while little of it is padding. An example with images stays alone."""
+    groups: list[list[int]] = []
+    for index in sorted(
+        range(len(batch.lengths)), key=lambda i: (bool(batch.images and batch.images[i]), -batch.lengths[i])
+    ):
+        lengths = [batch.lengths[i] for i in (*groups[-1], index)] if groups else []
+        alone = layout == ALONE or (batch.images and batch.images[index])
+        if lengths and not alone and len(lengths) * lengths[0] <= MOST_PADDING * sum(lengths):
+            groups[-1].append(index)
+        else:
+            groups.append([index])
+    return groups
+
+
+def arrange(batch: PackedBatch, layout: str) -> tuple[list[dict[str, Any]], torch.Tensor | None]:
+    """The inputs of each call of the model, and where each of the batch's tokens is among those of all the calls.
+
+    Padding comes after an example, where no real token of a causal model can see it, so it needs no mask.
+    """
+    if layout == PACKED:
+        return [
+            {"input_ids": batch.input_ids[None], "position_ids": batch.positions[None], "packed_batch": batch}
+        ], None
+    examples, inputs, starts, total = batch.input_ids.split(batch.lengths), [], {}, 0
+    for group in _groups(batch, layout):
+        ids = nn.utils.rnn.pad_sequence([examples[index] for index in group], batch_first=True)
+        inputs.append({"input_ids": ids, **(batch.images[group[0]] if batch.images else {})})
+        starts |= dict(zip(group, itertools.count(total, ids.shape[1]), strict=False))
+        total += ids.numel()
+    rows = torch.cat([torch.arange(length) + starts[index] for index, length in enumerate(batch.lengths)])
+    return inputs, send(rows, batch.input_ids.device)

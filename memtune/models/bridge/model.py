@@ -1,0 +1,207 @@
+"""The bridge. The model's own `forward` runs as far as the blocks, and what it hands each block is kept for later."""
+
+import contextlib
+import functools
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from memtune.data.batch import PackedBatch
+from memtune.errors import UserError, first_line, notice
+from memtune.models.bridge import files, generation, layouts, routing
+from memtune.models.bridge.shell import bare_options, build, standing_in, zero_weights
+from memtune.models.bridge.survey import Call, Unsplittable, block_result, path_of, survey
+from memtune.models.staged import Part, Staged
+from memtune.runtime.description import sees_images
+
+
+class _Context(NamedTuple):
+    inputs: list[dict[str, Any]]  # for each call of the model that the micro-batch takes
+    calls: list[dict[int, Call]]  # for each of those: by block, unless the model skips it
+    rows: torch.Tensor | None  # where the batch's tokens are among the padded ones
+
+
+class _ReachedEnd(Exception):
+    pass
+
+
+def _joined(parts: Sequence[torch.Tensor]) -> torch.Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+class Bridge(Staged):
+    """`unsplittable` is a reason, if one is known already, to run the model as one stage."""
+
+    original: Any
+    has_dropout = True  # or it may have: any of its modules can draw random numbers
+
+    def __init__(
+        self, config: Any, dtype: torch.dtype, longest: int, trust_remote_code: bool, unsplittable: str | None = None
+    ) -> None:
+        super().__init__()
+        original = build(config, dtype, trust_remote_code).eval()
+        # One tree of modules under two roots, so that parameters keep their names.
+        self.__dict__.update(original=original, _modules=original._modules, _parameters=original._parameters)
+        self.text_only, config = type(original.config) is not type(config), original.config
+        self.constants = [(m, name, t) for m in original.modules() for name, t in m.named_buffers(recurse=False)]
+        tables = [
+            path_of(original, table) for table in (original.get_input_embeddings(), original.get_output_embeddings())
+        ]
+        if not (tables[0] and tables[1]):
+            raise UserError(f"This {config.model_type} model does not say which layers are its embedding and its head.")
+        self.embedding_path, self.head_path = tables[0], tables[1]
+        self.dtype, self.width = dtype, self.get_parameter(self.tables[0]).shape[1]
+        self.start_paths, self.block_paths, self.end_paths = [""], [], [""]
+        self.has_router_loss = routing.has_router_loss(original)
+        if routing.router_loss_weight(original) and not self.has_router_loss:
+            notice(
+                "The model's config.json leaves its router loss off. model.overrides.output_router_logits=true adds it."
+            )
+        self.own_attention = {"": config._attn_implementation} | {
+            name: part._attn_implementation for name in config.sub_configs if (part := getattr(config, name))
+        }
+        self.layout, self.layouts, self.unsplittable = layouts.ALONE, [layouts.ALONE], unsplittable
+        if not unsplittable:
+            try:
+                self._split(longest)
+            except Exception as error:  # a model that breaks the bridge's assumptions fails in many ways
+                self.unsplittable = str(error) if isinstance(error, Unsplittable) else f"it said '{first_line(error)}'"
+
+    def _split(self, longest: int) -> None:
+        stages = survey(self.original, self.head_path)
+        self.start_paths, self.block_paths, self.end_paths, self.width, self.extra_results = stages[:5]
+        self.logit_scale, self.logit_cap = stages.logit_scale, stages.logit_cap
+        if self.original.config.sub_configs and not sees_images({"model_type": self.original.config.model_type}):
+            for path in stages.idle:  # the towers of a model that is given text alone
+                self.get_submodule(path).requires_grad_(False)
+        self.layouts = layouts.worth_trying(self.original, longest)
+        if layouts.PACKED in self.layouts:
+            try:
+                self.use_layout(layouts.PACKED)
+                self.kept_bytes(4)
+            except Exception:  # it does not hand memtune's attention what that needs, or hands it more
+                self.layouts.remove(layouts.PACKED)
+        self.use_layout(self.layouts[0])
+
+    def use_layout(self, layout: str) -> None:
+        if (layout == layouts.PACKED) != (self.layout == layouts.PACKED):
+            layouts.register_attention()
+            self.original.set_attn_implementation(layouts.ATTENTION if layout == layouts.PACKED else self.own_attention)
+        self.layout = layout
+
+    def train(self, mode: bool = True) -> "Bridge":
+        self.original.train(mode)
+        return self
+
+    def place_constants(self, device: torch.device) -> None:
+        for module, name, tensor in self.constants:
+            setattr(module, name, tensor.to(device))
+
+    def _towers(self) -> dict[str, Any]:
+        """The layers of a vision tower keep only their inputs: one image is thousands of tokens."""
+        lists = [m for path in self.start_paths for m in self.get_submodule(path).named_modules(prefix=path)]
+        return {
+            f"{path}.{index}": functools.partial(checkpoint, layer, use_reentrant=False)
+            for path, layers in lists
+            if isinstance(layers, nn.ModuleList) and path.endswith(".layers")
+            for index, layer in enumerate(layers)
+        }
+
+    def _record(self, inputs: dict[str, Any]) -> tuple[torch.Tensor, dict[int, Call]]:
+        calls: dict[int, Call] = {}
+        first: list[torch.Tensor] = []
+
+        def block(index: int, *arguments: Any, **options: Any) -> Any:
+            x, calls[index] = Call.split(arguments, options)
+            first.append(x)
+            return block_result(x, self.extra_results)
+
+        def end(x: torch.Tensor, *_: Any, **__: Any) -> None:
+            first.append(x)
+            raise _ReachedEnd
+
+        functions = {path: functools.partial(block, index) for index, path in enumerate(self.block_paths)}
+        with (
+            standing_in(self, {**functions, **self._towers(), self.end_paths[0]: end}),
+            contextlib.suppress(_ReachedEnd),
+        ):
+            self.original(**inputs, **bare_options(self.original))
+        return first[0].flatten(0, 1), calls
+
+    def embed(self, batch: PackedBatch) -> tuple[torch.Tensor, _Context]:
+        inputs, rows = layouts.arrange(batch, self.layout)
+        if not self.block_paths:
+            return torch.zeros(batch.tokens, 1, device=batch.input_ids.device), _Context(inputs, [], rows)
+        starts, calls = zip(*map(self._record, inputs), strict=True)
+        return _joined(starts), _Context(inputs, list(calls), rows)
+
+    def run_block(self, index: int, x: torch.Tensor, context: _Context, *halves: Any) -> tuple[torch.Tensor, ...]:
+        block, outputs, routed = self.get_submodule(self.block_paths[index]), [], []
+        shapes = [inputs["input_ids"].shape for inputs in context.inputs]
+        for part, shape, calls in zip(x.split([shape.numel() for shape in shapes]), shapes, context.calls, strict=True):
+            part = part.unflatten(0, shape).clone()  # a block may change its input in place
+            if (call := calls.get(index)) is not None:
+                with (
+                    routing.router_logits(self.original, block)
+                    if self.has_router_loss
+                    else contextlib.nullcontext([]) as found
+                ):
+                    part = block(part, *call.arguments, **call.options)
+                part = part if self.extra_results is None else part[0]
+                routed.append(found)
+            outputs.append(part.flatten(0, 1))
+        return _joined(outputs), *(_joined(logits) for logits in zip(*routed, strict=True))
+
+    def finish(
+        self, x: torch.Tensor, context: _Context, router_logits: Sequence[torch.Tensor]
+    ) -> tuple[torch.Tensor, Any]:
+        def real(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor if context.rows is None else tensor.index_select(0, context.rows)
+
+        if not self.block_paths:
+            results = [self.run_whole(inputs) for inputs in context.inputs]
+            shares = [loss * (len(logits) / len(x)) for logits, loss in results if loss is not None]
+            return real(_joined([logits for logits, _ in results])), sum(shares) if shares else None
+        x = real(x)[None]
+        for path in self.end_paths[:-1]:
+            x = self.get_submodule(path)(x)
+        return x[0], routing.router_loss(self.original, list(map(real, router_logits))) if router_logits else None
+
+    def run_whole(self, inputs: dict[str, Any]) -> tuple[torch.Tensor, Any]:
+        """The logits and the router loss, by the model's own route."""
+        output = self.original(**inputs, use_cache=False)
+        weight = routing.router_loss_weight(self.original)
+        return output.logits.flatten(0, 1), weight * output.aux_loss if self.has_router_loss else None
+
+    def kept_bytes(self, tokens: int) -> int:
+        """What the first block keeps for its backward pass, for one example. The model must not be loaded."""
+        kept: dict[int, int] = {}
+
+        def count(tensor: torch.Tensor) -> torch.Tensor:
+            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor.detach()
+
+        try:
+            with zero_weights(self.train()), torch.enable_grad():
+                x, context = self.embed(PackedBatch.from_examples([([1] * tokens, [1] * tokens)]))
+                with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+                    outputs = self.run_block(0, x.detach().requires_grad_(), context)
+                kept.pop(next(self.parameters()).untyped_storage().data_ptr(), None)
+        finally:
+            self.eval()
+        return sum(kept.values()) + outputs[0].nbytes
+
+    def generate(self, prompt: PackedBatch, stop_ids: Collection[int], most: int, temperature: float) -> Iterator[int]:
+        self.use_layout(layouts.ALONE)
+        return generation.stream(
+            self.original, layouts.arrange(prompt, layouts.ALONE)[0][0], stop_ids, most, temperature
+        )
+
+    def file_parts(self, stored: Mapping[str, Sequence[int]]) -> list[Part]:
+        return files.file_parts(self.original, stored, self.text_only)
+
+    def usual_parts(self, names: Collection[str]) -> list[Part]:
+        return files.usual_parts(self.original, names)

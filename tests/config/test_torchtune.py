@@ -1,0 +1,142 @@
+# ruff: noqa: E501 (a case to a line)
+import dataclasses
+import operator
+import re
+
+import pytest
+
+from memtune import Data, Model, UserError, load_config
+from tests.support.training import assert_matches, metrics
+from tests.support.vision import make_vision_model
+
+CONFIG = """
+output_dir: FOLDER/out
+model:
+  _component_: torchtune.models.llama3_2.lora_llama3_2_1b
+  lora_attn_modules: [q_proj, output_proj]
+  apply_lora_to_mlp: False
+  lora_rank: 4
+  lora_alpha: 12
+tokenizer: {_component_: torchtune.models.llama3.llama3_tokenizer, path: /nowhere/tokenizer.model, max_seq_len: null}
+checkpointer:
+  _component_: torchtune.training.FullModelHFCheckpointer
+  checkpoint_dir: ASSETS/untied/
+  checkpoint_files: {filename_format: "model-{}-of-{}.safetensors", max_filename: "00001"}
+  output_dir: ${output_dir}
+  model_type: LLAMA3_2
+dataset:
+  _component_: torchtune.datasets.chat_dataset
+  source: json
+  data_files: ASSETS/chat.jsonl
+  conversation_column: messages
+  conversation_style: openai
+optimizer: {_component_: torch.optim.AdamW, lr: 1e-3, eps: 1e-5, fused: True}
+lr_scheduler: {_component_: torchtune.training.lr_schedulers.get_cosine_schedule_with_warmup, num_warmup_steps: 1}
+loss: {_component_: torchtune.modules.loss.CEWithChunkedOutputLoss}
+metric_logger: {_component_: torchtune.training.metric_logging.DiskLogger, log_dir: "${output_dir}/logs"}
+profiler: {_component_: torchtune.training.setup_torch_profiler, enabled: False, wait_steps: 2}
+seed: null
+epochs: 2
+max_steps_per_epoch: 2
+batch_size: 2
+gradient_accumulation_steps: 2
+compile: False
+device: cpu
+dtype: fp32
+log_every_n_steps: 1
+"""
+FULL = ["~model.lora_attn_modules", "~model.apply_lora_to_mlp", "~model.lora_rank", "~model.lora_alpha"]
+
+
+@pytest.fixture
+def theirs(assets, tmp_path):
+    (path := tmp_path / "theirs.yaml").write_text(
+        CONFIG.replace("ASSETS", str(assets)).replace("FOLDER", str(tmp_path))
+    )
+    return path
+
+
+def test_a_torchtune_config_runs_as_it_is_and_matches_the_plain_loop(theirs, command, notices):
+    assert command("run", "lora_finetune_single_device", "--config", theirs, "model.use_dora=True")[0] == 0
+    config = load_config(theirs, ["model.use_dora=True"])
+    assert_matches(config)
+    assert len(metrics(config)) == 4 and config.lora.use_dora and config.lora.targets == ["q_proj", "o_proj"]
+    for key in (
+        "tokenizer.path",
+        "checkpointer.checkpoint_files",
+        "dataset.conversation_style",
+        "profiler",
+        "log_every",
+    ):
+        assert key in notices[0]
+
+
+def test_a_capped_epoch_draws_new_rows(theirs):
+    steps = list(Data(load_config(theirs)))
+    assert [step.ends_epoch for step in steps] == [False, True] * 2
+    assert steps[0].batches[0].lengths != steps[2].batches[0].lengths
+
+
+@pytest.mark.parametrize(
+    ("overrides", "wanted"),
+    [
+        ("model.lora_rank=32 model.quantize_base=True", {"lora.rank": 32, "lora.quantize_base": True, "lora.alpha": 12}),
+        ("model.apply_lora_to_mlp=True", {"lora.targets": ["q_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]}),
+        ("model=torchtune.models.phi3.qlora_phi3_mini", {"lora.targets": ["qkv_proj", "o_proj"], "lora.quantize_base": True}),
+        ("dataset.packed=True tokenizer.max_seq_len=512", {"dataset.packed": True, "dataset.max_seq_len": 512}),
+        ("checkpointer.checkpoint_dir=/a=b/007", {"model.source": "/a=b/007", "dataset.packed": False}),
+        ("checkpointer=torchtune.training.FullModelMetaCheckpointer checkpointer.checkpoint_dir=/m/original/", {"model.source": "/m"}),
+        ("optimizer=bitsandbytes.optim.AdamW8bit", {"optimizer": {"_component_": "bitsandbytes.optim.AdamW8bit", "lr": 1e-3, "eps": 1e-5}}),
+        ("lr_scheduler=null clip_grad_norm=inf", {"lr_scheduler": None, "clip_grad_norm": float("inf")}),
+        ("profiler.enabled=True", {"profile_step": 8}),
+        ("metric_logger=torchtune.training.metric_logging.WandBLogger metric_logger.project=p", {"log_to": ["wandb"]}),
+        ("offload_optimizer=disk lora.dropout=0.1 model.source=a/b", {"offload_optimizer": "disk", "model.source": "a/b"}),
+        ("dataset={_component_:\ttorchtune.datasets.alpaca_cleaned_dataset}", {"dataset.source": "yahma/alpaca-cleaned", "dataset.train_on_input": True}),
+        ("dataset=torchtune.datasets.instruct_dataset ~dataset.conversation_column dataset.column_map.input=q", {"dataset.columns": {"instruction": "q"}}),
+        ("dataset.data_files=[a.json,b.json]", {"dataset.mix": [{"source": f"{n}.json", "form": "messages", "split": "train"} for n in "ab"]}),
+    ],
+)  # fmt: skip
+def test_overrides_are_translated_and_a_migrated_config_is_the_same(theirs, command, tmp_path, overrides, wanted):
+    overrides = [text.replace("\t", " ") for text in overrides.split(" ")]
+    config = load_config(theirs, overrides)
+    assert {key: operator.attrgetter(key)(config) for key in wanted} == wanted
+    assert command("migrate", theirs, *overrides, "--to", tmp_path / "ours.yaml")[0] == 0
+    assert dataclasses.asdict(load_config(tmp_path / "ours.yaml")) == dataclasses.asdict(config)
+    assert "_component_: torchtune" not in (tmp_path / "ours.yaml").read_text()
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "tensor_parallel_dim=2", "model.lora_rnak=4", "teacher_model.size=1", "dataset.filter_fn=f", "dataset=my.builder",
+        "loss=torchtune.rlhf.loss.DPOLoss", "model=torchtune.models.mistral.mistral_reward_7b", "lr_scheduler.num_cycles=2",
+        "tokenizer.prompt_template=torchtune.data.SummarizeTemplate", "checkpointer.checkpoint_files=[hf_model_0001_0.pt]",
+        "checkpointer.adapter_checkpoint=a.pt", "model.lora_attn_modules=[w1]", "dataset.column_map=3",
+    ],
+)  # fmt: skip
+def test_what_cannot_be_translated_is_refused_by_name(theirs, override):
+    with pytest.raises(UserError, match=re.escape(override.partition("=")[0])):
+        load_config(theirs, [override])
+
+
+def test_validate_says_when_the_model_is_still_to_be_downloaded(theirs, command):
+    status, out, error = command("validate", theirs, "checkpointer.checkpoint_dir=/nowhere/model")
+    assert status == 0 and "is valid" in out and "nothing was checked against the model" in error
+
+
+def test_migrate_overwrites_nothing(theirs, command):
+    before = theirs.read_text()
+    assert command("migrate", theirs, "--to", theirs)[0] == 2 and theirs.read_text() == before
+    assert "memtune config already" in command("migrate", "llama3_8B_full")[2]
+
+
+def test_the_vision_models_three_parts_cover_every_tensor_once(theirs, tmp_path):
+    job = [*FULL, "model=torchtune.models.llama3_2_vision.llama3_2_vision_11b"]
+    job.append(f"checkpointer.checkpoint_dir={make_vision_model(tmp_path / 'vision', 4)}")
+    parts, trained = ("decoder", "encoder", "fusion"), {}
+    for part in parts:
+        model = Model(load_config(theirs, [*job, *(f"model.{other}_trainable={other == part}" for other in parts)]))
+        trained[part] = list(model.trained_names)
+    assert sorted(name for names in trained.values() for name in names) == sorted(model.shapes)
+    assert "model.language_model.layers.1.mlp.up_proj.weight" in trained["fusion"]
+    assert "model.language_model.layers.0.mlp.up_proj.weight" in trained["decoder"]
