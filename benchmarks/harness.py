@@ -14,10 +14,14 @@ from memtune.metrics.log import warm_speed
 GiB = 1 << 30
 
 
+class JobFailed(Exception):
+    pass
+
+
 @dataclass
 class Measured:
     steps: list[dict[str, Any]]  # lines in the form of metrics.jsonl
-    first_step_seconds: float | None  # from the start of the process
+    first_step_seconds: float  # from the start of the process
 
     @property
     def speed(self) -> float:
@@ -28,7 +32,7 @@ class Measured:
         return max(step["peak_memory_bytes"] for step in self.steps)
 
 
-def measure(command: list[str], folder: Path) -> Measured:
+def measure(command: list[str], folder: Path, python: str = sys.executable) -> Measured:
     """Run a job that writes `folder`/metrics.jsonl. One that has already finished there is read, not run again."""
     metrics, done = folder / "metrics.jsonl", folder / "measured.json"
     if not done.is_file():
@@ -36,14 +40,15 @@ def measure(command: list[str], folder: Path) -> Measured:
         metrics.unlink(missing_ok=True)
         started, first = time.perf_counter(), None
         with (folder / "log.txt").open("w") as log:
-            job = subprocess.Popen([sys.executable, *command], stdout=log, stderr=log)
+            job = subprocess.Popen([python, *command], stdout=log, stderr=log)
             while job.poll() is None:
                 if first is None and metrics.is_file() and metrics.stat().st_size:
                     first = time.perf_counter() - started
                 time.sleep(0.1)
         if job.returncode:
-            raise SystemExit(f"{' '.join(command)} failed:\n{(folder / 'log.txt').read_text()[-2000:]}")
-        done.write_text(json.dumps(first))
+            ending = (folder / "log.txt").read_text()[-2000:].strip() if job.returncode > 0 else "it was killed"
+            raise JobFailed(f"{' '.join(command)} failed:\n{ending}")
+        done.write_text(json.dumps(first or time.perf_counter() - started))
     return Measured([json.loads(line) for line in metrics.read_text().splitlines()], json.loads(done.read_text()))
 
 

@@ -1,98 +1,127 @@
-"""memtune beside TRL's `SFTTrainer`, each in its own process, on SmolLM2-135M. Needs `pip install ".[peers]"`.
+"""memtune beside TRL with peft and torchtune, and Unsloth on a GPU, on the same tokens in the same steps.
 
-Both get the same tokenised examples in the same steps, AdamW, and no checkpointing. TRL runs with each of its
-settings below, and memtune is compared with the fastest of them that has the same dtype.
+Each setting runs once, in a process of its own. Then each trainer's best runs again, in turn, until it has run
+`--repeats` times. Finished runs in `--folder` are read, not run again.
 """
 
 import argparse
-import json
-import time
+import itertools
+import re
+import statistics
 from pathlib import Path
 
 import torch
 
-from benchmarks.harness import GiB, Measured, hardware, measure, print_table, train
-from memtune import Data, load_config
-from memtune.runtime.device import claim_device
+from benchmarks import trainers
+from benchmarks.harness import GiB, JobFailed, Measured, hardware, print_table
+from benchmarks.trainers import Setting
+from benchmarks.work import MODELS, Work, matmul_ceiling, model_folder
 
-# Examples in a micro-batch (None: the whole step), and whether they are laid end to end instead of padded.
-TRL_SETTINGS = {"1-by-1": (1, False), "padded": (None, False), "padding-free": (None, True)}
-
-
-def matmul_ceiling() -> dict[str, float]:
-    """GFLOP/s of a large square product, in each type."""
-    device, found = claim_device("auto"), {}
-    for name, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16)):
-        size = 8192 if device.type == "cuda" else 1024
-        matrix, seconds = torch.randn(size, size, device=device).to(dtype), []
-        for _ in range(10):
-            started = time.perf_counter()
-            (matrix @ matrix.T)[0, 0].item()
-            seconds.append(time.perf_counter() - started)
-        found[name] = 2 * size**3 / min(seconds) / 1e9
-    return found
+Runs = dict[Setting, list[Measured]]
+_HEADER = [
+    "trainer",
+    "settings",
+    "runs",
+    "tokens/s (range)",
+    "peak GiB",
+    "first step, s",
+    "of ceiling",
+    "speed",
+    "memory",
+]
 
 
-def _trl(config_name: str, overrides: list[str], mode: str, dtype: str, setting: str, folder: Path) -> Measured:
-    config = load_config(config_name, overrides)
-    steps = []
-    for step in Data(config):
-        (batch,) = step.batches
-        labels = torch.full_like(batch.input_ids, -100).index_put((batch.trained_rows + 1,), batch.targets)
-        pairs = zip(batch.input_ids.split(batch.lengths), labels.split(batch.lengths), strict=True)
-        steps.append([{"input_ids": ids.tolist(), "labels": wanted.tolist()} for ids, wanted in pairs])
-    micro_batch, padding_free = TRL_SETTINGS[setting]
-    job = {"model": config.model.source, "mode": mode, "lr": config.optimizer["lr"], "steps": steps}
-    job |= {
-        "dtype": "float32" if dtype == "fp32" else "bfloat16",
-        "micro_batch": micro_batch or config.batch_size,
-        "padding_free": padding_free,
-    }
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "job.json").write_text(json.dumps(job))
-    return measure(["-m", "benchmarks.trl_job", str(folder)], folder)
+def _speed(runs: list[Measured]) -> float:
+    return statistics.median(run.speed for run in runs)
+
+
+def _peak(runs: list[Measured]) -> float:
+    return statistics.median(run.peak for run in runs)
+
+
+def _best(runs: Runs, among: list[Setting], aim: str) -> Setting | None:
+    working = [setting for setting in among if runs[setting]]
+    return min(working, key=lambda s: -_speed(runs[s]) if aim == "fastest" else _peak(runs[s]), default=None)
+
+
+def _compare(work: Work, mode: str, aim: str, folder: Path, arguments: argparse.Namespace) -> Runs:
+    tried = trainers.settings(aim, mode, work.config.batch_size)
+    runs: Runs = {setting: [] for setting in tried if re.search(arguments.only, f"{setting.trainer}, {setting}")}
+    turn = list(runs)
+    for number in range(arguments.repeats):
+        for setting in turn:
+            name = re.sub(r"\W+", "-", f"{setting.trainer} {setting} {number}")
+            try:
+                runs[setting].append(trainers.run(setting, work, mode, folder / name, arguments.environments))
+            except JobFailed as error:  # a peer may run out of memory, or lack this setting on this machine
+                if setting.trainer == "memtune":
+                    raise
+                print(f"{setting.trainer} ({setting}) failed: {str(error).splitlines()[-1][:200]}")
+        best = [_best(runs, [other for other in runs if other.trainer == s.trainer], aim) for s in runs]
+        turn = [setting for setting in runs if setting.trainer == "memtune" or setting in best]
+    return runs
+
+
+def _rows(runs: Runs, work: Work, aim: str) -> list[list[object]]:
+    """The last two columns compare with the best of the peers: the fastest, or the one with the lowest peak."""
+    peer, rows = _best(runs, [setting for setting in runs if setting.trainer != "memtune"], aim), []
+    for setting, some in runs.items():
+        if not some:
+            rows.append([setting.trainer, setting, "failed", *[""] * 6])
+            continue
+        speed, speeds = _speed(some), sorted(run.speed for run in some)
+        spread = f" ({speeds[0]:.1f} to {speeds[-1]:.1f})" * (len(some) > 1)
+        first = statistics.median(run.first_step_seconds for run in some)
+        share = speed * work.flops_per_token / max(matmul_ceiling().values())
+        ratios = [f"{speed / _speed(runs[peer]):.2f}x", f"{_peak(some) / _peak(runs[peer]):.0%}"] if peer else ["", ""]
+        figures = [f"{speed:.1f}{spread}", f"{_peak(some) / GiB:.2f}", f"{first:.0f}", f"{share:.0%}", *ratios]
+        rows.append([setting.trainer, setting, len(some), *figures])
+    return rows
+
+
+def _work(size: str, kind: str, mode: str, arguments: argparse.Namespace) -> Work:
+    if kind == "chat":
+        data, length, examples = arguments.data, 512, 4
+    else:
+        data, (length, examples) = "synthetic", (2048, 2) if size == "8B" else (4096, 1)
+    overrides = [
+        f"model.source={model_folder(size, arguments.folder)}", f"dataset.source={data}", "dataset.packed=false",
+        f"dataset.max_seq_len={arguments.length or length}", f"batch_size={arguments.examples or examples}",
+        f"max_steps={arguments.steps}", "lr_scheduler=null", "export=false",
+    ]  # fmt: skip
+    return Work(f"{MODELS[size]}_{mode}", overrides)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", default="demo")
-    parser.add_argument("--modes", nargs="+", default=["full", "lora", "qlora"])
-    parser.add_argument("--dtypes", nargs="+", default=["bf16", "fp32"])
-    parser.add_argument("--trl-settings", nargs="+", default=list(TRL_SETTINGS))
-    parser.add_argument("--examples", type=int, default=4, help="in a step")
+    choices = {
+        "models": list(MODELS),
+        "work": ["chat", "documents"],
+        "modes": ["full", "lora", "qlora"],
+        "aims": ["fastest", "lowest"],
+    }
+    for name, values in choices.items():
+        usual = [value for value in values if value != "8B" or torch.cuda.is_available()]
+        parser.add_argument(f"--{name}", nargs="+", choices=values, default=usual)
+    parser.add_argument("--data", default="demo", help="the chat examples")
+    parser.add_argument("--examples", type=int, help="in a step; default: four of chat, or 4,096 tokens of documents")
+    parser.add_argument("--length", type=int, help="the most tokens in an example")
     parser.add_argument("--steps", type=int, default=6)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--only", default="", help="a regular expression for the trainers and settings to run")
     parser.add_argument("--folder", type=Path, default=Path("runs/benchmark-peers"))
-    arguments, rows = parser.parse_args(), []
-    for mode in arguments.modes:
-        for dtype in arguments.dtypes:
-            config, folder = f"smollm2_135M_{mode}", arguments.folder / f"{mode}-{dtype}"
-            overrides = [
-                f"dataset.source={arguments.data}",
-                f"max_steps={arguments.steps}",
-                f"dtype={dtype}",
-                "export=false",
-            ]
-            overrides += [
-                "dataset.packed=false",
-                "dataset.max_seq_len=512",
-                f"batch_size={arguments.examples}",
-                "lr_scheduler=null",
-            ]
-            runs = {"memtune": train(config, overrides, folder / "memtune")}
-            runs |= {f"TRL, {s}": _trl(config, overrides, mode, dtype, s, folder / s) for s in arguments.trl_settings}
-            best = max(list(runs.values())[1:], key=lambda run: run.speed)
-            for name, run in runs.items():
-                figures = f"{run.speed:.1f}", f"{run.peak / GiB:.2f}", f"{run.first_step_seconds:.0f}"
-                rows.append(
-                    [mode, dtype, name, *figures, f"{run.speed / best.speed:.2f}x", f"{run.peak / best.peak:.0%}"]
-                )
-    print(
-        hardware(),
-        "; matmul ceiling: ",
-        ", ".join(f"{v:.0f} GFLOP/s in {k}" for k, v in matmul_ceiling().items()),
-        sep="",
-    )
-    print_table(["mode", "dtype", "trainer", "tokens/s", "peak GiB", "first step, s", "speed", "memory"], rows)
+    parser.add_argument("--environments", type=Path, default=Path(".peers"))
+    arguments = parser.parse_args()
+    ceilings = ", ".join(f"{flops / 1e9:.0f} GFLOP/s in {name}" for name, flops in matmul_ceiling().items())
+    print(f"{hardware()}; matmul ceiling: {ceilings}")
+    for size, kind, mode, aim in itertools.product(arguments.models, arguments.work, arguments.modes, arguments.aims):
+        work = _work(size, kind, mode, arguments)
+        shape = f"{arguments.steps} steps of {work.config.batch_size} x {work.config.dataset.max_seq_len}"
+        runs = _compare(
+            work, mode, aim, arguments.folder / f"{size} {kind} {mode} {shape}".replace(" ", "-"), arguments
+        )
+        print(f"{size}, {kind}, {mode}, {aim}: {shape} tokens at most\n")
+        print_table(_HEADER, _rows(runs, work, aim))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,95 @@
+"""Each trainer's settings worth trying, and how to run it. A peer is installed into an environment of its own."""
+
+import json
+import subprocess
+import sys
+import venv
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from benchmarks.harness import Measured, measure, train
+from benchmarks.work import Work, matmul_ceiling
+
+_PACKAGES = {
+    "TRL": ["trl==1.20.0", "peft==0.22.0", "transformers==5.27.1", "bitsandbytes==0.50.2"],
+    "torchtune": ["torchtune==0.6.1", "torchao==0.13.0", "bitsandbytes==0.50.2"],  # it imports with no newer torchao
+    "Unsloth": ["unsloth"],
+}
+
+
+@dataclass(frozen=True)
+class Setting:
+    trainer: str
+    dtype: str = "bf16"
+    batching: str = "packed"  # a step's examples end to end, or "padded", or "one by one"
+    compiled: bool = False
+    checkpointing: bool = False
+    eight_bit: bool = False
+    offloaded: bool = False  # memtune's alone: weights and state rest on the host, or on disk for a CPU
+
+    def __str__(self) -> str:
+        flags = {
+            "compiled": self.compiled,
+            "checkpointing": self.checkpointing,
+            "8-bit": self.eight_bit,
+            "offloaded": self.offloaded,
+        }
+        return ", ".join([self.dtype, self.batching, *(name for name, on in flags.items() if on)])
+
+
+def settings(aim: str, mode: str, examples: int) -> list[Setting]:
+    """Where bf16 is emulated, the peers are fastest in fp32, so memtune runs in both."""
+    peers = ["TRL", "torchtune", *["Unsloth"] * torch.cuda.is_available()]
+    if aim == "lowest":
+        lean = {"batching": "one by one", "checkpointing": True, "eight_bit": mode == "full"}
+        ours = [Setting("memtune", compiled=True, offloaded=offloaded, **lean) for offloaded in (True, False)]
+        return ours + [Setting(peer, **lean) for peer in peers]
+    dtype = max(matmul_ceiling(), key=matmul_ceiling().__getitem__)
+    batchings = ["one by one", "packed", "padded"] if examples > 1 else ["one by one"]
+    found = [Setting("memtune", own, compiled=True) for own in dict.fromkeys(("bf16", dtype))]
+    found += [Setting(peer, dtype, batching) for peer in peers for batching in batchings]
+    return found + [Setting(peer, dtype, batchings[:2][-1], compiled=True) for peer in peers[:2]]
+
+
+def _python(trainer: str, environments: Path) -> str:
+    folder = environments / trainer.lower()
+    if not (folder / "installed").is_file():
+        print(f"Installing {trainer} in {folder}.", file=sys.stderr)
+        venv.create(folder, with_pip=True)
+        same_torch = [] if trainer == "Unsloth" else [f"torch=={version('torch').partition('+')[0]}"]
+        subprocess.run([folder / "bin/pip", "install", "-q", *same_torch, *_PACKAGES[trainer]], check=True)
+        (folder / "installed").touch()
+    return str(folder / "bin/python")
+
+
+def _own_overrides(setting: Setting, work: Work) -> list[str]:
+    place = "host" if torch.cuda.is_available() else "disk"
+    overrides = [f"dtype={setting.dtype}", f"enable_activation_checkpointing={setting.checkpointing}"]
+    if setting.batching == "one by one":
+        overrides += ["batch_size=1", f"gradient_accumulation_steps={work.config.batch_size}"]
+    if not work.config.lora and (setting.checkpointing or setting.batching == "packed"):
+        overrides += ["optimizer_in_bwd=true"]
+    overrides += ["optimizer=memtune.optim.AdamW8bit"] * setting.eight_bit
+    overrides += [f"offload_weights={place}", f"offload_optimizer={place}"] * setting.offloaded
+    return [*overrides, f"enable_activation_offloading={setting.checkpointing and place == 'host'}"]
+
+
+def run(setting: Setting, work: Work, mode: str, folder: Path, environments: Path) -> Measured:
+    if setting.trainer == "memtune":
+        return train(work.config_name, [*work.overrides, *_own_overrides(setting, work)], folder)
+    config = work.config
+    job = vars(setting) | {
+        "8-bit": setting.eight_bit,
+        "mode": mode,
+        "model": config.model.source,
+        "steps": work.steps(),
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "job.json").write_text(
+        json.dumps(job | {"lr": config.optimizer["lr"], "longest": config.dataset.max_seq_len})
+    )
+    script = f"benchmarks.jobs.{'torchtune' if setting.trainer == 'torchtune' else 'trl'}_job"
+    return measure(["-m", script, str(folder.absolute())], folder, _python(setting.trainer, environments))

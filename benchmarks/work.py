@@ -1,0 +1,79 @@
+"""The jobs that trainers are compared on, and the arithmetic that each needs."""
+
+import functools
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from memtune import Config, Data, Model, PackedBatch, load_config
+from memtune.checkpoint.export import Vocabulary, write_model
+from memtune.checkpoint.files import whole_folder
+from memtune.data.tokenizer import open_tokenizer
+from memtune.runtime import hub
+from memtune.runtime.device import claim_device
+
+MODELS = {"135M": "smollm2_135M", "1B": "llama3_2_1B", "8B": "llama3_8B"}
+_REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def model_folder(size: str, scratch: Path) -> Path:
+    """SmolLM2 is the real model. The larger ones are shapes, with random weights and SmolLM2's tokenizer."""
+    if size == "135M":
+        return hub.fetch(_REAL, (*hub.DESCRIPTION, *hub.WEIGHTS))
+    if not (folder := scratch / f"model-{size}").is_dir():
+        model = Model(load_config(f"{MODELS[size]}_full", ["model.random_weights=true"]))
+        with whole_folder(folder) as partial:
+            write_model(partial, model, Vocabulary(open_tokenizer(_REAL)), torch.bfloat16)
+    return folder.absolute()
+
+
+@functools.cache
+def matmul_ceiling() -> dict[str, float]:
+    """FLOP/s of a large square product, in each type."""
+    device, found = claim_device("auto"), {}
+    for name, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16)):
+        size = 8192 if device.type == "cuda" else 1536
+        matrix, seconds = torch.randn(size, size, device=device).to(dtype), []
+        for _ in range(6):
+            started = time.perf_counter()
+            (matrix @ matrix.T)[0, 0].item()
+            seconds.append(time.perf_counter() - started)
+        found[name] = 2 * size**3 / min(seconds)
+    return found
+
+
+@dataclass
+class Work:
+    config_name: str
+    overrides: list[str]
+
+    @functools.cached_property
+    def config(self) -> Config:
+        return load_config(self.config_name, self.overrides)
+
+    @functools.cached_property
+    def batches(self) -> list[PackedBatch]:
+        return [step.batches[0] for step in Data(self.config)]
+
+    def steps(self) -> list[list[dict[str, list[int]]]]:
+        """memtune's own examples, for other trainers."""
+        steps = []
+        for batch in self.batches:
+            labels = torch.full_like(batch.input_ids, -100).index_put((batch.trained_rows + 1,), batch.targets)
+            pairs = zip(batch.input_ids.split(batch.lengths), labels.split(batch.lengths), strict=True)
+            steps.append([{"input_ids": ids.tolist(), "labels": wanted.tolist()} for ids, wanted in pairs])
+        return steps
+
+    @functools.cached_property
+    def flops_per_token(self) -> float:
+        """In the timed steps. No recompute or padding counts, nor logits for untrained tokens, nor masked attention."""
+        model, timed = Model(self.config), self.batches[1:] or self.batches
+        shape, each = model.decoder.shape, 4 if model.lora else 6
+        in_blocks = sum(p.numel() for name, p in model.stored.named_parameters() if name.endswith("proj.weight"))
+        in_adapters = sum(p.numel() for name, p in model.shapes.items() if ".lora_" in name)
+        pairs = sum(length**2 for batch in timed for length in batch.lengths) / 2
+        attention = 12 * pairs * len(shape.windows) * shape.heads * shape.head_dim
+        head = each * shape.vocabulary * shape.width * sum(batch.trained_tokens for batch in timed)
+        return each * in_blocks + 6 * in_adapters + (attention + head) / sum(batch.tokens for batch in timed)
