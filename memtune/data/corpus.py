@@ -140,11 +140,9 @@ def load_corpora(config: Config, tokenizer: Any, processor: Any, vocabulary: int
             chosen = chosen[~is_held]
         training.append((source, chosen))
     if held and not held.share:
-        other = {"source": held.source, "split": "train"} if held.source else {}
-        other |= {"split": held.split} if held.split else {}
-        source = _open(
-            dataclasses.replace(config.dataset, mix=[], **other), tokenizer, processor, vocabulary, config.seed + 1
-        )  # type: ignore[arg-type]
+        name, split = (held.source, "train") if held.source else (config.dataset.source, config.dataset.split)
+        dataset = dataclasses.replace(config.dataset, mix=[], source=name, split=held.split or split)
+        source = _open(dataset, tokenizer, processor, vocabulary, config.seed + 1)
         validation.append((source, np.arange(len(source.lengths))))
         if shared := sorted(str(file) for other, _ in training for file in other.files & source.files):
             notice(

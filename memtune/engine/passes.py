@@ -41,7 +41,8 @@ def _backward(outputs: Any, gradient: torch.Tensor, leaves: Any) -> None:
         for tensor, leaf in zip(tree_leaves(outputs[1:]), tree_leaves(leaves), strict=True)
         if isinstance(leaf, torch.Tensor) and leaf.grad is not None
     }
-    torch.autograd.backward(*zip((outputs[0], gradient), *pairs.values(), strict=True))
+    tensors, gradients = zip((outputs[0], gradient), *pairs.values(), strict=True)
+    torch.autograd.backward(tensors, gradients)
 
 
 class Passes:

@@ -62,15 +62,12 @@ class _Chunked(torch.autograd.Function):
             rows = slice(start, start + chunk)
             with torch.set_grad_enabled(learning):
                 x = hidden[rows].detach().requires_grad_(learning)
-                logits = (
-                    head(x)
-                    if not direct
-                    else head.shape_logits(raw := linear(x, layer.weight.detach(), layer.out_features))
-                )
+                raw = linear(x, layer.weight.detach(), layer.out_features) if direct else head(x)
+                logits = head.shape_logits(raw) if direct else raw
             losses, gradient = score(logits.detach(), targets[rows])
             total += losses.sum()
             if learning:
-                if direct and logits is not raw:
+                if logits is not raw:
                     (gradient,), logits = torch.autograd.grad(logits, raw, gradient), raw
                 parts = torch.autograd.grad(logits, [x] if direct else [x, *trained], gradient)
                 found[0][rows] = parts[0]
@@ -78,7 +75,7 @@ class _Chunked(torch.autograd.Function):
                     add_weight_gradient(found[1], gradient, x)
                 for summed, part in zip(found[1:], parts[1:], strict=False):
                     summed += part
-            logits = gradient = raw = None
+            del logits, gradient, raw
         return total
 
     @staticmethod

@@ -1,5 +1,6 @@
 """The native decoder, over a flat run of tokens: Llama, and the families that differ from it by a few options."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -127,7 +128,8 @@ class Block(nn.Module):
 
         def projections(widths: dict[str, int], fused: str, bias: bool) -> nn.ModuleDict:
             widths = {fused: sum(widths.values())} if shape.fused else widths
-            return nn.ModuleDict([(name, Linear(shape.width, width, bias)) for name, width in widths.items()])
+            layers = OrderedDict((name, Linear(shape.width, width, bias)) for name, width in widths.items())
+            return nn.ModuleDict(layers)
 
         self.input_layernorm = RMSNorm(shape.width, shape)
         self.self_attn = projections(self.attention_widths, "qkv_proj", shape.qkv_bias)

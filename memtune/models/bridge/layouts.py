@@ -88,7 +88,8 @@ def arrange(batch: PackedBatch, layout: str) -> tuple[list[dict[str, Any]], torc
         return [
             {"input_ids": batch.input_ids[None], "position_ids": batch.positions[None], "packed_batch": batch}
         ], None
-    examples, inputs, starts, total = batch.input_ids.split(batch.lengths), [], {}, 0
+    examples, inputs, total = batch.input_ids.split(batch.lengths), [], 0
+    starts: dict[int, int] = {}
     for group in _groups(batch, layout):
         ids = nn.utils.rnn.pad_sequence([examples[index] for index in group], batch_first=True)
         inputs.append({"input_ids": ids, **(batch.images[group[0]] if batch.images else {})})

@@ -29,7 +29,7 @@ class _ReachedEnd(Exception):
 
 
 def _joined(parts: Sequence[torch.Tensor]) -> torch.Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
 
 
 class Bridge(Staged):
@@ -144,11 +144,7 @@ class Bridge(Staged):
         for part, shape, calls in zip(x.split([shape.numel() for shape in shapes]), shapes, context.calls, strict=True):
             part = part.unflatten(0, shape).clone()  # a block may change its input in place
             if (call := calls.get(index)) is not None:
-                with (
-                    routing.router_logits(self.original, block)
-                    if self.has_router_loss
-                    else contextlib.nullcontext([]) as found
-                ):
+                with routing.router_logits(self.original, block) as found:
                     part = block(part, *call.arguments, **call.options)
                 part = part if self.extra_results is None else part[0]
                 routed.append(found)

@@ -21,20 +21,19 @@ def router_loss_weight(model: Any) -> float:
 
 @contextlib.contextmanager
 def router_logits(model: Any, block: nn.Module) -> Iterator[list[torch.Tensor]]:
-    """Collects the logits of the block's routers, each [tokens, experts], which the model's class says where to find."""
+    """Collects the logits of the block's routers, each [tokens, experts], if they have a loss."""
     found: list[torch.Tensor] = []
-    stated = (model.get_decoder()._can_record_outputs or {}).get("router_logits", [])
+    stated = (model.get_decoder()._can_record_outputs or {}).get("router_logits", []) if has_router_loss(model) else []
     with contextlib.ExitStack() as hooks:
         for where in stated if isinstance(stated, list) else [stated]:
 
             def keep(module: nn.Module, inputs: Any, output: Any, index: int = getattr(where, "index", 0)) -> None:
                 found.append((output[index] if isinstance(output, tuple) else output).flatten(0, -2))
 
+            kind: Any = getattr(where, "target_class", where)
             name = (getattr(where, "layer_name", None) or "").strip(".")
             for path, module in block.named_modules():
-                if isinstance(module, getattr(where, "target_class", where)) and (
-                    not name or f".{name}." in f".{path}."
-                ):
+                if isinstance(module, kind) and (not name or f".{name}." in f".{path}."):
                     hooks.enter_context(module.register_forward_hook(keep))
         yield found
 

@@ -13,7 +13,7 @@ from memtune.models.linear import Linear
 from memtune.runtime.description import sees_images
 
 
-def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
     return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
 
