@@ -7,6 +7,8 @@ import argparse
 import shutil
 from pathlib import Path
 
+import torch
+
 from benchmarks.harness import GiB, hardware, print_table, train
 from memtune import Model, load_config
 from memtune.plan.estimate import Planner
@@ -46,6 +48,8 @@ def main() -> None:
         config_name, own = RUNS[name]
         overrides = ["model.random_weights=true", "dataset.source=synthetic", "max_steps=2", *own.split()]
         ranks = 2 if "two-ranks" in name else 1
+        if ranks > torch.cuda.device_count() > 0:
+            continue
         measured = train(config_name, overrides, arguments.folder / name, ranks)
         shutil.rmtree(arguments.folder / name / "model", ignore_errors=True)
         config = load_config(config_name, overrides)

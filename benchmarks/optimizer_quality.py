@@ -8,6 +8,7 @@ import argparse
 from pathlib import Path
 
 from benchmarks.harness import hardware, print_table, train
+from memtune.runtime.device import has_fp8, parse_device
 
 RUNS = (
     ("torch.optim.AdamW", 0),
@@ -49,6 +50,8 @@ def main() -> None:
         "validation.share=0.015", f"validation.every_n_steps={arguments.steps // 4}",
     ]  # fmt: skip
     for path, seed in RUNS:
+        if "Fp8" in path and not has_fp8(parse_device("auto")):
+            continue
         overrides = [f"optimizer={path}", f"seed={seed}", *shared]
         steps = train("smollm2_135M_full", overrides, arguments.folder / f"{path}-{seed}").steps
         curves[f"{path}, seed {seed}"] = {step["step"]: step["val_loss"] for step in steps if "val_loss" in step}

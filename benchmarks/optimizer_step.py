@@ -5,7 +5,7 @@ import statistics
 import time
 
 from benchmarks.harness import hardware, print_table
-from memtune import Config, CrossEntropy, Data, Engine, Model, load_config
+from memtune import Config, Data, Engine, Model, load_config
 from memtune.config.components import load_component
 
 import torch  # isort: skip (after memtune, so that its allocator settings hold for every optimizer)
@@ -34,7 +34,7 @@ def _real_gradients(config: Config) -> list[dict[str, torch.Tensor]]:
     data = Data(config)
     model = Model(config, data.vocabulary)
     Engine(model, config)  # loads the weights
-    decoder, loss, recorded = model.decoder, CrossEntropy(config), []
+    decoder, recorded = model.decoder, []
     optimizer = torch.optim.AdamW(decoder.parameters(), lr=config.optimizer["lr"], fused=True)
     names = (
         "model.embed_tokens.weight",
@@ -43,10 +43,7 @@ def _real_gradients(config: Config) -> list[dict[str, torch.Tensor]]:
     )
     for step in data:
         batch = step.batches[0].to(decoder.lm_head.weight.device)
-        x = decoder.model.embed_tokens(batch)
-        for block in decoder.blocks:
-            x = block(x, batch, decoder.rotation(batch.positions))
-        (loss(decoder.model.norm(x), decoder.lm_head, batch) / batch.trained_tokens).backward()
+        torch.nn.functional.cross_entropy(decoder(batch)[batch.trained_rows], batch.targets).backward()
         recorded.append({name: decoder.get_parameter(name).grad[:576].clone() for name in names})
         optimizer.step()
         optimizer.zero_grad()

@@ -10,12 +10,12 @@ import re
 import statistics
 from pathlib import Path
 
-import torch
-
 from benchmarks import trainers
 from benchmarks.harness import GiB, JobFailed, Measured, hardware, print_table
 from benchmarks.trainers import Setting
 from benchmarks.work import MODELS, Work, matmul_ceiling, model_folder
+from memtune.runtime.device import parse_device
+from memtune.runtime.memory import device_capacity
 
 Runs = dict[Setting, list[Measured]]
 _HEADER = [
@@ -101,7 +101,7 @@ def main() -> None:
         "aims": ["fastest", "lowest"],
     }
     for name, values in choices.items():
-        usual = [value for value in values if value != "8B" or torch.cuda.is_available()]
+        usual = [value for value in values if value != "8B" or (device_capacity(parse_device("cuda")) or 0) > 70 * GiB]
         parser.add_argument(f"--{name}", nargs="+", choices=values, default=usual)
     parser.add_argument("--data", default="demo", help="the chat examples")
     parser.add_argument("--examples", type=int, help="in a step; default: four of chat, or 4,096 tokens of documents")

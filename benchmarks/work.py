@@ -8,7 +8,8 @@ from pathlib import Path
 import torch
 
 from memtune import Config, Data, Model, PackedBatch, load_config
-from memtune.checkpoint.export import Vocabulary, write_model
+from memtune.checkpoint.description import Vocabulary
+from memtune.checkpoint.export import write_model
 from memtune.checkpoint.files import whole_folder
 from memtune.data.tokenizer import open_tokenizer
 from memtune.runtime import hub

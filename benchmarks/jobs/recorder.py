@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+# With several cards in view, TRL would use them all.
+os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
 FOLDER = Path(os.environ.setdefault("BENCHMARK_FOLDER", sys.argv[-1]))
 JOB: dict[str, Any] = json.loads((FOLDER / "job.json").read_text())
 

@@ -45,6 +45,16 @@ def write_safetensors(
             del tensor
 
 
+def finite(name: str, weight: torch.Tensor) -> torch.Tensor:
+    """The weight, unless a step has spoilt it. A NaN gradient under a finite loss shows only in the next step's loss."""
+    if weight.is_floating_point() and not all(end.isfinite() for end in weight.aminmax()):
+        raise RunFailed(
+            f"The last step left NaN or infinite values in {name}, so it is not saved. Earlier checkpoints are whole. "
+            "Try a lower optimizer.lr, or clip_grad_norm=1."
+        )
+    return weight
+
+
 def write_json(path: Path, values: Any) -> None:
     path.write_text(json.dumps(values, indent=2) + "\n", "utf-8")
 

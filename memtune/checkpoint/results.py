@@ -5,11 +5,12 @@ from pathlib import Path
 
 from safetensors import safe_open
 
-from memtune.checkpoint.export import Vocabulary
-from memtune.checkpoint.saved import Checkpoint, finished_step, list_checkpoints
-from memtune.config import Config, load_config
+from memtune.checkpoint.description import Vocabulary
+from memtune.checkpoint.saved import RUN_FILE, Checkpoint, finished_step, list_checkpoints
+from memtune.config import Config
+from memtune.config.loading import load_saved
 from memtune.config.schema import DatasetConfig, LoraConfig, ModelConfig
-from memtune.data.tokenizer import open_tokenizer
+from memtune.data.tokenizer import has_tokenizer, open_tokenizer
 from memtune.engine.model import Model
 from memtune.errors import UserError, notice
 from memtune.peft.format import CONFIG_FILE, WEIGHTS_FILE, SavedAdapter
@@ -39,11 +40,11 @@ class Result:
 
 
 def _with_tokenizer(config: Config, folder: Path, checkpoint: Checkpoint | None = None) -> Result:
-    if not (folder / "tokenizer_config.json").is_file():
+    if not has_tokenizer(folder):
         if config.model.random_weights:
             return Result(config, None, checkpoint)
         folder = hub.fetch(config.model.source, hub.DESCRIPTION)
-    return Result(config, folder if (folder / "tokenizer_config.json").is_file() else None, checkpoint)
+    return Result(config, folder if has_tokenizer(folder) else None, checkpoint)
 
 
 def _adapter_config(source: str) -> Config:
@@ -65,7 +66,7 @@ def open_result(source: str, trust_remote_code: bool = False) -> Result:
 
 def _open(source: str) -> Result:
     folder = hub.fetch(source, hub.DESCRIPTION)
-    if (folder / "run.json").is_file():
+    if (folder / RUN_FILE).is_file():
         saved, finished = list_checkpoints(folder), finished_step(folder)
         later = [path for step, path in saved.items() if step > finished]
         places = [*later[-1:], folder / "model", folder / "adapter", *reversed(saved.values())]
@@ -73,11 +74,11 @@ def _open(source: str) -> Result:
             raise UserError(f"The run in {folder} left no model, adapter or checkpoint.")
         folder, source = found, str(found)
         if later:
-            notice(f"The run has not finished, so this uses {found}.")
+            notice(f"The run exported nothing at its latest step, so this uses {found}.")
     if (folder / "checkpoint.json").is_file():
         checkpoint = Checkpoint(folder)
         return _with_tokenizer(checkpoint.config, folder / "tokenizer", checkpoint)
-    of_run = load_config(folder.parent / "config.yaml") if (folder.parent / "run.json").is_file() else None
+    of_run = load_saved(folder.parent / "config.yaml") if (folder.parent / RUN_FILE).is_file() else None
     if (folder / CONFIG_FILE).is_file():
         config = of_run if of_run and of_run.lora else _adapter_config(source)
         assert config.lora is not None

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from memtune.checkpoint.files import discard, whole_folder, write_json, write_safetensors
+from memtune.checkpoint.files import discard, finite, whole_folder, write_json, write_safetensors
 from memtune.checkpoint.saved import FORMAT_VERSION, Progress, list_checkpoints
 from memtune.config import to_yaml
 from memtune.config.components import accepts
@@ -40,7 +40,7 @@ def _save_rank(engine: Engine, folder: Path) -> None:
     for unit in engine.units.all:
         if shards := [shard for shard in unit.shards(ranks.rank(), ranks.count()) if shard.rows]:
             local, file = engine.weights.local(unit), f"{unit.name}.safetensors"
-            tensors = {shard.name: local[shard.name] for shard in shards}
+            tensors = {shard.name: finite(shard.name, local[shard.name]) for shard in shards}
             write_safetensors(folder / file, tensors, tensors.values())
             index["weights"] |= {shard.name: [file, shard.rows.start, shard.rows.stop] for shard in shards}
             del local, tensors

@@ -17,12 +17,14 @@ from typing import Any
 
 import torch
 
-from memtune.config import Config, load_config
+from memtune.config import Config
+from memtune.config.loading import load_saved
 from memtune.errors import UserError
 from memtune.models.tensors import SafetensorsFiles
 from memtune.runtime.description import read_json
 
 FORMAT_VERSION = 1
+RUN_FILE = "run.json"
 
 
 @dataclass
@@ -41,15 +43,16 @@ class Progress:
 
 def check_version(path: Path) -> dict[str, Any]:
     values = read_json(path)
-    if values.get("format_version") != FORMAT_VERSION:
-        found = values.get("format_version")
+    if (found := values.get("format_version")) is None:
+        raise UserError(f"{path} was not written by memtune. Name another folder.")
+    if found != FORMAT_VERSION:
         raise UserError(f"{path} has format version {found}, and this memtune reads {FORMAT_VERSION}. Upgrade memtune.")
     return values
 
 
 def finished_step(run_folder: Path) -> int:
     """The step at which the run last exported its result, or 0."""
-    path = run_folder / "run.json"
+    path = run_folder / RUN_FILE
     return int(check_version(path).get("finished_step", 0)) if path.is_file() else 0
 
 
@@ -81,7 +84,7 @@ class Checkpoint:
 
     @functools.cached_property
     def config(self) -> Config:
-        return load_config(self.folder / "config.yaml")
+        return load_saved(self.folder / "config.yaml")
 
     def read(self, name: str, rows: range, dtype: torch.dtype) -> torch.Tensor:
         parts = []

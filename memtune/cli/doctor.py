@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> None:
     print(*_versions(), sep="\n", flush=True)
     from memtune.run.selfcheck import CHECKS, distance_from_plain_loop
     from memtune.runtime.compiler import obstacle
-    from memtune.runtime.device import claim_device, device_name, has_native_bf16
+    from memtune.runtime.device import claim_device, device_name, has_fp8, has_native_bf16
 
     device, failures = claim_device(arguments.device), 0
     checks = {overrides: tolerance for overrides, tolerance in CHECKS.items() if arguments.only in overrides}
@@ -58,6 +58,9 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"Compiler: {obstacle(device) or 'ready'}\n\nDistance from the plain loop's change in weights:", flush=True)
     log.disabled = True
     for overrides, tolerance in checks.items():
+        if "Fp8" in overrides and not has_fp8(device):
+            print(f"  skipped: this GPU has no fp8  {overrides}")
+            continue
         # In the working folder, since the system's temporary one is often in memory, where disk offload is refused.
         with (
             tempfile.TemporaryDirectory(dir=".", prefix=".memtune-doctor-") as scratch,

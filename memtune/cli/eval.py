@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import json
 import math
+import re
 import tempfile
 from pathlib import Path
 
@@ -20,12 +21,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from memtune.checkpoint.results import UNRECORDED, open_result
-    from memtune.config import load_config, to_yaml
+    from memtune.config import Config, load_config, to_yaml
     from memtune.data import summary
     from memtune.data.loader import Data
     from memtune.engine.engine import Engine
     from memtune.engine.model import Model
     from memtune.losses import CrossEntropy
+    from memtune.plan.estimate import Planner
+    from memtune.run.preflight import apply_budget
+    from memtune.runtime.device import claim_device
     from memtune.runtime.progress import progress_bar
 
     source, overrides = arguments.model, arguments.overrides
@@ -33,13 +37,17 @@ def run(arguments: argparse.Namespace) -> None:
         source, overrides = None, [source, *overrides]
     if not (source or arguments.config):
         raise UserError("Name a model to evaluate, or give --config.")
+    if source and (idle := [text for text in overrides if re.match(r"~?(model|lora)\b", text)]):
+        fix = "Use --trust-remote-code." if "trust_remote_code" in idle[0] else "Leave it out."
+        raise UserError(f"{idle[0]} cannot change {source}, which is evaluated as it is. {fix}")
     result = open_result(source, arguments.trust_remote_code) if source else None
     if any(override.startswith("dataset.source=") for override in overrides):  # that data, not a share of it
         overrides = ["validation=null", "~dataset.max_rows", "~dataset.split", "~dataset.name", *overrides]
     with tempfile.TemporaryDirectory() as scratch:
         name = arguments.config or Path(scratch) / "config.yaml"
         if result and not arguments.config:
-            Path(name).write_text(to_yaml(result.config), "utf-8")
+            untrained = dataclasses.replace(result.config, optimizer=Config().optimizer, param_groups=[])
+            Path(name).write_text(to_yaml(untrained), "utf-8")  # the run's optimizer may be missing here
         config = load_config(name, overrides)
         config.model.trust_remote_code |= arguments.trust_remote_code
         if config.dataset.source == UNRECORDED:
@@ -50,7 +58,10 @@ def run(arguments: argparse.Namespace) -> None:
         data = Data(config, result.vocabulary().tokenizer if result else None)
         for line in summary.losses(data):
             notice(line)
-        engine = Engine(result.model() if result else Model(config, data.vocabulary), config)
+        model = result.model() if result else Model(config, data.vocabulary)
+        if config.memory_budget:
+            apply_budget(Planner(model, claim_device(config.device)), config)
+        engine = Engine(model, config)
         rows = data.held_out or data.training
         steps = progress_bar(data.in_order(rows), total=-(-len(rows) // data.rows_per_step), leave=False)
         loss = engine.evaluate(steps, CrossEntropy(config))

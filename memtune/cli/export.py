@@ -25,6 +25,8 @@ def run(arguments: argparse.Namespace) -> None:
     target = arguments.to.expanduser().resolve()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{arguments.to} is not empty. Export to a new folder.")
+    if target.is_mount() or target == Path.cwd():  # the finished folder takes the place of the empty one
+        raise UserError(f"{arguments.to} is a mount point or the current folder. Export to {arguments.to / 'model'}.")
     result = open_result(arguments.source, arguments.trust_remote_code)
     model, dtype = result.model(), weight_dtype(arguments.dtype or result.config.dtype)
     size = sum(parameter.nbytes for parameter in plain_model(model, dtype)[1].parameters())

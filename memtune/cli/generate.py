@@ -32,6 +32,8 @@ def _typed() -> Iterator[str]:
 def run(arguments: argparse.Namespace) -> None:
     if arguments.max_new_tokens < 1 or arguments.temperature < 0:
         raise UserError("--max-new-tokens must be at least 1, and --temperature at least 0.")
+    if arguments.prompt and arguments.text:
+        raise UserError("There are two prompts. Give one, in quotes.")
     from memtune.run.chat import Chat
 
     chat, prompt = (

@@ -13,7 +13,7 @@ from memtune.errors import notice
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
-    parser.add_argument("--examples", type=int, default=3, metavar="N", help="how many to show")
+    parser.add_argument("--examples", type=int, metavar="N", help="how many to show; default: 3, or all with --json")
     parser.add_argument("--json", action="store_true", help="a line for each example, with input_ids and labels")
 
 
@@ -45,14 +45,15 @@ def run(arguments: argparse.Namespace) -> None:
 
     data = Data(config_from(arguments))
     corpus = data.training.corpus
+    shown = range(len(corpus))[: 3 if arguments.examples is None and not arguments.json else arguments.examples]
     if arguments.json:
         for line in summary.describe(data):
             notice(line)
-        for index in range(len(corpus)):
+        for index in shown:
             ids, labels = corpus[index]
             print(json.dumps({"input_ids": ids.tolist(), "labels": labels.tolist()}))
         return
-    for index in range(min(arguments.examples, len(corpus))):
+    for index in shown:
         print(
             f"--- Example {index + 1}, {corpus.lengths[index]} tokens; «trained» ---\n{_marked(data.tokenizer, *corpus[index])}"
         )

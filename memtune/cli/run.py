@@ -1,7 +1,8 @@
-"""Train. With --nproc_per_node, or any other of torchrun's options, the recipe runs under torchrun."""
+"""Train. With --nproc_per_node, or any other option for torchrun, the recipe runs under torchrun."""
 
 import argparse
 import contextlib
+import os
 import runpy
 import signal
 import sys
@@ -78,6 +79,7 @@ def run(arguments: argparse.Namespace) -> None:
     alone = all(option.startswith("--nproc_per_node") for option in options)
     if arguments.standalone or (options and alone):  # picks a free port, so that runs on one machine do not collide
         options.append("--standalone")
+    sys.path.insert(0, os.path.dirname(os.path.abspath(command[0])))  # as `python` does, for the files beside a recipe
     log.disabled = bool(options)  # the first rank will say the same
     _check_mode(arguments, under_torchrun=bool(options))
     if options:

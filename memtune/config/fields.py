@@ -37,7 +37,7 @@ def type_of(key: str) -> Any:
         return Any
     same_leaf = [name for name in FIELDS if name.rpartition(".")[2] == key.rpartition(".")[2]]
     hint = f" Did you mean '{same_leaf[0]}'?" if same_leaf else suggestion(key, FIELDS)
-    raise UserError(f"Unknown config key '{key}'.{hint or ' docs/config.md lists the keys.'}")
+    raise UserError(f"Unknown config key '{key}'.{hint or ' The manual lists the keys, in config.md.'}")
 
 
 def check_keys(values: dict[str, Any], prefix: str = "") -> None:

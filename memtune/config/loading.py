@@ -21,6 +21,7 @@ class Draft:
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}
         self.inherited: set[str] = set()  # optimizer arguments that were written for an earlier class
+        self.name_is_from_file = False  # whether dataset.name was written for data that an override may replace
         self.report: list[str] = []  # of what became of a torchtune config
 
     def add_file(self, path: Path, overrides: Sequence[str] = (), children: tuple[Path, ...] = ()) -> None:
@@ -34,6 +35,7 @@ class Draft:
                 translation = torchtune.translate(values, overrides)
                 values, overrides, self.report = translation.values, translation.overrides, translation.report()
             self._merge(values)
+            self.name_is_from_file = True
         except UserError as error:
             raise UserError(f"{path}: {error}") from error
         for override in overrides:
@@ -80,11 +82,17 @@ class Draft:
         if "_component_" in optimizer:
             self.inherited |= set(self.values.get("optimizer") or {}) | {"lr"}
         self.inherited -= set(optimizer)
-        dataset = values.get("dataset") or {}
-        for key, other in (("source", "mix"), ("mix", "source")):  # naming the data replaces the parent's data
-            if dataset.get(key) and other not in dataset:
-                (self.values.get("dataset") or {}).pop(other, None)
+        self._replace_data(values.get("dataset") or {}, self.values.get("dataset") or {})
         _overlay(self.values, values)
+
+    def _replace_data(self, new: dict[str, Any], old: dict[str, Any]) -> None:
+        """Naming the data replaces the parent's data."""
+        self.name_is_from_file &= "name" not in new
+        for key, other in (("source", "mix"), ("mix", "source")):
+            if new.get(key) and other not in new:
+                old.pop(other, None)
+            if new.get(key, old.get(key)) != old.get(key) and self.name_is_from_file and old.get("name"):
+                notice(f"Dropped dataset.name={old.pop('name')}, which was written for other data.")
 
 
 def _refuse_list_items(values: dict[str, Any], prefix: str = "") -> None:
@@ -157,6 +165,14 @@ def load_config(config: str | Path, overrides: Sequence[str] = ()) -> Config:
     fields.check_limits(loaded)
     _check_relations(loaded)
     settle_optimizer(loaded, draft.inherited)
+    return loaded
+
+
+def load_saved(path: Path) -> Config:
+    """A run's own config. Its optimizer is not imported: the result may be opened where that class is missing."""
+    draft = Draft()
+    draft.add_file(path)
+    fields.check_limits(loaded := _to_schema(draft.values))
     return loaded
 
 

@@ -4,6 +4,7 @@ import copy
 from dataclasses import dataclass, field
 from typing import Any
 
+SYNTHETIC = "synthetic"
 PLACES = ("none", "host", "disk")
 FORMS = ("auto", "messages", "alpaca", "prompt_completion", "question_answer", "text")
 
@@ -39,7 +40,7 @@ class DatasetConfig:
     source: str = setting("", "Hub id, file, folder or glob. `demo` is the packaged data, `synthetic` random tokens.")
     name: str | None = setting(None, "A hub data set's configuration, or a workbook's sheet.")
     split: str = setting("train", "A hub or saved data set's split.")
-    mix: list[dict[str, Any]] = setting([], "In place of `source`: [{source, weight, name, split, form, columns}].")
+    mix: list[dict[str, Any]] = setting([], "In place of `source`: [{source, weight, and keys for reading it}].")
     streaming: bool = setting(False, "Read a hub data set row by row instead of downloading it first.")
     max_rows: int | None = setting(None, "Read only this many rows of each source.", least=1)
     form: str = setting("auto", "What a row looks like.", choices=FORMS)

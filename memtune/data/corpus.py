@@ -9,13 +9,13 @@ from typing import Any, Protocol
 import numpy as np
 
 from memtune.config.loading import with_options
-from memtune.config.schema import Config, DatasetConfig
+from memtune.config.schema import SYNTHETIC, Config, DatasetConfig
+from memtune.data.batch import IGNORED
 from memtune.data.cache import tokenize
 from memtune.data.examples import Example, Tally
 from memtune.data.forms import COLUMNS
 from memtune.errors import UserError, listing, notice, suggestion
 
-SYNTHETIC = "synthetic"
 _MIX_KEYS = ("source", "weight", "name", "split", "form", "columns", "max_rows", "encoding", "image_dir")
 
 
@@ -67,7 +67,7 @@ class Corpus:
     def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         """Input ids, and labels that align with them."""
         ids, trained = self.sources[self.source_of[index]].example(int(self.index_of[index]))
-        return ids, np.where(trained, ids, -100)
+        return ids, np.where(trained, ids, IGNORED)
 
     def images(self, index: int) -> list[Path]:
         return self.sources[self.source_of[index]].images(int(self.index_of[index]))

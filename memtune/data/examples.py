@@ -66,9 +66,9 @@ class Encoder:
         trained = np.full(len(ids), self.settings.train_on_input)
         for first, last in spans:  # a token that straddles the prompt and the answer is trained
             trained |= (starts < last) & ((ends > first) | (starts >= first))
-        return ids, trained & (
-            ids != self.processor.token_id
-        ) if self.processor else trained  # the head has no such row
+        if self.processor:
+            trained &= ids != self.processor.token_id  # the head has no such row
+        return ids, trained
 
     def _examples(self, content: Conversation | Text, tally: Tally) -> Iterator[Example]:
         if isinstance(content, Text):

@@ -67,7 +67,7 @@ class ImageProcessor:
         from transformers import AutoProcessor
 
         if not find_spec("PIL"):
-            raise UserError('This model reads images, which needs Pillow. Install memtune with its extra: ".[images]".')
+            raise UserError("This model reads images, which needs Pillow. Run: pip install pillow")
         try:
             processor = AutoProcessor.from_pretrained(hub.fetch(source, hub.DESCRIPTION), trust_remote_code=False)
             self.tiler, self.token, self.token_id = (

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from memtune.config.schema import Config
+from memtune.config.schema import SYNTHETIC, Config
 from memtune.data.batch import IGNORED, PackedBatch
-from memtune.data.corpus import SYNTHETIC, Corpus, load_corpora, source_settings
+from memtune.data.corpus import Corpus, load_corpora, source_settings
 from memtune.data.examples import Tally
 from memtune.data.images import ImageProcessor, open_processor
 from memtune.data.packing import pack, share_out

@@ -43,8 +43,11 @@ def _without_nulls(value: Any) -> Any:
 
 
 def _arrow_rows(name: object, rows: Iterable[dict[str, Any]]) -> Iterator[Row]:
-    for number, row in enumerate(rows, 1):
-        yield Row(f"{name}, row {number}", {key: _without_nulls(value) for key, value in row.items()})
+    try:
+        for number, row in enumerate(rows, 1):
+            yield Row(f"{name}, row {number}", {key: _without_nulls(value) for key, value in row.items()})
+    except OSError as error:
+        raise UserError(f"Cannot read {name}: {first_line(error)}. Check the file, or your connection.") from error
 
 
 def _undecoded(dataset: Any) -> Any:

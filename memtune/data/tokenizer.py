@@ -16,11 +16,15 @@ DEFAULT_TEMPLATE = (
 )
 
 
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+
+
 def open_tokenizer(source: str, trust_remote_code: bool = False) -> Any:
     from transformers import AutoTokenizer
 
     folder = hub.fetch(source, (*hub.DESCRIPTION, *hub.CODE * trust_remote_code))
-    if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+    if not has_tokenizer(folder):
         raise UserError(f"{source} has no tokenizer files. Copy the base model's tokenizer.json and its config there.")
     try:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
@@ -41,12 +45,10 @@ def _template(setting: str) -> str:
 
 
 def load_tokenizer(config: Config, tokenizer: Any = None, processor_template: str | None = None) -> Any:
-    adapter = Path(config.lora.init_from) if config.lora and config.lora.init_from else None
     if tokenizer is None:
-        tokenizer = open_tokenizer(
-            str(adapter) if adapter and (adapter / "tokenizer.json").is_file() else config.model.source,
-            config.model.trust_remote_code,
-        )
+        adapter = config.lora.init_from if config.lora else None
+        source = adapter if adapter and has_tokenizer(hub.fetch(adapter, hub.DESCRIPTION)) else config.model.source
+        tokenizer = open_tokenizer(source, config.model.trust_remote_code)
         tokenizer.chat_template = processor_template or tokenizer.chat_template
     if config.dataset.special_tokens:
         tokenizer.add_tokens(config.dataset.special_tokens, special_tokens=True)

@@ -18,13 +18,13 @@ from memtune.engine.store import Tensors, open_store
 from memtune.engine.units import Unit, Units
 from memtune.engine.updates import Updates
 from memtune.engine.weights import ResidentWeights, StreamedWeights
-from memtune.errors import RunFailed, UserError, notice
+from memtune.errors import RunFailed, UserError, notice, suggestion
 from memtune.models.decoder import Decoder
 from memtune.optim.kinds import describe
 from memtune.runtime import ranks
 from memtune.runtime.allocator import release_free_heap
-from memtune.runtime.device import claim_device, derive_seed, reseed
-from memtune.runtime.link import open_link
+from memtune.runtime.device import HOST, claim_device, derive_seed, reseed
+from memtune.runtime.link import Link, open_link
 from memtune.runtime.memory import is_in_memory
 from memtune.runtime.progress import progress_bar
 
@@ -80,7 +80,8 @@ class Engine:
             raise UserError(f"{folder} is held in memory (tmpfs), so offloading there saves none. Set offload_dir.")
         self.updates = Updates(self.units, self.kind, config, savers, link, folder)
         self.inputs = open_store(savers.inputs, link, folder)
-        self.parked = open_store(savers.parked_gradients, link, folder)
+        shards_on_host = savers.weights == "host" and not savers.streamed  # and so are their gradients
+        self.parked = open_store(savers.parked_gradients, Link(HOST) if shards_on_host else link, folder)
         self.stores = [self.updates.store, self.inputs, self.parked]
         self.weights = ResidentWeights(self.device)
         if ranks.joined():
@@ -92,7 +93,7 @@ class Engine:
                 not config.fsdp_reshard_after_forward,
                 not isinstance(model.decoder, Decoder),
             )
-        elif savers.weights != "none":
+        elif savers.streamed:
             self.stores.append(open_store(savers.weights, link, folder))
             self.weights = StreamedWeights(self.device, self.stores[-1])
         self.steps_taken, self._read_last = 0, self.units.embedding
@@ -143,12 +144,18 @@ class Engine:
                 group.forward(None)
                 losses.append(group.head(loss, None))
                 self.weights.release(self.units.head)
+        if not losses:
+            raise UserError("There is nothing to evaluate on. Set validation.share, or validation.source.")
         sums = torch.tensor([math.fsum(torch.stack(losses).tolist()), trained_tokens], dtype=torch.float64)
         summed, count = ranks.total(sums).tolist()
         return summed / max(1, count)
 
     def tensor(self, name: str) -> torch.Tensor:
-        """A parameter's present value, whole and on the host. All ranks must ask for it together."""
+        """A parameter, whole and on the host. Clone it to keep it past a step. All ranks must ask for it together."""
+        if name not in self.model.shapes:
+            if name not in (held := self.model.decoder.held_names()):
+                raise UserError(f"The model has no parameter '{name}'.{suggestion(name, held)}")
+            name = held[name]
         unit = next(unit for unit in self.units.all if name in unit.shapes)
         if self._read_last is not unit:  # a unit stays fetched while its tensors are asked for in turn
             self.weights.release(self._read_last)
@@ -167,7 +174,7 @@ class _Step:
     def __init__(self, engine: Engine, scale: float, lr_factor: float) -> None:
         self.engine, self.scale, self.lr_factor = engine, scale, lr_factor
         self.limit = engine.config.clip_grad_norm
-        self.at_once = engine.savers.in_backward and self.limit is None
+        self.at_once = engine.savers.at_once
         self.losses: list[torch.Tensor] = []
         self.squares: list[torch.Tensor] = []
         self.waiting: list[Unit] = []

@@ -17,9 +17,11 @@ class Savers:
     recomputed_blocks: int  # counted from the first
     inputs: str  # where the inputs of those blocks rest: none (on the device) or host
     in_backward: bool
+    at_once: bool  # a gradient is stepped as soon as it is complete, since no norm is awaited
     parked_gradients: str  # where gradients wait for their norm, when stepping in backward must also clip
     state: str
     weights: str
+    streamed: bool  # one device fetches each block from there
     step_on_host: bool
     notices: tuple[str, ...]
 
@@ -107,4 +109,17 @@ def resolve_savers(config: Config, device: torch.device, decoder: Staged, kind: 
                 "Clipping holds every gradient until the norm is known: on a CPU, add offload_optimizer=disk."
             )
     inputs = "host" if offload_inputs and not on_cpu else "none"
-    return Savers(layer_major, recomputed, inputs, in_backward, parked, state, weights, step_on_host, tuple(notices))
+    at_once = in_backward and config.clip_grad_norm is None
+    return Savers(
+        layer_major,
+        recomputed,
+        inputs,
+        in_backward,
+        at_once,
+        parked,
+        state,
+        weights,
+        streamed,
+        step_on_host,
+        tuple(notices),
+    )

@@ -8,7 +8,7 @@ from torch import nn
 
 from memtune.config.schema import Config
 from memtune.data.batch import PackedBatch
-from memtune.models.linear import Linear, add_weight_gradient, linear
+from memtune.models.linear import add_weight_gradient, linear
 from memtune.models.staged import Head
 from memtune.runtime.compiler import Compiled
 
@@ -55,8 +55,7 @@ class _Chunked(torch.autograd.Function):
         learning = score.learning
         ctx.found = found = [torch.zeros_like(tensor) for tensor in (hidden, *trained)] if learning else []
         # A plain head's gradient is summed in place. Autograd would build another the size of the weight per chunk.
-        layer = head.projection
-        direct = type(layer) is Linear and layer.bias is None and bool(trained)
+        layer, direct = head.projection, head.is_plain and bool(trained)
         total = hidden.new_zeros((), dtype=torch.float32)
         for start in range(0, len(hidden), chunk):
             rows = slice(start, start + chunk)
@@ -104,15 +103,14 @@ class CrossEntropy:
     """The summed next-token loss of a batch's trained tokens. The engine divides it by the step's token count."""
 
     def __init__(self, config: Config) -> None:
-        self.chunk_tokens = config.loss.chunk_tokens
-        self.compile = config.compile
+        self._config = config  # read at each call, since a memory budget may yet choose the chunks
 
     def __call__(self, hidden: torch.Tensor, head: nn.Module, batch: PackedBatch) -> torch.Tensor:
         """`hidden` is [tokens, width], and `head` maps such rows to logits."""
         assert isinstance(head, Head)
         vocabulary = head.projection.out_features if head.projection else hidden.shape[1]
-        chunk = chunk_size(self.chunk_tokens, vocabulary, batch.trained_tokens, hidden.device)
+        chunk = chunk_size(self._config.loss.chunk_tokens, vocabulary, batch.trained_tokens, hidden.device)
         # On a CPU the softmax is a few percent of the head's products, and fusing it does not repay the compile.
-        score = _Score(_compiled if self.compile and hidden.is_cuda else None)
+        score = _Score(_compiled if self._config.compile and hidden.is_cuda else None)
         trained = [parameter for parameter in head.parameters() if parameter.requires_grad]
         return _Chunked.apply(hidden.index_select(0, batch.trained_rows), batch.targets, head, chunk, score, *trained)

@@ -1,1 +1,1 @@
-"""What a run reports: the progress bar, metrics.jsonl, other loggers, and the HTML report."""
+"""What a run reports: metrics.jsonl, other loggers, and the HTML report."""

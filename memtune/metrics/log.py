@@ -8,7 +8,6 @@ from typing import Any
 
 from memtune.config.schema import Config
 from memtune.errors import UserError
-from memtune.runtime.description import read_json
 from memtune.runtime.device import derive_seed
 
 FILE = "metrics.jsonl"
@@ -38,7 +37,7 @@ def check_loggers(config: Config) -> None:
 class MetricsLog:
     """Appends after `steps_done`, dropping lines of later steps, which a resumed run takes again."""
 
-    def __init__(self, config: Config, steps_done: int) -> None:
+    def __init__(self, config: Config, steps_done: int, started: str) -> None:
         folder = Path(config.output_dir)
         self.lines = [line for line in read_metrics(folder) if line["step"] <= steps_done]
         partial = folder / f"{FILE}.partial"
@@ -53,7 +52,7 @@ class MetricsLog:
         if "wandb" in config.log_to:
             import wandb
 
-            identity = f"{derive_seed(read_json(folder / 'run.json')['started']):08x}"  # the same after a resume
+            identity = f"{derive_seed(started):08x}"
             settings = dataclasses.asdict(config)
             self.wandb = wandb.init(dir=folder, name=folder.name, id=identity, resume="allow", config=settings)
 

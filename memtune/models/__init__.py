@@ -1,1 +1,1 @@
-"""The native decoder and its files. Models hold no memory technique: those are applied from outside, to stages."""
+"""The native decoder, the bridge to other models, and their files. Savers are applied from outside, to stages."""

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from memtune.config.components import import_library
+from memtune.config.libraries import import_library
 
 BLOCK, SCALE_BLOCK = 64, 256
 

@@ -31,6 +31,10 @@ class Head(nn.Module):
         super().__init__()
         self.projection, self.scale, self.cap = projection, scale, cap
 
+    @property
+    def is_plain(self) -> bool:
+        return type(self.projection) is Linear and self.projection.bias is None
+
     def shape_logits(self, logits: torch.Tensor) -> torch.Tensor:
         logits = logits if self.scale == 1 else logits * self.scale
         return logits if self.cap is None else (logits / self.cap).tanh() * self.cap

@@ -11,7 +11,7 @@ from memtune.config.components import accepts, load_component
 from memtune.config.schema import Config
 from memtune.errors import UserError, first_line, notice
 from memtune.optim.adamw import AdamW, AdamW8bit
-from memtune.runtime.device import is_present
+from memtune.runtime.device import has_fp8, is_present
 
 _NEVER = 1 << 62
 _SET_BY_CONFIG = {
@@ -92,6 +92,8 @@ def _describe(config: Config, device: torch.device) -> OptimizerKind:
         bits = 8 if issubclass(component, AdamW8bit) else 32 if arguments.get("fp32_state") else None
         return OptimizerKind(component, arguments, library, 2, bits)
     if library == "torchao":
+        if "Fp8" in component.__name__ and not has_fp8(device):
+            raise UserError(f"{component.__name__} needs an Ada or Hopper GPU, or newer. Use memtune.optim.AdamW8bit.")
         if config.min_size_for_low_bit < 4096:
             notice("torchao keeps 32-bit state below 4,096 elements, whatever min_size_for_low_bit says.")
         bits = 4 if "4bit" in component.__name__ else 8

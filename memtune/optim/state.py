@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from memtune.config.components import import_library
+from memtune.config.libraries import import_library
 from memtune.optim import eight_bit
 from memtune.optim.adamw import BYTE_STATE, FLOAT_STATE
 from memtune.optim.rounding import BLOCK

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from memtune.config.schema import SYNTHETIC
 from memtune.engine.model import Model
 from memtune.runtime.description import sees_images
 
@@ -30,7 +31,7 @@ def _image(config: Any, width: int, item: int) -> tuple[int, int, int]:
 def footprint(model: Model) -> Footprint:
     bridge: Any = model.decoder
     config, item = bridge.original.config, bridge.dtype.itemsize
-    has_images = sees_images(model.settings) and model.config.dataset.source != "synthetic"
+    has_images = sees_images(model.settings) and model.config.dataset.source != SYNTHETIC
     image = _image(config, bridge.width, item) if has_images else (0, 0, 0)
     if not bridge.block_paths:
         return Footprint(_GUESS * item * bridge.width * config.get_text_config().num_hidden_layers, 0, *image)

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 import torch
 
-from memtune.config.schema import Config
+from memtune.config.schema import SYNTHETIC, Config
 from memtune.config.sizes import GiB, MiB
 from memtune.engine.model import Model
 from memtune.engine.savers import Savers, resolve_savers, step_device
+from memtune.models.decoder import Decoder
 from memtune.optim.kinds import OptimizerKind, describe
+from memtune.plan.bridged import footprint
 from memtune.plan.moments import Breakdown, Job
 from memtune.plan.sizes import Sizes
 
@@ -40,13 +42,14 @@ class Planner:
 
     def __init__(self, model: Model, device: torch.device, ranks: int = 1, sharded: bool = False) -> None:
         self.model, self.device, self.ranks, self.sharded = model, device, ranks, sharded or ranks > 1
+        self._bridged = None if isinstance(model.decoder, Decoder) else footprint(model)  # before it is loaded
         self._sizes: dict[torch.device, tuple[OptimizerKind, Sizes]] = {}
 
     def sizes(self, config: Config) -> tuple[OptimizerKind, Sizes]:
         where = step_device(config, self.device, self.sharded)
         if where not in self._sizes:
             kind = describe(config, where)
-            self._sizes[where] = kind, Sizes(self.model, config, kind, self.ranks, where)
+            self._sizes[where] = kind, Sizes(self.model, config, kind, self.ranks, where, self._bridged)
         return self._sizes[where]
 
     def estimate(self, config: Config, tokens: int | None = None) -> Estimate:
@@ -61,7 +64,7 @@ class Planner:
         process += _LIBRARY * (
             kind.library in ("torchao", "bitsandbytes") or bool(config.lora and config.lora.quantize_base)
         )
-        process += _TOKENIZER_PER_TOKEN * sizes.vocabulary * (config.dataset.source != "synthetic")
+        process += _TOKENIZER_PER_TOKEN * sizes.vocabulary * (config.dataset.source != SYNTHETIC)
         offloaded = job.resting("host")
         if self.device.type == "cpu":
             peak = dataclasses.replace(peak, workspace=peak.workspace + process)

@@ -47,8 +47,7 @@ class Job:
         self.flow = self.group * (self.each.hidden + self.each.context)
         self.revisits = self.accumulating and not savers.layer_major  # all gradients exist from the second visit on
         self.shards_away = self.sharded and savers.weights == "host" and self.device.type != "cpu"
-        self.streamed = savers.weights != "none" and not self.sharded
-        self.at_once = savers.in_backward and config.clip_grad_norm is None
+        self.streamed, self.at_once = savers.streamed, savers.at_once
         self.state_place = "host" if savers.state == "none" and (savers.step_on_host or kind.paged) else savers.state
 
     def resting(self, place: str) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""The fastest settings that fit a budget. Only exact savers are tried, so the training result does not change."""
+"""The fastest settings that fit a budget. Only exact savers are tried: at most, dropout draws other masks."""
 
 import dataclasses
 import itertools

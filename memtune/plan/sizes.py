@@ -15,7 +15,7 @@ from memtune.optim.kinds import OptimizerKind
 from memtune.optim.layout import Piece, divide
 from memtune.optim.rounding import BLOCK, COMPILED_ROWS, EAGER_ROWS, NOISE_BYTES, rows_for
 from memtune.peft.lora import LoraLinear
-from memtune.plan.bridged import footprint
+from memtune.plan.bridged import Footprint
 from memtune.runtime.compiler import obstacle
 from memtune.runtime.device import is_present
 from memtune.runtime.ranks import shard_rows
@@ -52,13 +52,19 @@ def _state_bytes(piece: Piece, kind: OptimizerKind) -> int:
 
 class Sizes:
     def __init__(
-        self, model: Model, config: Config, kind: OptimizerKind, ranks: int, step_device: torch.device
+        self,
+        model: Model,
+        config: Config,
+        kind: OptimizerKind,
+        ranks: int,
+        step_device: torch.device,
+        bridged: Footprint | None,
     ) -> None:
         units, decoder = Units(model.decoder), model.decoder
         self.lora, self.item, self.tied = model.lora, decoder.dtype.itemsize, units.head is units.embedding
         self.width, self.vocabulary = decoder.width, decoder.vocabulary
         self.shape = decoder.shape if isinstance(decoder, Decoder) else None
-        self.bridged = None if self.shape else footprint(model)
+        self.bridged = bridged
         buckets = divide({unit.name: unit.shards(0, ranks) for unit in units.all}, kind, config)
 
         def measure(unit: Unit) -> UnitSizes:
@@ -83,7 +89,7 @@ class Sizes:
         )
         self.state = sum(self.total.buckets)
         head = decoder.logits_head()
-        self.head_is_plain = type(head.projection) is Linear and head.projection.bias is None
+        self.head_is_plain = head.is_plain
         self.table_gradient = (table := model.shapes[decoder.tables[0]]).nbytes * table.requires_grad
         self.shapes_logits = head.cap is not None or head.scale != 1
         layers = [module for module in (units.blocks or units.all)[-1].modules() if isinstance(module, Linear)]

@@ -6,11 +6,19 @@ import glob
 import json
 import os
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from memtune.checkpoint.files import replace_text
-from memtune.checkpoint.saved import FORMAT_VERSION, Checkpoint, check_version, finished_step, list_checkpoints
+from memtune.checkpoint.saved import (
+    FORMAT_VERSION,
+    RUN_FILE,
+    Checkpoint,
+    check_version,
+    finished_step,
+    list_checkpoints,
+)
 from memtune.config import Config, to_yaml
+from memtune.config.schema import SYNTHETIC
 from memtune.errors import UserError, notice
 from memtune.metrics.log import read_metrics
 
@@ -22,16 +30,23 @@ def anchor_paths(config: Config) -> None:
         path = Path(name).expanduser()
         return (
             os.path.abspath(path)
-            if name not in ("demo", "synthetic") and (path.exists() or glob.has_magic(name))
+            if name not in ("demo", SYNTHETIC) and (path.exists() or glob.has_magic(name))
             else name
         )
 
-    config.output_dir = os.path.abspath(Path(config.output_dir).expanduser())
+    def absolute(name: Any) -> Any:
+        return name and os.path.abspath(Path(name).expanduser())
+
+    if not config.output_dir:
+        raise UserError("output_dir is not set. Make the config with load_config, which checks it and names a folder.")
+    config.output_dir, config.offload_dir = absolute(config.output_dir), absolute(config.offload_dir)
     config.model.source = anchored(config.model.source)
     config.dataset.source = config.dataset.source and anchored(config.dataset.source)
+    config.dataset.image_dir = absolute(config.dataset.image_dir)
     for entry in config.dataset.mix:
         entry["source"] = entry.get("source") and anchored(str(entry["source"]))
-    config.offload_dir = config.offload_dir and os.path.abspath(Path(config.offload_dir).expanduser())
+        if entry.get("image_dir"):
+            entry["image_dir"] = absolute(str(entry["image_dir"]))
     if (template := config.dataset.chat_template) and os.path.exists(template):
         config.dataset.chat_template = os.path.abspath(template)
     if config.validation and config.validation.source:
@@ -49,8 +64,8 @@ def find_start(config: Config) -> Checkpoint | None:
             raise UserError(f"output_dir {folder} is where the model being trained is read from. Choose another.")
     if folder.exists() and not folder.is_dir():
         raise UserError(f"output_dir {folder} is a file. Choose a folder.")
-    if (folder / "run.json").is_file():
-        check_version(folder / "run.json")
+    if (folder / RUN_FILE).is_file():
+        check_version(folder / RUN_FILE)
     elif foreign := [name for name in ("config.yaml", "metrics.jsonl", "checkpoints") if (folder / name).exists()]:
         raise UserError(f"output_dir {folder} already holds a {foreign[0]} that a run would overwrite. Choose another.")
     checkpoints = list_checkpoints(folder)
@@ -88,14 +103,16 @@ def claim(config: Config) -> IO[str]:
     return lock
 
 
-def record(config: Config) -> None:
+def record(config: Config) -> str:
+    """Write the run's description. Returns the time of its first start, which is the same after a resume."""
     folder = Path(config.output_dir)
-    if not (folder / "run.json").is_file():
+    if not (folder / RUN_FILE).is_file():
         started = datetime.datetime.now(datetime.UTC).isoformat()
-        replace_text(folder / "run.json", json.dumps({"format_version": FORMAT_VERSION, "started": started}) + "\n")
+        replace_text(folder / RUN_FILE, json.dumps({"format_version": FORMAT_VERSION, "started": started}) + "\n")
     replace_text(folder / "config.yaml", to_yaml(config))
+    return check_version(folder / RUN_FILE)["started"]
 
 
 def record_finish(config: Config, step: int) -> None:
-    path = Path(config.output_dir) / "run.json"
+    path = Path(config.output_dir) / RUN_FILE
     replace_text(path, json.dumps(check_version(path) | {"finished_step": step}) + "\n")

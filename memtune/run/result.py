@@ -6,14 +6,20 @@ from pathlib import Path
 import torch
 
 from memtune.checkpoint import export
-from memtune.checkpoint.files import whole_folder
+from memtune.checkpoint.description import Vocabulary
+from memtune.checkpoint.files import finite, whole_folder
 from memtune.checkpoint.saved import Checkpoint, Progress, list_checkpoints
 from memtune.data.loader import Data
-from memtune.data.tokenizer import open_tokenizer
+from memtune.data.tokenizer import has_tokenizer, open_tokenizer
 from memtune.engine.engine import Engine
 from memtune.errors import notice
 from memtune.run.folder import record_finish
 from memtune.runtime import ranks
+
+
+def _read_present(engine: Engine, name: str) -> torch.Tensor:
+    tensor = engine.tensor(name)
+    return finite(name, tensor) if engine.model.shapes[name].requires_grad else tensor
 
 
 def _read_whole(checkpoint: Checkpoint, engine: Engine, name: str) -> torch.Tensor:
@@ -24,15 +30,15 @@ def _read_whole(checkpoint: Checkpoint, engine: Engine, name: str) -> torch.Tens
 def export_result(engine: Engine, data: Data, progress: Progress) -> Path:
     """All ranks call this, and the first one writes."""
     model, held, folder = engine.model, engine.config.validation, Path(engine.config.output_dir)
-    read: export.Reader = engine.tensor
+    read: export.Reader = functools.partial(_read_present, engine)
     best = list_checkpoints(folder).get(progress.best_step or 0)
     if held and held.keep_best and best and progress.best_step != progress.step:
         notice(f"Exporting step {progress.best_step}, which had the best validation loss.")
         read = functools.partial(_read_whole, Checkpoint(best), engine)
     tokenizer = data.tokenizer
-    if tokenizer is None and model.folder and (model.folder / "tokenizer_config.json").is_file():
+    if tokenizer is None and model.folder and has_tokenizer(model.folder):
         tokenizer = open_tokenizer(str(model.folder), engine.config.model.trust_remote_code)
-    vocabulary = export.Vocabulary(tokenizer, data.end_token)
+    vocabulary = Vocabulary(tokenizer, data.end_token)
     target = folder / ("adapter" if model.lora else "model")
     with whole_folder(target) as partial:
         if ranks.rank():  # it only lends its shards, in the order that the first rank asks for them

@@ -110,8 +110,8 @@ class Run:
         progress = self._progress
         progress.data, progress.vocabulary, progress.end_token = data.fingerprint, data.vocabulary, data.end_token
         if self._leader:
-            folder.record(config)
-            self._metrics = self._exits.enter_context(contextlib.closing(MetricsLog(config, progress.step)))
+            metrics = MetricsLog(config, progress.step, started=folder.record(config))
+            self._metrics = self._exits.enter_context(contextlib.closing(metrics))
         self._stops = self._exits.enter_context(contextlib.closing(StopRequests()))
         self._bar = self._exits.enter_context(progress_bar(total=len(data), initial=progress.step, unit="step"))
         self._begin_step()

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from memtune.config import Config, load_config
-from memtune.config.components import import_library
+from memtune.config.libraries import import_library
 from memtune.data.loader import Data
 from memtune.engine.engine import Engine
 from memtune.engine.model import Model

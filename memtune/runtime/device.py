@@ -66,6 +66,13 @@ def has_native_bf16(device: torch.device) -> bool:
     return _native_bf16(device)
 
 
+def has_fp8(device: torch.device) -> bool:
+    """Whether compiled kernels can write fp8. A card that is only planned for is taken to be new enough."""
+    if device.type != "cuda" or torch.version.hip or not is_present(device):
+        return True
+    return torch.cuda.get_device_capability(device) >= (8, 9)
+
+
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
 

@@ -18,6 +18,8 @@ def is_hub_id(source: str) -> bool:
 def fetch(source: str, patterns: tuple[str, ...], to: str | None = None) -> Path:
     """The folder that holds the files of `source` which match `patterns`, downloading them if need be."""
     if Path(source).expanduser().is_dir():
+        if to:
+            raise UserError(f"{source} is a folder on this machine already. Use it where it is, or copy it.")
         return Path(source).expanduser()
     if not is_hub_id(source):
         raise UserError(f"'{source}' is neither a folder nor a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct.")

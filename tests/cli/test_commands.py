@@ -57,6 +57,9 @@ def test_the_quick_commands_do_not_import_torch(tmp_path):
         ("cp smollm2_135M_full pyproject.toml", "--force"),
         ("generate ./nowhere hello", "neither a folder"),
         ("export tests --to nowhere", "is not a run"),
+        ("generate tests one --prompt two", "two prompts"),
+        ("download tests --to nowhere", "already"),
+        ("eval tests lora.rank=2", "evaluated as it is"),
         ("report tests", "no steps"),
         ("plan --config smollm2_135M_full --budget big", "such as 24GiB"),
     ],
@@ -108,14 +111,13 @@ def test_an_edited_copy_of_the_recipe_runs_from_a_wheel_outside_the_checkout(ben
         return subprocess.check_output([sys.executable, "-m", "memtune", *arguments], **options)
 
     memtune("cp", "full_finetune_single_device", "my.py")
-    edited = (
-        (tmp_path / "my.py")
-        .read_text()
-        .replace("val_loss=val_loss)", "val_loss=val_loss, mine=7)\n            print(__import__('memtune').__file__)")
-    )
-    (tmp_path / "my.py").write_text(edited)
+    edit = "mine=__import__('beside').N)\n            print(__import__('memtune').__file__)"
+    edited = (tmp_path / "my.py").read_text().replace("val_loss=val_loss)", f"val_loss=val_loss, {edit}")
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/my.py").write_text(edited)
+    (tmp_path / "mine/beside.py").write_text("N = 7")
     assert str(tmp_path / "site") in memtune(
-        "run", "my.py", *bench.arguments("dataset.source=demo", "dataset.max_seq_len=256")
+        "run", "mine/my.py", *bench.arguments("dataset.source=demo", "dataset.max_seq_len=256")
     )
     assert read_metrics(tmp_path / "run-1")[-1]["mine"] == 7
     assert "llama3_8B_lowmem" in memtune("ls")
@@ -139,6 +141,7 @@ def test_preview_marks_the_trained_tokens_and_gives_json_in_file_order(bench, co
     shown = command("preview", *bench.arguments())[1]
     assert "assistant\n«" in shown and "<|im_end|>»\n" in shown and "% full" in shown and "###" in shown
     lines = [json.loads(line) for line in command("preview", *bench.arguments(), "--json")[1].splitlines()]
+    assert command("preview", *bench.arguments(), "--json", "--examples", 2)[1].count("\n") == 2
     tokenizer, rows = Data(bench.config()).tokenizer, (bench.assets / "chat.jsonl").read_text().splitlines()
     for line, row in zip(lines, map(json.loads, rows), strict=True):
         assert line["input_ids"] == tokenizer.apply_chat_template(row["messages"], return_dict=False)
@@ -165,3 +168,15 @@ def test_doctor_passes_here_and_fails_when_a_saver_is_wrong(command, monkeypatch
     assert status == 0 and out.count("  ok ") == 2 and "torch 2." in out and not list(tmp_path.iterdir())
     monkeypatch.setattr("memtune.engine.store.DiskStore._read", lambda self, offset, chunk, ready: chunk.zero_())
     assert command("doctor", "--only", "offload_optimizer=disk")[0] == 1
+
+
+def test_a_result_opens_where_its_optimizer_is_missing(bench, command, tmp_path, monkeypatch):
+    run = Path(bench.train("save_every_n_steps=4").output_dir)
+    for path in run.rglob("config.yaml"):
+        path.write_text(path.read_text().replace("memtune.optim.AdamW", "private.Optimizer"))
+    for number, source in enumerate((run, run / "checkpoints/step-4")):
+        assert command("export", source, "--to", tmp_path / f"out-{number}")[0] == 0
+        assert "perplexity" in command("eval", source)[1]
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    assert "current folder" in command("export", run, "--to", ".")[2]

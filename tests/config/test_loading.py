@@ -103,3 +103,12 @@ def test_a_bad_file_is_named_with_its_line(tmp_path, text, message):
     (tmp_path / "bad.yaml").write_text(text)
     with pytest.raises(UserError, match=message):
         load_config(tmp_path / "bad.yaml")
+
+
+def test_other_data_drops_the_name_that_a_file_gave_its_own():
+    def name(*overrides):
+        return load_config("llama3_2_vision_11B_full", overrides).dataset.name
+
+    assert name() == name("dataset.source=HuggingFaceM4/the_cauldron") == "ai2d"
+    assert name("dataset.source=mine.xlsx") is None
+    assert name("dataset.name=rows", "dataset.source=mine.xlsx") == "rows"

@@ -62,7 +62,7 @@ def encode(row, template=CHATML, tokenizer=None, **options):
 
 
 def assert_tokens_are_the_templates(tokenizer, answer):
-    (((ids, _),),), _ = Encoder(tokenizer, DatasetConfig()).encode([Row("here", {"messages": CHAT})])
+    [([(ids, _)], _)], _ = Encoder(tokenizer, DatasetConfig()).encode([Row("here", {"messages": CHAT})])
     assert ids.tolist() == tokenizer.apply_chat_template(CHAT, return_dict=False)
     assert encode({"messages": CHAT}, tokenizer=tokenizer)[0][1] == [
         answer.format("one two"),

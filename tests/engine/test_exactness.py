@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from memtune import CrossEntropy, Data, Engine, Model, PackedBatch
+from memtune import CrossEntropy, Data, Engine, Model, PackedBatch, UserError
 from memtune.errors import RunFailed
 from memtune.optim import layout
 from tests.support.training import (
@@ -179,3 +179,21 @@ def test_saver_settings_that_do_nothing_say_so_once(bench, notices):
         Engine(Model(config), config)
     assert sum("saves nothing: offload_optimizer=host, enable_activation_offloading" in said for said in notices) == 1
     assert sum("offload_dir does nothing" in said for said in notices) == 1
+
+
+def test_a_batch_whose_ids_were_replaced_trains_the_new_ids_rows(bench):
+    config = bench.config(*SGD)
+    engine, name = Engine(Model(config), config), "model.embed_tokens.weight"
+    before, batch = engine.tensor(name).clone(), PackedBatch.from_examples([([5, 6, 7], [5, 6, 7])])
+    engine.train_step([dataclasses.replace(batch, input_ids=torch.tensor([8, 9, 7]))], CrossEntropy(config))
+    assert (engine.tensor(name) != before).any(1).nonzero().flatten().tolist() == [8, 9]
+
+
+def test_the_engine_explains_an_unknown_name_and_an_empty_evaluation(bench):
+    config = bench.config(bench.model("tied"))
+    engine = Engine(Model(config), config)
+    assert torch.equal(engine.tensor("lm_head.weight"), engine.tensor("model.embed_tokens.weight"))
+    with pytest.raises(UserError, match=r"Did you mean 'model\.norm\.weight'"):
+        engine.tensor("model.norm.weights")
+    with pytest.raises(UserError, match="nothing to evaluate"):
+        engine.evaluate(Data(config).validation(), CrossEntropy(config))

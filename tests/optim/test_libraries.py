@@ -187,3 +187,10 @@ def test_an_optimizer_that_needs_all_parameters_at_once_is_exact_or_refused(benc
     assert_matches(bench.train(*job, f"output_dir={first.output_dir}", "resume_from_checkpoint=true"))
     with pytest.raises(UserError, match="optimizer_in_bwd=false"):
         bench.train(*job, "optimizer_in_bwd=true")
+
+
+def test_fp8_state_is_refused_on_a_gpu_that_cannot_write_it(bench, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 6))
+    with pytest.raises(UserError, match="Ada"):
+        describe(bench.config("optimizer=torchao.optim.AdamWFp8"), torch.device("cuda"))

@@ -119,3 +119,20 @@ def test_a_memory_budget_picks_savers_that_are_recorded_and_leave_the_result_alo
     torch.testing.assert_close(exported(config), exported(plain))
     with pytest.raises(UserError, match="Nothing that keeps this result fits"):
         bench.train(*job, "memory_budget=1MiB")
+
+
+def test_a_model_card_has_the_adapters_own_shape_and_no_local_path(bench, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first = bench.train("lora.rank=3")
+    config = bench.train(f"lora.init_from={first.output_dir}/adapter", "dataset.image_dir=pictures")
+    card = Path(config.output_dir, "adapter/README.md").read_text()
+    assert "lora.rank: 3" in card and str(tmp_path.parent) not in card
+    assert load_config(f"{config.output_dir}/config.yaml").dataset.image_dir == str(tmp_path / "pictures")
+
+
+@pytest.mark.parametrize("saving", [[], ["save_every_n_steps=1"]])
+def test_weights_that_the_last_step_spoilt_are_not_saved(bench, saving):
+    config = bench.config(*SGD, "optimizer.lr=3e38", "optimizer.weight_decay=10", "max_steps=1", *saving)
+    with pytest.raises(RunFailed, match="NaN or infinite"):
+        recipe()(config)
+    assert not list(Path(config.output_dir).rglob("*.safetensors"))
