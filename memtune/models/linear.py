@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from memtune.models import nf4
-from memtune.runtime.matmul import add_product, is_emulated, product, widen
+from memtune.runtime.matmul import add_product, is_emulated, is_narrow, product, widen
 
 # A CPU is at full speed on a small tile. A GPU wants few, large launches.
 TILE_ELEMENTS = {"cpu": 1 << 22, "other": 1 << 26}
@@ -35,9 +35,13 @@ def _weight_tiles(weight: torch.Tensor, shape: tuple[int, int], dtype: torch.dty
 
 @torch.library.custom_op("memtune::linear", mutates_args=())
 def _linear(x: torch.Tensor, weight: torch.Tensor, out_features: int) -> torch.Tensor:
-    out, wide = x.new_empty(len(x), out_features), widen(x)
+    out, wide = None, widen(x)
     for rows, tile in _weight_tiles(weight, (out_features, x.shape[1]), x.dtype):
+        if len(tile) == out_features:
+            return product(wide, tile.T).to(x.dtype)
+        out = x.new_empty(len(x), out_features) if out is None else out
         out[:, rows] = product(wide, tile.T)
+    assert out is not None
     return out
 
 
@@ -78,7 +82,8 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
 def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     x, weight = ctx.saved_tensors
     if weight.dtype == gradient.dtype and not is_emulated(gradient):
-        return gradient @ weight if ctx.needs_input_grad[0] else None, None if x is None else gradient.T @ x, None
+        of_input = product(gradient, weight) if ctx.needs_input_grad[0] else None
+        return of_input, None if x is None else product(gradient.T, x), None
     return (
         _input_gradient(gradient, weight, ctx.in_features) if ctx.needs_input_grad[0] else None,
         _weight_gradient(gradient, x, weight.dtype) if ctx.needs_input_grad[1] else None,
@@ -107,7 +112,7 @@ def linear(x: torch.Tensor, weight: torch.Tensor, out_features: int, graph_only:
     """`x @ weight.T` in the type of `x` [..., in_features]. The weight is of any float type, or packed NF4."""
     if graph_only:
         return _GraphOnly.apply(x, weight, out_features)
-    if weight.dtype == torch.uint8 or is_emulated(x):
+    if weight.dtype == torch.uint8 or is_emulated(x) or is_narrow(x, min(weight.shape)):
         return _linear(x.reshape(-1, x.shape[-1]), weight, out_features).view(*x.shape[:-1], out_features)
     return F.linear(x, weight.to(x.dtype))
 
