@@ -9,13 +9,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from memtune.metrics.log import warm_speed
-
 GiB = 1 << 30
 
 
 class JobFailed(Exception):
     pass
+
+
+def timed(steps: list[Any]) -> list[Any]:
+    """Not the first, which compiles. In a run of four or more not the second either, where other trainers recompile."""
+    return steps[2:] if len(steps) > 3 else steps[1:] or steps
 
 
 @dataclass
@@ -25,7 +28,8 @@ class Measured:
 
     @property
     def speed(self) -> float:
-        return warm_speed(self.steps)
+        tokens = [(step["tokens"], step["tokens_per_second"]) for step in timed(self.steps)]
+        return sum(count for count, _ in tokens) / sum(count / speed for count, speed in tokens)
 
     @property
     def peak(self) -> int:

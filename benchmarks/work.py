@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.harness import timed
 from memtune import Config, Data, Model, PackedBatch, load_config
 from memtune.checkpoint.description import Vocabulary
 from memtune.checkpoint.export import write_model
@@ -70,11 +71,11 @@ class Work:
     @functools.cached_property
     def flops_per_token(self) -> float:
         """In the timed steps. No recompute or padding counts, nor logits for untrained tokens, nor masked attention."""
-        model, timed = Model(self.config), self.batches[1:] or self.batches
+        model, batches = Model(self.config), timed(self.batches)
         shape, each = model.decoder.shape, 4 if model.lora else 6
         in_blocks = sum(p.numel() for name, p in model.stored.named_parameters() if name.endswith("proj.weight"))
         in_adapters = sum(p.numel() for name, p in model.shapes.items() if ".lora_" in name)
-        pairs = sum(length**2 for batch in timed for length in batch.lengths) / 2
+        pairs = sum(length**2 for batch in batches for length in batch.lengths) / 2
         attention = 12 * pairs * len(shape.windows) * shape.heads * shape.head_dim
-        head = each * shape.vocabulary * shape.width * sum(batch.trained_tokens for batch in timed)
-        return each * in_blocks + 6 * in_adapters + (attention + head) / sum(batch.tokens for batch in timed)
+        head = each * shape.vocabulary * shape.width * sum(batch.trained_tokens for batch in batches)
+        return each * in_blocks + 6 * in_adapters + (attention + head) / sum(batch.tokens for batch in batches)
