@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import os
 import runpy
 import signal
@@ -74,6 +75,9 @@ def _torchrun(options: list[str], command: list[str]) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    gc.set_threshold(
+        *gc.get_threshold()[:2], 200
+    )  # full collections while torch and its compiler load cost over a second
     command = [str(find_recipe(arguments.recipe)), "--config", arguments.config, *arguments.overrides]
     options = [f"--{name}={value}" for name in _TORCHRUN_VALUES if (value := getattr(arguments, name)) is not None]
     alone = all(option.startswith("--nproc_per_node") for option in options)
