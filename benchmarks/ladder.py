@@ -48,11 +48,15 @@ def _plot(ours: dict[str, Measured], peers: dict[str, Measured], path: Path) -> 
     }
     for label, (style, runs) in groups.items():
         axes.plot([run.peak / GiB for run in runs.values()], [run.speed for run in runs.values()], style, label=label)
-        for number, (name, run) in enumerate(runs.items()):
-            offset = (4, -11 if number % 2 else 5)
-            axes.annotate(name, (run.peak / GiB, run.speed), offset, textcoords="offset points", fontsize=8)
+        for place, (name, run) in enumerate(sorted(runs.items(), key=lambda item: item[1].speed)):
+            text, offset = (str(list(RUNGS).index(name) + 1), 6) if name in RUNGS else (name, 6 if place % 2 else -13)
+            axes.annotate(
+                text, (run.peak / GiB, run.speed), (0, offset), textcoords="offset points", size=8, ha="center"
+            )
+    axes.margins(0.15)
     axes.set(xlabel="peak memory, GiB", ylabel="tokens/s", xlim=0, ylim=0)
-    axes.margins(x=0.15)
+    key = "\n".join(f"{number}. {name}" for number, name in enumerate(RUNGS, 1))
+    axes.text(0.02, 0.03, key, transform=axes.transAxes, size=8)
     axes.legend(fontsize="small", frameon=False, loc="lower right")
     figure.savefig(path, dpi=110)
 
