@@ -46,8 +46,11 @@ def run(arguments: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         name = arguments.config or Path(scratch) / "config.yaml"
         if result and not arguments.config:
-            untrained = dataclasses.replace(result.config, optimizer=Config().optimizer, param_groups=[])
-            Path(name).write_text(to_yaml(untrained), "utf-8")  # the run's optimizer may be missing here
+            # The run's optimizer may be missing here, and its budget has chosen its savers already.
+            untrained = dataclasses.replace(
+                result.config, optimizer=Config().optimizer, param_groups=[], memory_budget=None
+            )
+            Path(name).write_text(to_yaml(untrained), "utf-8")
         config = load_config(name, overrides)
         config.model.trust_remote_code |= arguments.trust_remote_code
         if config.dataset.source == UNRECORDED:

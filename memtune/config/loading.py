@@ -87,7 +87,7 @@ class Draft:
 
     def _replace_data(self, new: dict[str, Any], old: dict[str, Any]) -> None:
         """Naming the data replaces the parent's data."""
-        self.name_is_from_file &= "name" not in new
+        self.name_is_from_file &= "name" not in new and bool(old.get("source") or old.get("mix"))
         for key, other in (("source", "mix"), ("mix", "source")):
             if new.get(key) and other not in new:
                 old.pop(other, None)
