@@ -80,8 +80,6 @@ def test_every_built_in_config_trains_with_no_download(command, tmp_path, name, 
     small = f"model.overrides={json.dumps(small)}"
     job = ["--config", name, "model.random_weights=true", "dataset.source=synthetic"]
     assert command("validate", *job)[0] == 0
-    if name.endswith("_lora") and not name.startswith(("smollm2", "llama3_8B")):
-        return  # its QLoRA twin trains the same adapters
     recipe = f"{'lora' if 'lora' in name else 'full'}_finetune_single_device"
     assert (
         command(

@@ -38,7 +38,7 @@ def same_result_as_the_cpu(bench):
 
 def mixes_of_savers_match_the_plain_loop(bench):
     layout.BUCKET_ELEMENTS = 8192  # so that tiny tensors are stepped in slices, and units in several buckets
-    for seed in range(8):
+    for seed in range(12):
         draw = random.Random(seed)
         overrides = [*draw_job(draw, bench), *draw_savers(draw), "max_steps=3"]
         print(overrides)
