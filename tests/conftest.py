@@ -6,11 +6,43 @@ import torch
 
 from memtune import errors
 from memtune.cli import main
+from memtune.runtime import compiler
 from tests.support import tiny
+from tests.support.libraries import absent_library_behind
 from tests.support.training import Bench
 
 torch.set_num_threads(1)  # the models are tiny, and the test workers share the cores
 os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers("needs"):
+        for library in marker.args:
+            pytest.importorskip(library)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """A test that fails only because an optional library is absent is skipped."""
+    try:
+        return (yield)
+    except Exception as error:
+        if library := absent_library_behind(error):
+            pytest.skip(f"{library} is not installed")
+        raise
+
+
+@pytest.fixture(autouse=True)
+def no_fallback(request, monkeypatch):
+    """A test that asks for compiled code fails if that ran uncompiled, unless the card is one that compiles nothing."""
+    devices, usable = set(), compiler.Compiled.usable
+    monkeypatch.setattr(compiler.Compiled, "usable", lambda self, device: devices.add(device) or usable(self, device))
+    monkeypatch.setattr(compiler, "_failures", set())
+    yield
+    if not request.node.get_closest_marker("falls_back"):
+        for device in list(devices):
+            if device.type == "cpu" or not compiler.obstacle(device):
+                assert compiler.why_uncompiled(device) is None
 
 
 @pytest.fixture(scope="session")

@@ -14,6 +14,7 @@ import torch
 from memtune.engine.store import as_bytes
 from memtune.errors import RunFailed
 from memtune.runtime import ranks
+from memtune.runtime.device import read_back
 
 _TYPE_NAMES = {
     torch.float64: "F64", torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16",
@@ -47,7 +48,7 @@ def write_safetensors(
 
 def finite(name: str, weight: torch.Tensor) -> torch.Tensor:
     """The weight, unless a step has spoilt it. A NaN gradient under a finite loss shows only in the next step's loss."""
-    if weight.is_floating_point() and not all(end.isfinite() for end in weight.aminmax()):
+    if weight.is_floating_point() and not all(math.isfinite(read_back(end)) for end in weight.aminmax()):
         raise RunFailed(
             f"The last step left NaN or infinite values in {name}, so it is not saved. Earlier checkpoints are whole. "
             "Try a lower optimizer.lr, or clip_grad_norm=1."

@@ -65,37 +65,61 @@ def check_data(checkpoint: Checkpoint, config: Config, fingerprint: list[str]) -
         raise UserError(f"Cannot resume from {checkpoint.folder}: {cause} changed. Set it back, or start a new run.")
 
 
-def _fill(state: dict[str, Any], checkpoint: Checkpoint, saved: dict[str, Any]) -> dict[str, Any]:
-    """Copy in place, so that paged state stays paged."""
+def _fill(leaves: states.Leaves, checkpoint: Checkpoint, saved: dict[str, Any]) -> dict[str, Any]:
+    """Copy a saved piece's tensors in place, so that paged state stays paged. Returns the rest of its state."""
     files, prefix = checkpoint.open(saved["file"]), f"{saved['number']}/"
-    leaves = states.Husk().strip(state, every_tensor=True)
     if {prefix + name: tuple(leaf.shape) for name, leaf in leaves.items()} != {
         name: shape for name, shape in files.shapes.items() if name.startswith(prefix)
     }:
         raise UserError(f"The saved state of {saved['name']} has another form than this optimizer's. Undo the change.")
     for name, leaf in leaves.items():
         leaf.copy_(files.whole(prefix + name))
-    return state | saved["values"]
+    return saved["values"]
 
 
-def _reslice(state: dict[str, Any], bucket: Bucket, piece: Piece, checkpoint: Checkpoint, device: torch.device) -> dict:
-    """The state of a piece that was saved in other slices."""
+def _tensors_of(state: dict[str, Any]) -> states.Leaves:
+    return states.Husk().strip(state, every_tensor=True)
+
+
+def _reslice(
+    leaves: states.Leaves, bucket: Bucket, piece: Piece, checkpoint: Checkpoint, device: torch.device
+) -> dict[str, Any]:
+    """As `_fill`, for a piece that was saved in other slices."""
+
+    def blank_state(start: int, stop: int) -> dict[str, Any]:
+        scratch = Bucket("", [dataclasses.replace(piece, start=start, stop=stop)], bucket.kind.unpaged(), bucket.config)
+        return scratch.blank_states(device)[0]
+
     parts: dict[str, list[torch.Tensor]] = {}
     for saved in checkpoint.pieces[piece.shard.name]:
         first, last = max(piece.start, saved["start"]), min(piece.stop, saved["stop"])
         if first < last:
-            old_piece = dataclasses.replace(piece, start=saved["start"], stop=saved["stop"])
-            old = _fill(
-                Bucket("", [old_piece], bucket.kind.unpaged(), bucket.config).blank_states(device)[0], checkpoint, saved
-            )
-            for name, moment in states.decode(old, old_piece.size, bucket.kind.library).items():
+            old = blank_state(saved["start"], saved["stop"])
+            values = _fill(_tensors_of(old), checkpoint, saved)
+            for name, moment in states.decode(old, saved["stop"] - saved["start"], bucket.kind.library).items():
                 parts.setdefault(name, []).append(moment[..., first - saved["start"] : last - saved["start"]].cpu())
-    states.encode(state, {name: torch.cat(some, -1) for name, some in parts.items()}, bucket.kind.library)
+    new = blank_state(piece.start, piece.stop)
+    states.encode(new, {name: torch.cat(some, -1) for name, some in parts.items()}, bucket.kind.library)
+    counters = {name: leaf for name, leaf in _tensors_of(old).items() if leaf.dim() == 0}
+    for name, leaf in (_tensors_of(new) | counters).items():
+        leaves[name].copy_(leaf)
     if bucket.kind.low_bit and not piece.full_precision:
         notice("The number of devices changed, so the optimizer's low-bit state was quantised again.")
-    return state | {
-        name: value for name, value in old.items() if not isinstance(value, torch.Tensor) or not value.dim()
-    }
+    return values
+
+
+def _restore_piece(
+    state: dict[str, Any], bucket: Bucket, piece: Piece, checkpoint: Checkpoint, device: torch.device
+) -> dict[str, Any]:
+    """Fill a blank state from the checkpoint."""
+    by_span = {(saved["start"], saved["stop"]): saved for saved in checkpoint.pieces[piece.shard.name]}
+    views = states.cut_apart(_tensors_of(state), piece.joins, bucket.kind.library)
+    for part, leaves in zip(piece.parts(), views, strict=True):
+        if saved := by_span.get((part.start, part.stop)):
+            values = _fill(leaves, checkpoint, saved)
+        else:
+            values = _reslice(leaves, bucket, part, checkpoint, device)
+    return state | values
 
 
 def _never_stepped(checkpoint: Checkpoint, saved: dict[str, Any]) -> bool:
@@ -109,15 +133,12 @@ def restore_optimizer(engine: Engine, checkpoint: Checkpoint) -> None:
     for bucket in updates:
         restored: list[dict[str, Any]] = []
         for piece, state in zip(bucket.pieces, bucket.blank_states(updates.device), strict=True):
-            candidates = checkpoint.pieces[piece.shard.name]
-            same = [saved for saved in candidates if (saved["start"], saved["stop"]) == (piece.start, piece.stop)]
-            if _never_stepped(checkpoint, candidates[0]):
+            first = checkpoint.pieces[piece.shard.name][0]
+            if _never_stepped(checkpoint, first):
                 restored.append({})
-            elif same:
-                restored.append(_fill(state, checkpoint, same[0]))
             else:
-                restored.append(_reslice(state, bucket, piece, checkpoint, updates.device))
-            bucket.group_of(piece).update(candidates[0]["group"])
+                restored.append(_restore_piece(state, bucket, piece, checkpoint, updates.device))
+            bucket.group_of(piece).update(first["group"])
         updates.store.put(bucket.key, bucket.leaves(restored))
     updates.store.flush()
     engine.steps_taken = checkpoint.progress.step

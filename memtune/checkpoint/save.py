@@ -1,6 +1,7 @@
 """Writing a checkpoint, a unit or a bucket at a time, so that offloaded tensors never gather in memory."""
 
 import dataclasses
+import itertools
 import shutil
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,9 @@ from memtune.engine.engine import Engine
 from memtune.errors import RunFailed
 from memtune.optim.bucket import Bucket
 from memtune.optim.layout import Piece
-from memtune.optim.state import Husk
+from memtune.optim.state import Husk, cut_apart
 from memtune.runtime import ranks
+from memtune.runtime.device import read_back, synchronize
 
 
 def _plain(values: dict[str, Any], bucket: Bucket) -> dict[str, Any]:
@@ -30,7 +32,7 @@ def _plain(values: dict[str, Any], bucket: Bucket) -> dict[str, Any]:
 def _group_counters(bucket: Bucket, piece: Piece) -> dict[str, Any]:
     """What an optimizer keeps in its parameter groups for itself, as some do with their step count."""
     own = {name: value for name, value in bucket.group_of(piece).items() if not accepts(bucket.kind.component, name)}
-    numbers = {name: v.item() if isinstance(v, torch.Tensor) and not v.dim() else v for name, v in own.items()}
+    numbers = {name: read_back(v) if isinstance(v, torch.Tensor) and not v.dim() else v for name, v in own.items()}
     return {name: value for name, value in numbers.items() if type(value) in (int, float)}
 
 
@@ -45,17 +47,19 @@ def _save_rank(engine: Engine, folder: Path) -> None:
             index["weights"] |= {shard.name: [file, shard.rows.start, shard.rows.stop] for shard in shards}
             del local, tensors
             engine.weights.release(unit)
+    synchronize(engine.device)  # the host reads paged state directly
     for bucket in engine.updates:
-        file, tensors = f"state-{bucket.key}.safetensors", {}
+        file, tensors, numbers = f"state-{bucket.key}.safetensors", {}, itertools.count()
         leaves = engine.updates.store.peek(bucket.key)
-        for number, (piece, state) in enumerate(zip(bucket.pieces, bucket.states(leaves), strict=True)):
+        for piece, state in zip(bucket.pieces, bucket.states(leaves), strict=True):
             husk = Husk()
-            own = husk.strip(state, every_tensor=True)
-            tensors |= {f"{number}/{name}": leaf for name, leaf in own.items()}
-            entry = {"name": piece.shard.name, "start": piece.start, "stop": piece.stop, "file": file, "number": number}
-            index["pieces"].append(
-                entry | {"values": _plain(husk.kept, bucket), "group": _group_counters(bucket, piece)}
-            )
+            parts = cut_apart(husk.strip(state, every_tensor=True), piece.joins, bucket.kind.library)
+            counters = {"values": _plain(husk.kept, bucket), "group": _group_counters(bucket, piece)}
+            for part, part_leaves in zip(piece.parts(), parts, strict=True):
+                number = next(numbers)
+                tensors |= {f"{number}/{name}": leaf for name, leaf in part_leaves.items()}
+                place = {"name": part.shard.name, "start": part.start, "stop": part.stop}
+                index["pieces"].append(place | {"file": file, "number": number} | counters)
         write_safetensors(folder / file, tensors, tensors.values())
     write_json(folder / "index.json", index)
 

@@ -1,21 +1,27 @@
-"""Print versions and conflicts, then check that each saver and optimizer gives the plain loop's result on this device.
+"""Print versions and conflicts, then check each saver, adapter and optimizer against a plain loop on this device.
 
-It uses a tiny model with random weights, and downloads nothing.
+With --report it also measures the 8B configs that fit this GPU, and ends within 8 minutes. It uses random weights, and
+downloads nothing.
 """
 
 import argparse
+import contextlib
 import importlib.metadata
+import math
 import platform
-import tempfile
-import warnings
+import signal
+import time
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
-from memtune.errors import RunFailed, UserError, first_line, log
+from memtune.errors import RunFailed, UserError, log
 
 _LIBRARIES = (
     "memtune",
     "torch",
+    "triton",
     "torchao",
     "bitsandbytes",
     "transformers",
@@ -23,55 +29,126 @@ _LIBRARIES = (
     "safetensors",
     "huggingface_hub",
 )
+# For a report, in seconds from the start: no check runs past the first, and no measurement past the second.
+_CHECKS_END, _REPORT_END = 240, 465
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--only", default="", metavar="TEXT", help="run only the checks whose overrides hold this text")
+    parser.add_argument("--only", default="", metavar="TEXT", help="run only the checks whose names hold this text")
+    parser.add_argument("--report", type=Path, metavar="FILE", help="measure the 8B configs too, and write it all here")
 
 
 def _versions() -> Iterator[str]:
     from packaging.requirements import Requirement
 
     yield f"Python {platform.python_version()}"
-    installed = {d.name.lower().replace("-", "_"): d for d in importlib.metadata.distributions()}
+    # Reversed, so that of two copies of a library, the one that Python imports is kept.
+    found_in_order = reversed(list(importlib.metadata.distributions()))
+    installed = {d.name.lower().replace("-", "_"): d for d in found_in_order}
     for name in _LIBRARIES:
-        yield f"{name} {installed[name].version}" if name in installed else f"CONFLICT: {name} is not installed"
-        for need in map(Requirement, (installed[name].requires or []) if name in installed else []):
+        if name not in installed:
+            yield f"{name} is not installed"
+            continue
+        yield f"{name} {installed[name].version}"
+        for need in map(Requirement, installed[name].requires or []):
             found = installed.get(need.name.lower().replace("-", "_"))
             applies = not need.marker or need.marker.evaluate({"extra": ""})
             if found and applies and not need.specifier.contains(found.version, prereleases=True):
                 yield f"CONFLICT: {name} needs {need.name}{need.specifier}, and {found.version} is installed"
 
 
-def run(arguments: argparse.Namespace) -> None:
-    print(*_versions(), sep="\n", flush=True)
-    from memtune.run.selfcheck import CHECKS, distance_from_plain_loop
-    from memtune.runtime.compiler import obstacle
-    from memtune.runtime.device import claim_device, device_name, has_fp8, has_native_bf16
+class _Report:
+    """Each line goes to the screen and to the file at once, so a run that is cut off has reported all that it found."""
 
-    device, failures = claim_device(arguments.device), 0
-    checks = {overrides: tolerance for overrides, tolerance in CHECKS.items() if arguments.only in overrides}
-    if not checks:
-        raise UserError(f"No check holds '{arguments.only}'. Try offload, compile or an optimizer's name.")
-    print(f"Device: {device_name(device)}, {'with' if has_native_bf16(device) else 'without'} native bf16")
-    print(f"Compiler: {obstacle(device) or 'ready'}\n\nDistance from the plain loop's change in weights:", flush=True)
+    def __init__(self, file: IO[str] | None) -> None:
+        self.file, self.started = file, time.monotonic()
+        self.verdicts: Counter[str] = Counter()
+
+    def write(self, line: str) -> None:
+        if self.file:
+            print(line, file=self.file, flush=True)
+        print(line, flush=True)
+
+    def add(self, subject: str, verdict: str, detail: str) -> None:
+        self.verdicts[verdict] += 1
+        self.write(f"  {verdict:<8}{detail}  {subject}")
+
+    def seconds_until(self, moment: float) -> float:
+        """Only a report to a file has a time limit."""
+        return self.started + moment - time.monotonic() if self.file else math.inf
+
+
+class _OutOfTime(BaseException):
+    """No `Exception`, which a check would take for its own failure."""
+
+
+@contextlib.contextmanager
+def _time_limit(seconds: float) -> Iterator[None]:
+    def interrupt(*_: object) -> None:
+        raise _OutOfTime
+
+    if seconds <= 0:
+        raise _OutOfTime
+    previous = signal.signal(signal.SIGALRM, interrupt)
+    signal.setitimer(signal.ITIMER_REAL, 0 if seconds == math.inf else seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+
+
+def _examine(arguments: argparse.Namespace, report: _Report) -> None:
+    for line in _versions():
+        report.write(line)
+    from memtune.doctor import checks, speed
+    from memtune.runtime.compiler import obstacle
+    from memtune.runtime.device import claim_device, device_name, has_native_bf16, why_no_gpu
+    from memtune.runtime.memory import release_cached
+
     log.disabled = True
-    for overrides, tolerance in checks.items():
-        if "Fp8" in overrides and not has_fp8(device):
-            print(f"  skipped: this GPU has no fp8  {overrides}")
-            continue
-        # In the working folder, since the system's temporary one is often in memory, where disk offload is refused.
-        with (
-            tempfile.TemporaryDirectory(dir=".", prefix=".memtune-doctor-") as scratch,
-            warnings.catch_warnings(action="ignore"),
-        ):
-            try:
-                distance = distance_from_plain_loop(overrides.split(), arguments.device, Path(scratch))
-                passed, detail = distance <= tolerance, f"{distance:.1e}"
-            except Exception as error:  # one broken library must not hide the other results
-                passed, detail = False, first_line(error)
-        failures += not passed
-        print(f"  {'ok' if passed else 'FAILED':<7}{detail}  {overrides}", flush=True)
-    if failures:
-        raise RunFailed(f"{failures} of {len(checks)} checks failed. Avoid those settings on this machine.")
+    device = claim_device(arguments.device)
+    chosen = [name for name in checks.CHECKS if arguments.only in name]
+    jobs = [job for job in speed.JOBS if arguments.only in job and arguments.report]
+    if not chosen and not jobs:
+        raise UserError(f"No check holds '{arguments.only}'. Try offload, compile or an optimizer's name.")
+    report.write(f"Device: {device_name(device)}, {'with' if has_native_bf16(device) else 'without'} native bf16")
+    if reason := why_no_gpu():
+        report.write(f"This machine's GPU cannot be used. {reason}")
+    report.write(f"Compiler: {obstacle(device) or 'ready'}")
+
+    if chosen:
+        report.write("\nDistance from the plain result. For a run, that is the change in weights on packed examples:")
+    for name in chosen:
+        try:
+            with _time_limit(report.seconds_until(_CHECKS_END)):
+                outcome = checks.run_check(name, device)
+        except _OutOfTime:
+            outcome = checks.Outcome("skipped", "out of time (--only runs it)")
+        report.add(name, *outcome)
+
+    if jobs:
+        report.write("\nLlama 3.1 8B with random weights, at 2 x 2,048 tokens:")
+        release_cached(device)
+    for job in jobs:
+        if device.type != "cuda":
+            report.add(job, "skipped", "it needs a GPU")
+        else:
+            report.add(job, *speed.run_job(job, device, report.seconds_until(_REPORT_END)))
+
+
+def run(arguments: argparse.Namespace) -> None:
+    with contextlib.ExitStack() as stack:
+        try:
+            file = stack.enter_context(arguments.report.expanduser().open("w")) if arguments.report else None
+        except OSError as error:
+            raise UserError(f"Cannot write {arguments.report}: {error.strerror}. Name another file.") from error
+        report = _Report(file)
+        _examine(arguments, report)
+        passed, failed, skipped = (report.verdicts[verdict] for verdict in ("ok", "FAILED", "skipped"))
+        report.write(
+            f"\nDone in {time.monotonic() - report.started:.0f} s: {passed} ok, {failed} failed, {skipped} skipped."
+        )
+    if failed:
+        raise RunFailed(f"{failed} of {passed + failed} checks failed. Avoid those settings on this machine.")

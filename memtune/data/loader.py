@@ -2,8 +2,9 @@
 
 import dataclasses
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,6 +19,8 @@ from memtune.data.tokenizer import DEFAULT_TEMPLATE, load_tokenizer
 from memtune.runtime import ranks
 from memtune.runtime.description import read_settings, stated_vocabulary
 
+Item = TypeVar("Item")
+
 
 @dataclass(frozen=True)
 class Step:
@@ -25,6 +28,15 @@ class Step:
     batches: list[PackedBatch]  # this rank's micro-batches
     rows_done: int  # in all epochs, once this step is taken
     ends_epoch: bool
+
+
+def _built_ahead(items: Iterator[Item]) -> Iterator[Item]:
+    """The same items. A thread builds each one while the caller works on the one before, so a GPU waits for none."""
+    with ThreadPoolExecutor(1, "memtune-data") as thread:
+        coming = thread.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = thread.submit(next, items, None)
+            yield item
 
 
 class Rows:
@@ -136,6 +148,9 @@ class Data:
         return self.steps_done + in_this_epoch + (self.config.epochs - epoch - 1) * self.steps_per_epoch
 
     def __iter__(self) -> Iterator[Step]:
+        return _built_ahead(self._steps())
+
+    def _steps(self) -> Iterator[Step]:
         count, rows_done, order = self.rows_per_epoch, self.rows_done, None
         for number in range(self.steps_done + 1, len(self) + 1):
             epoch, start = divmod(rows_done, count)
@@ -151,5 +166,5 @@ class Data:
         return self.in_order(self.held_out) if self.held_out else iter(())
 
     def in_order(self, rows: Rows) -> Iterator[list[PackedBatch]]:
-        for start in range(0, len(rows), self.rows_per_step):
-            yield rows.batches(np.arange(start, min(start + self.rows_per_step, len(rows))))
+        starts = range(0, len(rows), self.rows_per_step)
+        return _built_ahead(rows.batches(np.arange(at, min(at + self.rows_per_step, len(rows)))) for at in starts)

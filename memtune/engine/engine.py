@@ -72,6 +72,8 @@ class Engine:
         self.savers = savers = resolve_savers(config, self.device, model.decoder, self.kind, ranks.joined())
         for message in savers.notices:
             notice(message)
+        if savers.step_on_host or self.device.type == "cpu":
+            ranks.share_cores()
         folder, link = offload_folder(config), open_link(self.device)
         if "disk" not in (savers.state, savers.weights):
             if config.offload_dir:
@@ -89,6 +91,7 @@ class Engine:
 
             self.weights = ShardedWeights(
                 self.device,
+                self.units,
                 savers.weights == "host",
                 not config.fsdp_reshard_after_forward,
                 not isinstance(model.decoder, Decoder),
@@ -101,6 +104,7 @@ class Engine:
         for unit in progress_bar(self.units.all, desc="Loading", unit="block", leave=False, delay=2):
             self.weights.load(unit, source)
             release_free_heap()
+        self.weights.finish_loading(self.units)
         model.decoder.place_constants(self.device)
 
     def _groups(self, batches: Sequence[PackedBatch], training: bool) -> Iterator[Passes]:
@@ -142,6 +146,7 @@ class Engine:
             trained_tokens += sum(batch.trained_tokens for batch in batches)
             for group in self._groups(batches, training=False):
                 group.forward(None)
+                self.finish_writes()
                 losses.append(group.head(loss, None))
                 self.weights.release(self.units.head)
         if not losses:
@@ -162,6 +167,11 @@ class Engine:
             self._read_last = unit
         return self.weights.whole(unit, name).cpu()
 
+    def finish_writes(self) -> None:
+        """A step's last write-backs run beside the next forward pass. Their memory is needed again at the head."""
+        for store in self.stores:
+            store.flush()
+
     def close(self) -> None:
         """Free the offload buffers and files."""
         for store in self.stores:
@@ -178,6 +188,7 @@ class _Step:
         self.losses: list[torch.Tensor] = []
         self.squares: list[torch.Tensor] = []
         self.waiting: list[Unit] = []
+        self.reducing: Unit | None = None
         self.loss = math.nan
         self.norm: float | None = None
 
@@ -185,31 +196,51 @@ class _Step:
         engine, units = self.engine, self.engine.units
         head_completes = completes and not (units.head is units.embedding and units.embedding_trains)
         group.forward(engine.savers.recomputed_blocks)
+        engine.finish_writes()
+        if head_completes:
+            self._prefetch_state(units.head)
         self.losses.append(group.head(loss, self.scale, head_completes))
         if self.at_once:
             self._read_back()
         self._leave(units.head, head_completes)
         for index, unit in reversed(list(enumerate(units.blocks))):
-            if self.at_once:
-                engine.updates.prefetch(unit)
+            self._prefetch_state(unit)
             group.backward_block(index, completes)
             self._leave(unit, completes)
         if units.embedding_trains:
+            self._prefetch_state(units.embedding)
             group.backward_embedding(completes)
             self._leave(units.embedding, completes)
 
     def _leave(self, unit: Unit, complete: bool) -> None:
+        """The unit's backward pass is over, and its gradient may be complete."""
+        weights = self.engine.weights
+        if not complete:
+            weights.release(unit)
+        elif weights.reduces_late:
+            weights.release(unit)
+            if self.reducing is not None:
+                self._collect(self.reducing)
+            self.reducing = unit
+        else:
+            self._collect(unit)
+
+    def _collect(self, unit: Unit) -> None:
         engine = self.engine
-        if complete:
-            gradients = engine.weights.take_gradients(unit)
-            if self.at_once and unit.trained:
-                return self._apply(unit, engine.weights.local(unit), gradients)
-            if self.limit is not None:
-                self.squares += _squared_norms(gradients)
-            if unit.trained:
-                engine.parked.put(unit.name, gradients)
-                self.waiting.append(unit)
+        gradients = engine.weights.take_gradients(unit)
+        if self.at_once and unit.trained:
+            return self._apply(unit, engine.weights.local(unit), gradients)
+        if self.limit is not None:
+            self.squares += _squared_norms(gradients)
+        if unit.trained:
+            engine.parked.put(unit.name, gradients)
+            self.waiting.append(unit)
         engine.weights.release(unit)
+
+    def _prefetch_state(self, unit: Unit) -> None:
+        """Before the unit's backward pass: read ahead from the state that will be needed first."""
+        if self.at_once:
+            self.engine.updates.prefetch(self.reducing or unit)
 
     def _apply(self, unit: Unit, weights: Tensors, gradients: Tensors) -> None:
         self.engine.updates.step(unit, weights, gradients, self.lr_factor, self.engine.steps_taken + 1)
@@ -219,7 +250,8 @@ class _Step:
         """The step's one wait for the device: after the loss is known, and before any weight changes."""
         loss = torch.stack(self.losses).sum()
         square = torch.stack(self.squares).sum().to(loss.device) if self.squares else torch.zeros_like(loss)
-        summed, squared = ranks.total(torch.stack([loss, square])).tolist()
+        # Summed on the host. Over NCCL, this would queue behind the head's reduction.
+        summed, squared = ranks.total(torch.stack([loss, square]).cpu()).tolist()
         self.loss = summed * self.scale
         if self.limit is not None:
             self.norm = math.sqrt(squared)
@@ -229,6 +261,8 @@ class _Step:
 
     def finish(self) -> None:
         engine = self.engine
+        if self.reducing is not None:
+            self._collect(self.reducing)
         if not self.at_once:
             self._read_back()
         clip = 1.0 if self.limit is None or self.norm is None else self.limit / (self.norm + 1e-6)
@@ -246,9 +280,7 @@ class _Step:
                     gradient.mul_(clip)
                 self._apply(unit if engine.kind.separable else engine.units.all[0], weights, gradients)
                 weights, gradients = {}, {}
-        engine.updates.finish_step()
-        for store in engine.stores:
-            store.flush()
+        engine.updates.lost.report()
 
 
 def _squared_norms(gradients: Tensors) -> list[torch.Tensor]:

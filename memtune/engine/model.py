@@ -103,11 +103,15 @@ class Model:
     def _stored_nf4(self, name: str) -> torch.Tensor | None:
         return self._first_values.packed(name) if isinstance(self._first_values, ModelFiles) else None
 
+    def base_tensors(self) -> TensorSource:
+        """The tensors of the model that training starts from, before any adapter or checkpoint."""
+        return GrownVocabulary(self._first_values, self.stored)
+
     def tensors(self, device: torch.device = HOST) -> TensorSource:
         """The first value of each of the decoder's tensors."""
         if self.trained and all(shape.requires_grad for shape in self.shapes.values()):
             return self.trained
-        source: TensorSource = GrownVocabulary(self._first_values, self.stored)
+        source = self.base_tensors()
         if self.lora:
             return AdaptedTensors(
                 self.decoder, source, self._stored_nf4, self.trained or self.adapter, self.config.seed, device

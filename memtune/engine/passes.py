@@ -125,16 +125,20 @@ class Passes:
                 self.flow[member] = outputs[0].detach()
                 self.router_logits[member].append([logits.detach().requires_grad_(learning) for logits in outputs[1:]])
             self.weights.release(unit)
-        self.inputs.flush()
 
     def head(self, loss_function: LossFunction, scale: float | None, completes: bool = False) -> torch.Tensor:
         """The group's summed loss. With a `scale`, each micro-batch's loss times that is backpropagated at once."""
         unit, blocks, losses = self.units.head, self.units.blocks, []
+        head = self.decoder.logits_head()
+        if scale is not None:
+            head.loss_scale = torch.full((), scale, dtype=torch.float32, device=self.weights.device)
 
         def summed_loss(x: torch.Tensor, member: int) -> torch.Tensor:
             batch, router_logits = self.batches[member], tree_leaves(self.router_logits[member])
             hidden, router_loss = self.decoder.finish(x, self.contexts[member], router_logits)
-            loss = loss_function(hidden, self.decoder.logits_head(), batch)
+            loss = loss_function(hidden, head, batch)
+            if loss.dim():  # a recipe's loss may be a tensor of one element
+                loss = loss.squeeze()
             # The router loss is a mean over its micro-batch, and no part of a validation loss.
             return loss if router_loss is None or scale is None else loss + router_loss * batch.trained_tokens
 
@@ -146,7 +150,7 @@ class Passes:
             loss = unit(summed_loss, x.requires_grad_(scale is not None and bool(blocks)), member)
             if scale is not None:
                 self.weights.expect_backward(unit, last=completes and member + 1 == len(self.batches))
-                (loss * scale).backward()
+                loss.backward(head.loss_scale)
                 assert x.grad is not None or not blocks, "the loss does not depend on the hidden states"
                 self.flow[member] = x if x.grad is None else x.grad
             losses.append(loss.detach().float())

@@ -33,6 +33,11 @@ def step_device(config: Config, device: torch.device, sharded: bool) -> torch.de
     return torch.device("cpu") if on_host else device
 
 
+def overlaps_reductions(device: torch.device) -> bool:
+    """Whether a sharded unit's gradient is reduced during the next unit's backward pass. A CPU has no streams for it."""
+    return device.type == "cuda"
+
+
 def resolve_savers(config: Config, device: torch.device, decoder: Staged, kind: OptimizerKind, sharded: bool) -> Savers:
     notices, blocks = [], len(decoder.block_paths)
     if not blocks:

@@ -4,29 +4,46 @@ from typing import Any
 
 import torch
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, fully_shard, share_comm_ctx
 
+from memtune.engine.savers import overlaps_reductions
 from memtune.engine.store import Tensors
-from memtune.engine.units import Unit
+from memtune.engine.units import Unit, Units
 from memtune.engine.weights import ResidentWeights
 from memtune.errors import UserError
 from memtune.models.tensors import TensorSource
-from memtune.runtime import ranks
+from memtune.runtime import pinning, ranks
+from memtune.runtime.reduction import Reduction
+
+
+def _pinned_bytes(units: Units) -> int:
+    """What FSDP2 pins for this rank's weights and gradients. torch rounds each buffer up to a power of two."""
+    sizes = [
+        shape.nbytes // len(shape) * len(ranks.shard_rows(len(shape), of_rank=0))
+        for unit in units.all
+        for name, shape in unit.shapes.items()
+        for _copy in range(2 if name in unit.trained else 1)
+    ]
+    return sum(1 << (size - 1).bit_length() for size in sizes)
 
 
 class ShardedWeights(ResidentWeights):
     """`may_skip`: a rank may leave some parameters out of a step, as it does the vision tower if it has no image."""
 
-    def __init__(self, device: torch.device, on_host: bool, stay_gathered: bool, may_skip: bool) -> None:
+    def __init__(self, device: torch.device, units: Units, on_host: bool, stay_gathered: bool, may_skip: bool) -> None:
         super().__init__(device)
         self.may_skip = may_skip
         if may_skip and not hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
             raise UserError(f"torch {torch.__version__} can shard only memtune's own decoder. Upgrade to torch 2.13.")
         self.mesh = init_device_mesh(device.type, (ranks.count(),))
         self.on_host, self.stay_gathered = on_host, stay_gathered
+        self.pins = on_host and device.type == "cuda" and pinning.can_pin(_pinned_bytes(units), device)
+        self.reduces_late = overlaps_reductions(device) and ranks.count() > 1
+        self.last_in_backward = units.embedding if units.embedding_trains else [*units.blocks, units.head][0]
+        self.reductions: dict[Unit, Reduction] = {}
 
     def load(self, unit: Any, source: TensorSource) -> None:
-        policy = CPUOffloadPolicy(pin_memory=self.device.type == "cuda") if self.on_host else OffloadPolicy()
+        policy = CPUOffloadPolicy(pin_memory=self.pins) if self.on_host else OffloadPolicy()
         if len({unit.shapes[name].dtype for name in unit.trained}) > 1:
             raise UserError(
                 "On several devices, this model's own modules cannot train in full beside adapters. "
@@ -44,10 +61,20 @@ class ShardedWeights(ResidentWeights):
         unit.set_force_sum_reduction_for_comms(True)
         if self.may_skip:
             unit.set_reduce_scatter_unused_params(True)
+        if self.device.type == "cuda" and ranks.count() > 1:
+            self.reductions[unit] = Reduction(self.device)
+            unit.set_custom_reduce_scatter(self.reductions[unit])
         unit.to_empty(device="cpu" if self.on_host else self.device)
         for name, shape in unit.shapes.items():
             if rows := ranks.shard_rows(len(shape)):
                 ranks.local(unit.parameter(name)).copy_(source.read(name, rows, shape.dtype))
+
+    def finish_loading(self, units: Units) -> None:
+        roots: list[Any] = units.backward_order
+        share_comm_ctx(roots)  # or each root would have its own streams, and the allocator a cache for each stream
+        for unit in roots:
+            # The engine prefetches. Left to guess, FSDP2 would gather whichever unit ran before this one.
+            unit.set_modules_to_backward_prefetch([unit])
 
     def prefetch(self, unit: Any) -> None:
         unit.unshard(async_op=True)
@@ -56,11 +83,15 @@ class ShardedWeights(ResidentWeights):
         unit.unshard()
 
     def release(self, unit: Any, changed: bool = False) -> None:
+        if unit in self.reductions:
+            self.reductions[unit].mark()
         if not self.stay_gathered:
             unit.reshard()
 
     def expect_backward(self, unit: Any, last: bool) -> None:
         unit.set_requires_gradient_sync(last)
+        if self.reduces_late:  # FSDP2 waits for all reductions at the end of a backward pass that is called the last
+            unit.set_is_last_backward(last and unit is self.last_in_backward)
 
     def local(self, unit: Any) -> Tensors:
         unit.reshard()  # a gathered copy would go stale if the shard changed
@@ -72,4 +103,6 @@ class ShardedWeights(ResidentWeights):
 
     def take_gradients(self, unit: Unit) -> Tensors:
         unit.reshard()  # type: ignore[operator]
+        if unit in self.reductions:
+            self.reductions[unit].finish(self.on_host)
         return {name: ranks.local(gradient) for name, gradient in super().take_gradients(unit).items()}

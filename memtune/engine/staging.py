@@ -12,6 +12,7 @@ from memtune.engine.weights import ResidentWeights
 from memtune.errors import UserError, first_line, notice
 from memtune.models.bridge.layouts import ALONE, BY_LENGTH
 from memtune.runtime import ranks
+from memtune.runtime.device import read_back
 from memtune.runtime.memory import is_out_of_memory
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ def _error(ours: Any, theirs: Any) -> float:
     if ours is None or theirs is None:
         return 0.0 if ours is theirs else 1.0
     ours, theirs = (t.float() - t.float().mean(-1, keepdim=True) if t.dim() else t.float() for t in (ours, theirs))
-    return ((ours - theirs).norm() / theirs.norm().clamp(min=1e-20)).item()
+    return read_back((ours - theirs).norm() / theirs.norm().clamp(min=1e-20))
 
 
 @torch.no_grad()

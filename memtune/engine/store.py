@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -47,11 +47,22 @@ class Store:
         self.held.clear()
 
 
+Layout = dict[str, tuple[int, torch.Size, torch.dtype]]  # each tensor's offset in a slot, its shape and its type
+
+
 @dataclass
 class _Entry:
     room: Any  # the slot: a host buffer, or an offset in the file
     capacity: int
-    layout: dict[str, tuple[int, torch.Size, torch.dtype]]  # each tensor's offset in the slot
+    layout: Layout
+    resting: Tensors | None = None  # in a host buffer: each tensor as a view of it
+
+
+class _Write(NamedTuple):
+    key: Hashable
+    transfer: Transfer
+    tensors: Tensors
+    size: int
 
 
 class _MovingStore(Store):
@@ -63,7 +74,7 @@ class _MovingStore(Store):
     def __init__(self, link: Link, window: int) -> None:
         self.link, self.window = link, window
         self.entries: dict[Hashable, _Entry] = {}
-        self.writes: deque[tuple[Transfer, Tensors, int]] = deque()
+        self.writes: deque[_Write] = deque()
         self.reads: dict[Hashable, tuple[Transfer, Tensors]] = {}
 
     def _allocate(self, size: int) -> Any:
@@ -74,6 +85,8 @@ class _MovingStore(Store):
 
     def put(self, key: Hashable, tensors: Tensors, reserve: int = 0) -> None:
         tensors = {name: tensor.detach().contiguous() for name, tensor in tensors.items()}
+        if key in self.reads or any(write.key == key for write in self.writes):
+            self.take(key)  # those tensors are out of date, and must not be handed out later
         layout, size = {}, 0
         for name, tensor in tensors.items():
             layout[name] = (size, tensor.shape, tensor.dtype)
@@ -82,22 +95,31 @@ class _MovingStore(Store):
         if entry is None or entry.capacity < size:
             capacity = max(size, -(-reserve // _ALIGN) * _ALIGN, _ALIGN)
             entry = _Entry(self._allocate(capacity), capacity, layout)
-        self.entries[key] = entry = _Entry(entry.room, entry.capacity, layout)
+        elif entry.layout != layout:
+            entry = _Entry(entry.room, entry.capacity, layout)
+        self.entries[key] = entry
         self._finish_writes(self.window)
-        self.writes.append((self._move(entry, tensors, outward=True), tensors, size))
+        self.writes.append(_Write(key, self._move(entry, tensors, outward=True), tensors, size))
 
     def _finish_writes(self, allowed: int) -> None:
-        while self.writes and sum(size for _, _, size in self.writes) > allowed:
-            self.writes[0][0].wait()
+        while self.writes and sum(write.size for write in self.writes) > allowed:
+            self.writes[0].transfer.wait()
             self.writes.popleft()
 
     def prefetch(self, key: Hashable) -> None:
-        if key in self.entries and key not in self.reads:
-            entry, device = self.entries[key], self.link.device
-            tensors = {
-                name: torch.empty(shape, dtype=dtype, device=device) for name, (_, shape, dtype) in entry.layout.items()
-            }
-            self.reads[key] = self._move(entry, tensors, outward=False), tensors
+        if key not in self.entries or key in self.reads:
+            return
+        for index, write in enumerate(self.writes):
+            if write.key == key:
+                # The tensors are still on the device. A read would be wasted, and could overtake their write.
+                self.reads[key] = write.transfer, write.tensors
+                del self.writes[index]
+                return
+        entry, device = self.entries[key], self.link.device
+        tensors = {
+            name: torch.empty(shape, dtype=dtype, device=device) for name, (_, shape, dtype) in entry.layout.items()
+        }
+        self.reads[key] = self._move(entry, tensors, outward=False), tensors
 
     def take(self, key: Hashable) -> Tensors:
         self.prefetch(key)
@@ -128,12 +150,13 @@ class HostStore(_MovingStore):
         return self.link.host_buffer(size)
 
     def _move(self, entry: _Entry, tensors: Tensors, outward: bool) -> Transfer:
-        copies = []
-        for name, tensor in tensors.items():
-            start = entry.layout[name][0]
-            resting = entry.room[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
-            copies.append((resting, tensor) if outward else (tensor, resting))
-        return self.link.copy(copies)
+        if entry.resting is None:
+            entry.resting = {
+                name: entry.room[start : start + tensors[name].nbytes].view(dtype).view(shape)
+                for name, (start, shape, dtype) in entry.layout.items()
+            }
+        targets, sources = (entry.resting, tensors) if outward else (tensors, entry.resting)
+        return self.link.copy([(targets[name], sources[name]) for name in tensors])
 
 
 class _DiskTransfer(Transfer):

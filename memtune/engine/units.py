@@ -70,3 +70,4 @@ class Units:
         ]
         self.embedding_trains = bool(self.blocks) and any(parameter.requires_grad for parameter in first.values())
         self.all = list(dict.fromkeys([self.embedding, *self.blocks, self.head]))
+        self.backward_order = self.all[::-1]  # in which their gradients are complete: a tied head's comes last

@@ -7,21 +7,16 @@ import torch
 
 from memtune.config.schema import Config
 from memtune.engine.savers import Savers
+from memtune.engine.state_queue import StateQueue
 from memtune.engine.store import Tensors, open_store
 from memtune.engine.units import Unit, Units
 from memtune.optim.bucket import Bucket
 from memtune.optim.kinds import OptimizerKind
-from memtune.optim.layout import BUCKET_ELEMENTS, Piece, divide
+from memtune.optim.layout import Piece, divide
 from memtune.optim.lost_updates import LostUpdates
 from memtune.runtime import ranks
 from memtune.runtime.device import HOST
 from memtune.runtime.link import Link, Transfer
-
-
-def buckets_in_flight(device: torch.device) -> int:
-    """How far state is read ahead, and written behind. On a GPU it is a whole block of an 8B model, so that the
-    copies hide behind that block's backward pass. On a CPU they compete with it for the same cores."""
-    return 2 if device.type == "cpu" else 28
 
 
 class Updates:
@@ -31,13 +26,15 @@ class Updates:
         self.link = link
         self.device = HOST if savers.step_on_host else link.device
         shards = {unit.name: unit.shards(ranks.rank(), ranks.count()) for unit in units.all}
+        divided = divide(shards, kind, config, self.device)
         self.buckets = {
             unit: [Bucket(f"{unit}-{index}", pieces, kind, config) for index, pieces in enumerate(some)]
-            for unit, some in divide(shards, kind, config).items()
+            for unit, some in divided.items()
         }
-        self.ahead = buckets_in_flight(self.device)
+        self.queue = StateQueue(units, divided, kind, self.device)
+        self.keys = [bucket.key for unit in units.backward_order for bucket in self.buckets.get(unit.name, [])]
         state_link = Link(HOST) if savers.step_on_host else link
-        self.store = open_store(savers.state, state_link, folder, window=self.ahead * BUCKET_ELEMENTS * 2)
+        self.store = open_store(savers.state, state_link, folder, window=self.queue.window)
         self.staging: dict[int, torch.Tensor] = {}
         self.lost = LostUpdates(config, kind, [piece for bucket in self for piece in bucket.pieces])
 
@@ -45,8 +42,9 @@ class Updates:
         return (bucket for some in self.buckets.values() for bucket in some)
 
     def prefetch(self, unit: Unit, first: int = 0) -> None:
-        for bucket in self.buckets.get(unit.name, [])[first : first + self.ahead]:
-            self.store.prefetch(bucket.key)
+        """Start reading the state of the unit's bucket number `first`, and of those that are stepped after it."""
+        for place in self.queue.read_ahead(self.queue.starts[unit.name] + first):
+            self.store.prefetch(self.keys[place])
 
     def step(self, unit: Unit, weights: Tensors, gradients: Tensors, rate: float, step: int) -> None:
         buckets = self.buckets.get(unit.name, [])
@@ -61,16 +59,15 @@ class Updates:
             own_weights, own_gradients = work[index]
             if arriving:
                 transfer, own_weights, own_gradients = arriving
-                transfer.synchronize()  # the link is in order, so this buffer's last upload has finished too
+                transfer.synchronize()
                 arriving = self._download(index + 1, *work[index + 1]) if index + 1 < len(work) else None
             with self.lost.around(bucket.pieces, own_weights, own_gradients, rate):
                 state = bucket.step(own_weights, own_gradients, self.store.take(bucket.key), rate, step, unused)
                 self.store.put(bucket.key, state)
                 del state
             if visiting:
-                upload = self.link.copy(list(zip(work[index][0], own_weights, strict=True)))
-        if visiting:
-            upload.wait()
+                # The wait also holds back the next download into this buffer.
+                self.link.copy(list(zip(work[index][0], own_weights, strict=True))).wait()
 
     def _download(self, index: int, weights: list, gradients: list) -> tuple[Transfer, list, list]:
         """Copy a bucket to one of two host buffers, so that the next one arrives while this one is stepped."""
@@ -82,10 +79,6 @@ class Updates:
             copies.append(self.staging[index % 2][start : start + tensor.nbytes].view(tensor.dtype))
             start += size
         return self.link.copy(list(zip(copies, tensors, strict=True))), copies[: len(weights)], copies[len(weights) :]
-
-    def finish_step(self) -> None:
-        self.store.flush()
-        self.lost.report()
 
 
 def _slices(pieces: Sequence[Piece], tensors: Tensors) -> list[torch.Tensor]:

@@ -3,16 +3,21 @@
 import torch
 
 from memtune.engine.store import Store, Tensors
-from memtune.engine.units import Unit
+from memtune.engine.units import Unit, Units
 from memtune.models.tensors import TensorSource
 
 
 class ResidentWeights:
+    reduces_late = False  # a unit's gradient is still being reduced during the next unit's backward pass
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
     def load(self, unit: Unit, source: TensorSource) -> None:
         unit.bind({name: source.read(name, range(len(t)), t.dtype).to(self.device) for name, t in unit.shapes.items()})
+
+    def finish_loading(self, units: Units) -> None:
+        """Every unit has been loaded."""
 
     def prefetch(self, unit: Unit) -> None:
         """Start what `fetch` will wait for."""

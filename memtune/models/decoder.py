@@ -91,28 +91,21 @@ def before_attention(block: "Block", x: torch.Tensor, rotation: Rotation) -> tup
     return _rotate(q, rotation), _rotate(k, rotation), v.contiguous()
 
 
-def up_to_last_layer(block: "Block", x: torch.Tensor, attended: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """The output projection and the MLP: the hidden states, and the input of `down_proj` if that has yet to run."""
+def after_attention(
+    block: "Block", x: torch.Tensor, attended: torch.Tensor, skip_last: torch.Tensor | None = None
+) -> torch.Tensor:
+    """The output projection and the MLP.
+
+    No gradient needs the value of the last matmul, unless a norm follows it. So a recompute sets `skip_last`.
+    """
     mlp, mixed = block.mlp, block.self_attn["o_proj"](attended.flatten(1))
     if block.gemma:
         x = x + block.post_attention_layernorm(mixed)
         gate, up = _project(mlp, block.pre_feedforward_layernorm(x), block.mlp_widths, "gate_up_proj")
-        return (x + block.post_feedforward_layernorm(mlp["down_proj"](F.gelu(gate, approximate="tanh") * up)),)
+        return x + block.post_feedforward_layernorm(mlp["down_proj"](F.gelu(gate, approximate="tanh") * up))
     x = x + mixed
     gate, up = _project(mlp, block.post_attention_layernorm(x), block.mlp_widths, "gate_up_proj")
-    return x, F.silu(gate) * up
-
-
-def after_attention(
-    block: "Block",
-    x: torch.Tensor,
-    attended: torch.Tensor,
-    most: Callable[..., Any] = up_to_last_layer,
-    graph_only: bool = False,
-) -> torch.Tensor:
-    """The rest of the block. No gradient needs its last product, so that is left out if only the graph is wanted."""
-    x, *wide = most(block, x, attended)
-    return x + block.mlp["down_proj"](*wide, graph_only) if wide else x
+    return x + mlp["down_proj"](F.silu(gate) * up, skip_last)
 
 
 class Block(nn.Module):
@@ -149,10 +142,11 @@ class Block(nn.Module):
         batch: PackedBatch,
         rotation: Rotation,
         before: Callable[..., Any] = before_attention,
+        attention: Callable[..., Any] = attend,
         after: Callable[..., Any] = after_attention,
     ) -> torch.Tensor:
         q, k, v = before(self, x, rotation)
-        return after(self, x, attend(q, k, v, batch, self.scores))
+        return after(self, x, attention(q, k, v, batch, self.scores))
 
 
 class Body(nn.Module):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from memtune.config.libraries import import_library
+from memtune.runtime.device import read_back
 
 BLOCK, SCALE_BLOCK = 64, 256
 
@@ -55,7 +56,7 @@ def quantize(weight: torch.Tensor) -> torch.Tensor:
 def compress_scales(elements: int, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     offset = scales.mean()
     small_scales, state = _kernels().quantize_blockwise(scales - offset, blocksize=SCALE_BLOCK)
-    return pack(elements, codes, small_scales, state.absmax, offset.item())
+    return pack(elements, codes, small_scales, state.absmax, read_back(offset))
 
 
 def dequantize(packed: torch.Tensor, shape: tuple[int, int], rows: slice, dtype: torch.dtype) -> torch.Tensor:

@@ -30,6 +30,9 @@ class Head(nn.Module):
     def __init__(self, projection: Linear | None, scale: float = 1.0, cap: float | None = None) -> None:
         super().__init__()
         self.projection, self.scale, self.cap = projection, scale, cap
+        # The gradient that the engine will start the backward pass with. A loss that finds its gradients in the
+        # forward pass can build it in.
+        self.loss_scale: torch.Tensor | None = None
 
     @property
     def is_plain(self) -> bool:

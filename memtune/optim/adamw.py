@@ -1,5 +1,6 @@
 """AdamW with fp32 arithmetic, stochastic rounding, and one compiled kernel for tensors of every size."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -110,7 +111,7 @@ class AdamW(Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         for group_index, group in enumerate(self.param_groups):
-            scalars: dict[int, _Scalars] = {}
+            settings = [float(value) for value in (group["lr"], *group["betas"], group["weight_decay"], group["eps"])]
             for index, parameter in enumerate(group["params"]):
                 if parameter.grad is None or not parameter.numel():
                     continue
@@ -118,17 +119,14 @@ class AdamW(Optimizer):
                 if not state:
                     state.update(self._new_state(parameter, group), step=0)
                 step = state["step"] = state["step"] + 1
-                if step not in scalars:
-                    scalars[step] = _scalars(group, step)
+                scalars = _scalars(*settings, step)
                 name = group["param_names"][index] if "param_names" in group else (group_index, index)
                 offset = group["param_offsets"][index] if "param_offsets" in group else 0
                 key = derive_seed(group["seed"], step, name) + offset // BLOCK
                 kernel, names = (_byte_kernel, BYTE_STATE) if "root" in state else (_float_kernel, FLOAT_STATE)
                 stochastic = group["stochastic_rounding"] and parameter.dtype == torch.bfloat16
                 moments = [state[name] for name in names]
-                run_blockwise(
-                    kernel, group["compile"], parameter, parameter.grad, moments, key, scalars[step], stochastic
-                )
+                run_blockwise(kernel, group["compile"], parameter, parameter.grad, moments, key, scalars, stochastic)
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -140,17 +138,10 @@ class AdamW(Optimizer):
                     self.state[parameter][name] = value if name == "step" else value.to(parameter.device, copy=True)
 
 
-def _scalars(group: dict[str, Any], step: int) -> _Scalars:
-    lr, (beta1, beta2) = group["lr"], group["betas"]
-    values = (
-        1 - lr * group["weight_decay"],
-        lr / (1 - beta1**step),
-        1 - beta1,
-        1 - beta2,
-        (1 - beta2**step) ** -0.5,
-        group["eps"],
-    )
-    return _Scalars(*(torch.as_tensor(value, dtype=torch.float32).squeeze() for value in values))
+@functools.lru_cache(maxsize=16)  # every bucket of a step asks for the same few
+def _scalars(lr: float, beta1: float, beta2: float, weight_decay: float, eps: float, step: int) -> _Scalars:
+    values = (1 - lr * weight_decay, lr / (1 - beta1**step), 1 - beta1, 1 - beta2, (1 - beta2**step) ** -0.5, eps)
+    return _Scalars(*(torch.tensor(value, dtype=torch.float32, device="cpu") for value in values))
 
 
 class AdamW8bit(AdamW):

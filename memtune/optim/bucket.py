@@ -14,7 +14,7 @@ from memtune.optim.kinds import OptimizerKind
 from memtune.optim.layout import Piece
 from memtune.optim.rounding import BLOCK, round_into
 from memtune.optim.state import Husk, Leaves
-from memtune.runtime.device import derive_seed
+from memtune.runtime.device import derive_seed, synchronize
 
 # Only an optimizer that needs whole tensors meets this: fp32 copies of an 8B model's head would take 6 GiB.
 LARGEST_WIDENED = 1 << 28
@@ -93,7 +93,7 @@ class Bucket:
                 group["lr"].fill_(base * rate)  # type: ignore[operator]
             elif base is not None:
                 group["lr"] = base * rate
-        optimizer.step()
+        self.kind.step(optimizer)
         states = [optimizer.state.pop(tensor, {}) for tensor in tensors]
         for group in optimizer.param_groups:
             group["params"] = []
@@ -128,4 +128,6 @@ class Bucket:
     def blank_states(self, device: torch.device) -> list[dict[str, Any]]:
         """States of the right form for a resume to fill: those that a step on scratch tensors leaves."""
         weights = [torch.ones(piece.size, dtype=piece.shard.dtype, device=device) for piece in self.pieces]
-        return self.states(self.step(weights, [torch.ones_like(weight) for weight in weights], {}, 1.0, 1))
+        leaves = self.step(weights, [torch.ones_like(weight) for weight in weights], {}, 1.0, 1)
+        synchronize(device)  # the host writes to paged state directly
+        return self.states(leaves)

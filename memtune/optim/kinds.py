@@ -39,6 +39,11 @@ class OptimizerKind:
         return self.bits is not None and self.bits < 16
 
     @property
+    def joinable(self) -> bool:
+        """Whether the form of its state is known, so that a joined piece's can be cut apart for a checkpoint."""
+        return self.library != "other" or self.component.__module__.startswith("torch.")
+
+    @property
     def rate(self) -> float | None:
         default = getattr(inspect.signature(self.component).parameters.get("lr"), "default", None)
         return self.arguments.get("lr", default if isinstance(default, int | float) else None)
@@ -66,6 +71,21 @@ class OptimizerKind:
             return component(groups, **arguments)
         except (TypeError, ValueError, RuntimeError) as error:
             raise UserError(f"{self.component.__name__} refuses its settings: {first_line(error)}") from error
+
+    def step(self, optimizer: Any) -> None:
+        """One step of an optimizer that `create` made, with no wait for the device."""
+        if self.library != "bitsandbytes" or not hasattr(optimizer, "update_step"):
+            optimizer.step()
+            return
+        # Its own `step` makes these calls, and then synchronises the whole device after each tensor. Its kernels are in
+        # order on torch's stream, so only a host that reads paged state needs that, as a checkpoint does.
+        for group_index, group in enumerate(optimizer.param_groups):
+            for index, tensor in enumerate(group["params"]):
+                if tensor.grad is not None:
+                    if not optimizer.state[tensor]:
+                        optimizer.init_state(group, tensor, group_index, index)
+                    optimizer.prefetch_state(tensor)
+                    optimizer.update_step(group, tensor, group_index, index)
 
 
 def describe(config: Config, device: torch.device) -> OptimizerKind:

@@ -4,7 +4,7 @@ So neither the order in which parameters are stepped nor a resume changes the we
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,11 +14,20 @@ from memtune.runtime.compiler import Compiled
 from memtune.runtime.device import send
 
 BLOCK = 256  # kernels see every tensor as rows of this many elements
-EAGER_ROWS = 1 << 12  # uncompiled code takes a temporary for each operation, so it gets a little at a time
-COMPILED_ROWS = {"cpu": 1 << 12, "other": 1 << 16}
+TUNING_ROWS = 1 << 14  # enough to fill any GPU
 _PERIOD = 1 << 17
-NOISE_BYTES = 2 * _PERIOD * 4 * 4
+_REPEATS = 3  # of the period in the noise table, so that the longest run can start anywhere in the first
+NOISE_BYTES = _REPEATS * _PERIOD * 4 * 4
 Noise = tuple[torch.Tensor, torch.Tensor]
+_tuned: set[Hashable] = set()
+
+
+def rows_at_once(device: torch.device, compiled: bool) -> int:
+    """A CPU wants a run that stays in its cache. On a GPU a compiled kernel has no temporaries, so it takes a whole
+    matrix. Uncompiled code has one for each operation, and gets just enough to hide the cost of launching them."""
+    if device.type == "cpu":
+        return 1 << 12
+    return 2 * _PERIOD if compiled else 1 << 15
 
 
 def rows_for(elements: int) -> int:
@@ -32,7 +41,7 @@ def _noise_tables(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     generator = torch.Generator().manual_seed(0)
     rows = torch.stack([torch.randperm(_PERIOD, generator=generator) % 65536 for _ in range(4)], dim=1)
     columns = torch.randint(65536, (1, 4, BLOCK), generator=generator)
-    return send(rows.repeat(2, 1) / 65536, device), send(columns / 65536, device)
+    return send(rows.repeat(_REPEATS, 1) / 65536, device), send(columns / 65536, device)
 
 
 def uniform(noise: Noise, stream: int) -> torch.Tensor:
@@ -60,6 +69,23 @@ def _runs(rows: int, most: int) -> Iterator[slice]:
     return map(slice, starts, [*starts[1:], rows])
 
 
+def _tune(
+    kernel: Compiled, target: torch.Tensor, source: torch.Tensor, state: Sequence[torch.Tensor], arguments: Any
+) -> None:
+    """Make a kernel's first call on large scratch tensors.
+
+    Inductor picks a kernel's launch settings at its first call, and keeps them for every size. The first real tensor
+    is often a norm's 16 rows, and settings that suit those are slow for the matrices.
+    """
+    forms = ((BLOCK, target.dtype), (BLOCK, source.dtype), *((tensor.shape[1], tensor.dtype) for tensor in state))
+    variant = (kernel, target.device, forms, *(flag for flag in arguments if isinstance(flag, bool)))
+    if variant not in _tuned:
+        scratch = [torch.zeros(TUNING_ROWS, width, dtype=dtype, device=target.device) for width, dtype in forms]
+        row_noise, column_noise = _noise_tables(target.device)
+        kernel(*scratch, (row_noise[:TUNING_ROWS].detach(), column_noise), *arguments)
+        _tuned.add(variant)
+
+
 def run_blockwise(
     kernel: Compiled,
     compile: bool,
@@ -73,21 +99,26 @@ def run_blockwise(
 
     `target` and `source` have any one shape and any strides. The state is already in `rows_for(numel)` rows.
     """
-    dense = target.detach().contiguous()
-    flat = dense.view(-1), source.detach().reshape(-1)
+    dense, source = target.contiguous(), source.contiguous()
     compile = compile and kernel.usable(target.device)
     function: Callable[..., Any] = kernel if compile else kernel.function
-    most = COMPILED_ROWS.get(target.device.type, COMPILED_ROWS["other"]) if compile else EAGER_ROWS
+    if compile and target.is_cuda:
+        _tune(kernel, target, source, state, arguments)
     row_noise, column_noise = _noise_tables(target.device)
-    for rows in _runs(rows_for(target.numel()), most):
-        parts = [tensor[rows.start * BLOCK : rows.stop * BLOCK] for tensor in flat]
-        missing = (rows.stop - rows.start) * BLOCK - len(parts[0])
-        padded = [F.pad(part, (0, missing)) for part in parts] if missing else parts
-        blocks = [tensor.detach() for tensor in (*(p.view(-1, BLOCK) for p in padded), *(s[rows] for s in state))]
+    runs = list(_runs(rows_for(target.numel()), rows_at_once(target.device, compile)))
+    for rows in runs:
+        parts, moments, count = [dense, source], state, rows.stop - rows.start
+        if len(runs) > 1:
+            parts = [tensor.reshape(-1)[rows.start * BLOCK : rows.stop * BLOCK] for tensor in parts]
+            moments = [tensor[rows].detach() for tensor in state]
+        missing = count * BLOCK - parts[0].numel()
+        padded = [F.pad(part.reshape(-1), (0, missing)) for part in parts] if missing else parts
+        # Detached, since the compiler would also build its kernel around the tensor that a view is of.
+        blocks = [tensor.reshape(-1, BLOCK).detach() for tensor in padded]
         first = (key + rows.start) % _PERIOD
-        function(*blocks, (row_noise[first : first + len(blocks[0])].detach(), column_noise), *arguments)
+        function(*blocks, *moments, (row_noise[first : first + count].detach(), column_noise), *arguments)
         if missing:
-            parts[0].copy_(padded[0][:-missing])
+            parts[0].view(-1).copy_(padded[0][:-missing])
     if not target.is_contiguous():
         target.copy_(dense)
 

@@ -47,6 +47,19 @@ def _builder(name: str, kind: Any, inner: list[str], *description: Any) -> Calla
     return lambda leaves: kind.__tensor_unflatten__({part: leaves[f"{name}.{part}"] for part in inner}, *description)
 
 
+def cut_apart(leaves: Leaves, count: int, library: str) -> list[Leaves]:
+    """The state of a joined piece, as views that are the states of its `count` parts."""
+    parts: list[Leaves] = [{} for _ in range(count)]
+    for name, leaf in leaves.items():
+        if count == 1 or leaf.dim() == 0 or "qmap" in name:  # a counter, or a table of codes, is the same for all
+            views = [leaf] * count
+        else:
+            views = list(leaf.chunk(count, dim=0 if library == "memtune" else -1))
+        for part, view in zip(parts, views, strict=True):
+            part[name] = view
+    return parts
+
+
 def decode(state: dict[str, Any], size: int, library: str) -> Leaves:
     """The state's moments in fp32, each [..., size]."""
     if library == "memtune":

@@ -12,7 +12,7 @@ from memtune.config.schema import LoraConfig
 from memtune.errors import UserError, listing, notice
 from memtune.models import nf4
 from memtune.models.decoder import RMSNorm
-from memtune.models.linear import Linear, linear
+from memtune.models.linear import Linear, input_gradient, linear, linear_operator, weight_gradient
 from memtune.models.staged import Staged
 
 ALL_LINEAR = "all-linear"
@@ -20,6 +20,34 @@ ALL_LINEAR = "all-linear"
 
 def _shape_only(*size: int, dtype: torch.dtype = torch.float32, trained: bool = True) -> nn.Parameter:
     return nn.Parameter(torch.empty(size, dtype=dtype, device="meta"), requires_grad=trained)
+
+
+class _AdaptedLinear(torch.autograd.Function):
+    """`x @ W.T + scale * kept @ A.T @ B.T` for a frozen W, where `kept` is `x` after dropout, or None for `x` itself.
+
+    In both passes the adapter's share is added into the base matmul's result, so it makes no tensor of full width.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Any, kept: Any, weight: Any, a: Any, b: Any, scale: float, skip: Any) -> torch.Tensor:
+        adapter_input = x if kept is None else kept
+        narrow = linear(adapter_input, a, a.shape[0]) * scale  # scaling this saves a pass over the wide result
+        ctx.save_for_backward(adapter_input, narrow, weight, a, b)
+        ctx.scale, ctx.dropped = scale, kept is not None
+        return linear_operator(x, weight, b.shape[0], skip, narrow, b.to(x.dtype).T)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
+        adapter_input, narrow, weight, a, b = ctx.saved_tensors
+        rank, in_features = a.shape
+        of_narrow = input_gradient(gradient, b, rank) * ctx.scale
+        of_x = of_kept = None
+        if ctx.needs_input_grad[0] and ctx.dropped:
+            of_x, of_kept = input_gradient(gradient, weight, in_features), input_gradient(of_narrow, a, in_features)
+        elif ctx.needs_input_grad[0]:
+            of_x = input_gradient(gradient, weight, in_features, of_narrow, a.to(gradient.dtype))
+        of_a, of_b = weight_gradient(of_narrow, adapter_input, a), weight_gradient(gradient, narrow, b)
+        return of_x, of_kept, None, of_a, of_b, None, None
 
 
 class LoraLinear(Linear):
@@ -35,17 +63,21 @@ class LoraLinear(Linear):
         self.magnitude = _shape_only(base.out_features) if lora.use_dora else None
         self.base_norms = _shape_only(base.out_features, trained=False) if lora.use_dora else None
 
-    def forward(self, x: torch.Tensor, graph_only: bool = False) -> torch.Tensor:
-        base = linear(x, self.weight, self.out_features, graph_only and self.magnitude is None)
+    def forward(self, x: torch.Tensor, skip: torch.Tensor | None = None) -> torch.Tensor:
+        rows = x.reshape(-1, self.in_features)
         dropping = self.dropout > 0 and self.training  # in this order, validation needs no graph of its own
-        kept = F.dropout(x, self.dropout) if dropping else x
-        # Scaling the narrow tensor saves a pass over the wide one.
-        update = linear(linear(kept, self.lora_A, self.lora_A.shape[0]) * self.scale, self.lora_B, self.out_features)
+        kept = F.dropout(rows, self.dropout) if dropping else None
         if self.magnitude is None:
-            return self.add_bias(base + update)
-        gain = self.magnitude / self._row_norms(x.dtype)
-        base_of_kept = linear(kept, self.weight, self.out_features) if dropping else base
-        return self.add_bias(base + (gain - 1).to(x.dtype) * base_of_kept + gain.to(x.dtype) * update)
+            out = self._adapted(rows, kept, skip)
+        else:
+            out = self._adapted(rows, kept, None)  # the magnitudes' gradient needs this value
+            scaled = out if kept is None else self._adapted(kept, None, None)
+            # The gain is near 1, where bf16 is coarse, so only its difference from 1 is rounded.
+            out = out + (self.magnitude / self._row_norms(x.dtype) - 1).to(x.dtype) * scaled
+        return self.add_bias(out.view(*x.shape[:-1], self.out_features))
+
+    def _adapted(self, x: torch.Tensor, kept: torch.Tensor | None, skip: torch.Tensor | None) -> torch.Tensor:
+        return _AdaptedLinear.apply(x, kept, self.weight, self.lora_A, self.lora_B, self.scale, skip)
 
     def _row_norms(self, dtype: torch.dtype) -> torch.Tensor:
         """Norms of the rows of the adapted weight, by expanding the square, so that the weight is never built.

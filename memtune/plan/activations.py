@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from memtune.config.schema import Config
-from memtune.losses.cross_entropy import EAGER_ELEMENTS, chunk_size
+from memtune.losses.cross_entropy import chunk_size, eager_elements
 from memtune.models.architecture import Architecture
 from memtune.models.attention import WINDOW_QUERIES
 from memtune.models.linear import TILE_ELEMENTS
@@ -51,7 +51,7 @@ def _native_block(
         second_half += (
             (item + (1 if device.type == "cuda" or compiled else item)) * sizes.adapted_inputs * bool(lora.dropout)
         )
-        second_half += 2 * item * sizes.adapted_outputs * lora.use_dora
+        second_half += item * sizes.adapted_outputs * lora.use_dora
     tile = min(tokens, config.mlp_tile_tokens or tokens)
     gradients = item * ((2 if compiled else 4) * mlp + 2 * width)
     if config.mlp_tile_tokens:
@@ -60,7 +60,8 @@ def _native_block(
         running += tokens * item * (width + queries)
     else:
         kept, running = tokens * (first_half + second_half), tokens * gradients
-    if shape.attention_cap:  # some queries' scores exist in full, several times over in fp32
+    if shape.attention_cap and not (compiled and device.type == "cuda"):
+        # Some queries' scores exist in full, several times over in fp32.
         longest = min(tokens, config.dataset.max_seq_len)
         running = max(running, 20 * shape.heads * min(longest, WINDOW_QUERIES) * longest)
     return kept, running
@@ -70,8 +71,8 @@ def _loss(sizes: Sizes, config: Config, device: torch.device, tokens: int) -> in
     item = sizes.item
     logits = chunk_size(config.loss.chunk_tokens, sizes.vocabulary, tokens, device) * sizes.vocabulary
     fused = compiles(config, device) and device.type == "cuda"
-    softmax = item * logits if fused else (8 if item == 2 else 4) * min(logits, EAGER_ELEMENTS)
-    copies = (1 if sizes.head_is_plain else 3) + 4 * sizes.shapes_logits
+    softmax = 0 if fused else (8 if item == 2 else 4) * min(logits, eager_elements(device))
+    copies = (1 if sizes.head_is_plain else 3) + 3 * sizes.shapes_logits
     return item * logits * copies + softmax + tokens * sizes.width * (3 * item + (4 + item) * (item == 2))
 
 
@@ -92,9 +93,12 @@ def activations(sizes: Sizes, config: Config, device: torch.device, tokens: int)
             loss += kept + embedding + 4 * item * tokens * sizes.vocabulary
 
     tile_elements = min(sizes.largest_layer, TILE_ELEMENTS.get(device.type, TILE_ELEMENTS["other"]))
-    conversion = item * tile_elements * 2 if sizes.lora and sizes.lora.quantize_base else 0
+    conversion = 0
+    if sizes.lora and sizes.lora.quantize_base:  # a CPU's kernel takes as much again as the expanded tile
+        conversion = item * tile_elements * (1 if device.type == "cuda" else 2)
     if item == 2 and is_present(device) and not has_native_bf16(device):
-        conversion += (4 if device.type == "cpu" else 6) * (
+        # Both operands and the result, in fp32 on a CPU. A GPU holds the operands in fp16.
+        conversion += (4 if device.type == "cpu" else 3) * (
             tile_elements + tile * (sizes.largest_layer // width + width)
         )
     return Activations(tokens * width * item, kept, running, loss, context, embedding, conversion)

@@ -6,10 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from memtune.config.schema import Config
-from memtune.engine.savers import Savers
-from memtune.engine.updates import buckets_in_flight
+from memtune.engine.savers import Savers, overlaps_reductions
 from memtune.optim.kinds import OptimizerKind
-from memtune.optim.layout import BUCKET_ELEMENTS
 from memtune.plan.activations import activations
 from memtune.plan.sizes import Sizes, UnitSizes, compiles
 
@@ -75,15 +73,16 @@ class Job:
             return resident + total.weights
         return resident + sum(unit.weights for unit in present) * (self.streamed or self.sharded)
 
-    def _state(self, reading: UnitSizes | None, writing: bool) -> int:
-        """On the device: all of it, or the buckets on their way in and out."""
+    def _state(self, in_flight: int) -> int:
+        """On the device: all of it, or the bytes that are on their way in and out if it is offloaded."""
         if self.state_place == "none":
             return self.sizes.state
         if self.savers.step_on_host or self.kind.paged:
             return self.sizes.never_paged * self.kind.paged
-        ahead, largest = buckets_in_flight(self.device), max(self.sizes.total.buckets)
-        behind = min(self.sizes.state, ahead * BUCKET_ELEMENTS * 2 + largest) * writing
-        return min(self.sizes.state, behind + (sum(reading.buckets[:ahead]) if reading else 0))
+        return in_flight
+
+    def _state_in_backward(self, unit: str) -> int:
+        return self._state(self.sizes.state_at.get(unit, 0) if self.at_once else 0)
 
     def _kept(self, blocks: int) -> int:
         """What the first `blocks` blocks hold for the backward pass."""
@@ -103,6 +102,13 @@ class Job:
             return tied + (sizes.block.shard_gradients if blocks_done or tied else sizes.head.shard_gradients)
         return (tied or sizes.head.shard_gradients) + blocks_done * sizes.block.shard_gradients
 
+    def _still_reducing(self, unit: UnitSizes) -> int:
+        """The buffers of the unit's reduce-scatter, which runs beside the next unit's backward pass."""
+        if not (self.sharded and overlaps_reductions(self.device)):
+            return 0
+        output_is_counted = not (self.at_once or self.shards_away)  # among the finished gradients
+        return unit.gradients + (0 if output_is_counted else unit.shard_gradients)
+
     def moments(self) -> list[Breakdown]:
         count, recomputed = self.sizes.blocks, self.savers.recomputed_blocks
         # Activations fall and gradients rise on the way back, so the peak is at an end of a run of like blocks.
@@ -112,7 +118,7 @@ class Job:
 
     def _at_head(self) -> Iterator[Breakdown]:
         sizes, head = self.sizes, self.sizes.head
-        weights, state = self._weights(head, sizes.block), self._state(None, False)
+        weights, state = self._weights(head, sizes.block), self._state_in_backward("head")
         kept = self._kept(sizes.blocks) + self.flow
         earlier = sizes.total.gradients if self.revisits else head.gradients * self.accumulating
         gradients = earlier + head.gradients * (1 if sizes.head_is_plain else 2)
@@ -128,7 +134,7 @@ class Job:
         following = [block] if index else [sizes.embedding] * bool(sizes.embedding.gradients)
         being_written = (block if done or sizes.tied else sizes.head).gradients * (self.streamed and self.at_once)
         weights = self._weights(block, *following) + being_written
-        state, finished = self._state(block if self.at_once else None, self.at_once), self._finished_gradients(done)
+        state, finished = self._state_in_backward(f"block-{index}"), self._finished_gradients(done)
 
         kept = self._kept(index + 1) + self.flow + each.hidden
         if index < savers.recomputed_blocks:
@@ -139,10 +145,11 @@ class Job:
         own = (mlp if sizes.shape and compiles(self.config, self.device) else mlp // 3) + block.gradients * (
             self.group > 1
         )
-        workspace = each.running + each.conversion + block.weights * self.sharded
+        reducing = self._still_reducing(block if done or sizes.tied else sizes.head)
+        workspace = each.running + each.conversion + block.weights * self.sharded + reducing
         yield Breakdown(weights, finished + own, state, kept, workspace)
 
-        workspace = max(self._step_workspace() * self.at_once, block.gradients * self.sharded)
+        workspace = max(self._step_workspace() * self.at_once, block.gradients * self.sharded + reducing)
         own = 0 if self.revisits else block.gradients
         yield Breakdown(weights, finished + own, state, self._kept(index) + self.flow, workspace)
 
@@ -157,7 +164,7 @@ class Job:
             second = sizes.table_gradient * (sizes.bridged is not None and (sizes.tied or self.accumulating))
             workspace = max(self.each.embedding + second, reducing * self.sharded)
             gradients = self._finished_gradients(sizes.blocks) + own
-            yield Breakdown(weights, gradients, self._state(None, self.at_once), self.flow, workspace)
+            yield Breakdown(weights, gradients, self._state_in_backward("embedding"), self.flow, workspace)
 
     def _step_workspace(self) -> int:
         return 0 if self.savers.step_on_host else self.sizes.step_workspace
@@ -173,4 +180,6 @@ class Job:
             gradients = large.shard_gradients + sizes.block.shard_gradients
         if not self.shards_away:
             weights = self._weights(*([large, sizes.block] if self.streamed else []))
-            yield Breakdown(weights, gradients, self._state(large, True), kept, self._step_workspace())
+            if self.streamed and not self.at_once:  # the block before it is still being written back
+                weights += sizes.block.gradients
+            yield Breakdown(weights, gradients, self._state(sizes.most_state_in_flight), kept, self._step_workspace())

@@ -8,6 +8,7 @@ from typing import Any
 
 from memtune.config.schema import Config, LoraConfig, LossConfig
 from memtune.engine.model import Model
+from memtune.engine.savers import Savers
 from memtune.errors import UserError
 from memtune.plan.estimate import Estimate, Planner
 
@@ -19,6 +20,7 @@ SAVERS = (
 # Round figures, good enough to rank settings: arithmetic a second, and bytes a second to each place.
 _FLOPS = {"cpu": 2e11, "other": 1e14}
 _BANDWIDTH = {"none": float("inf"), "host": 1.5e10, "disk": 1e9}
+_CLEARLY_FASTER = 1.05
 _TILE, _SMALL_CHUNK, _LONGEST = 1024, 128, 1 << 21
 
 
@@ -74,9 +76,8 @@ def _options(planner: Planner, config: Config, lean: bool) -> Iterator[Changes]:
     offer("mlp_tile_tokens", [_TILE] if planner.sizes(config)[1].shape else [], not lean)
     if config.enable_activation_checkpointing is not False and config.checkpoint_blocks is None:
         everything = {} if config.enable_activation_checkpointing else {"enable_activation_checkpointing": True}
-        some = [
-            everything | {"checkpoint_blocks": count} for count in sorted({blocks * i // 8 for i in range(1, 8)} - {0})
-        ]
+        # Eighths are enough to rank the mixes. `_least_recompute` finds the exact count for the best one.
+        some = [everything | {"checkpoint_blocks": count} for count in sorted({blocks * i // 8 for i in range(8)})]
         axes.append([everything] if lean else [{}, everything, *some])
     if config.loss.chunk_tokens == "auto":
         axes.append([{}] * (not lean) + [{"loss.chunk_tokens": _SMALL_CHUNK}])
@@ -84,7 +85,18 @@ def _options(planner: Planner, config: Config, lean: bool) -> Iterator[Changes]:
         yield {key: value for part in parts for key, value in part.items()}
 
 
+def _state_seconds(size: int, savers: Savers, backward_seconds: float) -> float:
+    """What offloading the optimizer's state adds to a step."""
+    one_way = size / _BANDWIDTH[savers.state]
+    if savers.state == "disk":  # reads and writes take turns
+        return one_way if savers.at_once else 2 * one_way
+    if savers.at_once:  # both directions run beside the backward pass, but for the head's and the embedding's share
+        return max(0.1 * one_way, one_way - backward_seconds)
+    return one_way
+
+
 def _relative_time(planner: Planner, config: Config, estimate: Estimate) -> float:
+    """What the savers add to a step, as a share of the time that its arithmetic needs."""
     savers, sizes = estimate.savers, planner.sizes(config)[1]
     tokens = config.batch_size * config.dataset.max_seq_len
     seconds = (
@@ -96,7 +108,7 @@ def _relative_time(planner: Planner, config: Config, estimate: Estimate) -> floa
     )
     total = sizes.total
     moving = (
-        2 * sizes.state / _BANDWIDTH[savers.state] * (0.5 if savers.in_backward else 1)  # backward hides some of it
+        _state_seconds(sizes.state, savers, backward_seconds=seconds * 2 / 3)
         + (2 * total.shard_weights + total.shard_gradients) / _BANDWIDTH[savers.weights]
         + 2 * total.shard_gradients / _BANDWIDTH[savers.parked_gradients]
     )
@@ -123,7 +135,40 @@ def fastest_fit(planner: Planner, config: Config, budget: Budget) -> Changes | N
         for order, (changes, candidate, estimate) in enumerate(_estimates(planner, config, lean=False))
         if budget.admits(estimate, planner)
     ]
-    return min(ranked)[2] if ranked else None
+    if not ranked:
+        return None
+    _, _, changes = min(ranked)
+    if config.checkpoint_blocks is None:
+        return changes | _least_recompute(planner, changed(config, changes), budget)
+    return changes
+
+
+def _least_recompute(planner: Planner, config: Config, budget: Budget, tokens: int | None = None) -> Changes:
+    """The fewest recomputed blocks that fit, if that is fewer than the config has."""
+    for count in range(planner.estimate(config, tokens).savers.recomputed_blocks):
+        estimate = planner.estimate(changed(config, {"checkpoint_blocks": count}), tokens)
+        if estimate.savers.recomputed_blocks == count and budget.admits(estimate, planner):
+            return {"checkpoint_blocks": count}
+    return {}
+
+
+def faster_settings(planner: Planner, config: Config, budget: Budget, tokens: int) -> Changes:
+    """Overrides that give up some of the config's savers for a clearly faster step, and still fit. Empty if none do."""
+
+    def step_time(changes: Changes) -> float:
+        candidate = changed(config, changes)
+        return 1 + _relative_time(planner, candidate, planner.estimate(candidate, tokens))
+
+    off = {"offload_weights": "none", "offload_optimizer": "none", "mlp_tile_tokens": None}
+    in_use = [key for key in off if getattr(config, key) not in (None, "none")]
+    fitting = []
+    for count in range(len(in_use) + 1):
+        for keys in itertools.combinations(in_use, count):
+            changes = {key: off[key] for key in keys}
+            if budget.admits(planner.estimate(changed(config, changes), tokens), planner):
+                fitting.append(changes | _least_recompute(planner, changed(config, changes), budget, tokens))
+    best = min(fitting, key=step_time, default={})
+    return best if step_time({}) > _CLEARLY_FASTER * step_time(best) else {}
 
 
 def longest_sequence(planner: Planner, config: Config, budget: Budget) -> int:

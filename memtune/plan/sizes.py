@@ -1,19 +1,19 @@
 """The sizes of a job that no saver changes. They come from the engine's own units and buckets, on the meta device."""
 
-import math
 from dataclasses import dataclass
 
 import torch
 
 from memtune.config.schema import Config
 from memtune.engine.model import Model
+from memtune.engine.state_queue import StateQueue
 from memtune.engine.units import Unit, Units
 from memtune.models.decoder import Decoder
 from memtune.models.linear import Linear
 from memtune.optim.bucket import is_widened
 from memtune.optim.kinds import OptimizerKind
-from memtune.optim.layout import Piece, divide
-from memtune.optim.rounding import BLOCK, COMPILED_ROWS, EAGER_ROWS, NOISE_BYTES, rows_for
+from memtune.optim.layout import Piece, divide, state_bytes
+from memtune.optim.rounding import BLOCK, NOISE_BYTES, TUNING_ROWS, rows_at_once
 from memtune.peft.lora import LoraLinear
 from memtune.plan.bridged import Footprint
 from memtune.runtime.compiler import obstacle
@@ -31,23 +31,11 @@ class UnitSizes:
     gradients: int
     shard_weights: int  # on the first rank, which holds the most
     shard_gradients: int
-    buckets: tuple[int, ...]  # bytes of optimizer state in each
 
 
 def compiles(config: Config, device: torch.device) -> bool:
     """A GPU that is not here to ask is taken to be Ampere or newer."""
     return config.compile and not (is_present(device) and obstacle(device))
-
-
-def _state_bytes(piece: Piece, kind: OptimizerKind) -> int:
-    size = rows_for(piece.size) * BLOCK if kind.library == "memtune" else piece.size
-    if piece.full_precision or (kind.library == "torchao" and (size < 4096 or size % 128)):
-        each = 4.0
-    elif kind.low_bit:
-        each = (kind.bits or 8) / 8 + 4 / (128 if kind.bits == 4 else 256)  # and an fp32 scale for each block
-    else:
-        each = kind.bits / 8 if kind.bits else piece.shard.dtype.itemsize
-    return math.ceil(size * each * kind.moments)
 
 
 class Sizes:
@@ -65,18 +53,17 @@ class Sizes:
         self.width, self.vocabulary = decoder.width, decoder.vocabulary
         self.shape = decoder.shape if isinstance(decoder, Decoder) else None
         self.bridged = bridged
-        buckets = divide({unit.name: unit.shards(0, ranks) for unit in units.all}, kind, config)
+        buckets = divide({unit.name: unit.shards(0, ranks) for unit in units.all}, kind, config, step_device)
 
         def measure(unit: Unit) -> UnitSizes:
             whole = {name: shape.nbytes for name, shape in unit.shapes.items()}
             shard = {name: whole[name] // len(t) * len(shard_rows(len(t), 0, ranks)) for name, t in unit.shapes.items()}
-            state = tuple(sum(_state_bytes(piece, kind) for piece in some) for some in buckets.get(unit.name, []))
             totals = [sum(sizes[name] for name in names) for sizes in (whole, shard) for names in (whole, unit.trained)]
-            return UnitSizes(totals[0], totals[1], totals[2], totals[3], state)
+            return UnitSizes(totals[0], totals[1], totals[2], totals[3])
 
         measured = {unit: measure(unit) for unit in units.all}
         self.embedding, self.head = measured[units.embedding], measured[units.head]
-        blocks = [measured[unit] for unit in units.blocks] or [UnitSizes(0, 0, 0, 0, ())]
+        blocks = [measured[unit] for unit in units.blocks] or [UnitSizes(0, 0, 0, 0)]
         self.block = max(blocks, key=lambda sizes: sizes.weights + sizes.gradients)
         self.parameters = sum(parameter.numel() for parameter in model.stored.parameters())
         self.blocks = len(units.blocks)
@@ -85,9 +72,12 @@ class Sizes:
             sum(sizes.gradients for sizes in measured.values()),
             sum(sizes.shard_weights for sizes in measured.values()),
             sum(sizes.shard_gradients for sizes in measured.values()),
-            tuple(size for sizes in measured.values() for size in sizes.buckets),
         )
-        self.state = sum(self.total.buckets)
+        queue = StateQueue(units, buckets, kind, step_device)
+        self.state = sum(queue.sizes)
+        # If that state is offloaded, this much is on the device: in each unit's backward pass, and at most.
+        self.state_at = {name: queue.bytes_in_flight(place) for name, place in queue.starts.items()}
+        self.most_state_in_flight = max(map(queue.bytes_in_flight, range(len(queue.sizes))))
         head = decoder.logits_head()
         self.head_is_plain = head.is_plain
         self.table_gradient = (table := model.shapes[decoder.tables[0]]).nbytes * table.requires_grad
@@ -107,9 +97,7 @@ class Sizes:
         )
         # Of paged state, the blocks' scales and the whole of small tensors stay on the card.
         self.never_paged = sum(
-            _state_bytes(piece, kind)
-            if piece.size < _SMALLEST_PAGED
-            else piece.size // 64 * kind.moments * kind.low_bit
+            state_bytes(piece, kind) if piece.size < _SMALLEST_PAGED else piece.size // 64 * kind.moments * kind.low_bit
             for piece in pieces
         )
         # FSDP2 pins each shard on its own, and torch rounds every pinned buffer up to a power of two.
@@ -126,8 +114,10 @@ class Sizes:
         at_once = largest.size
         if kind.library == "memtune":
             compiled = compiles(config, device)
-            rows = COMPILED_ROWS.get(device.type, COMPILED_ROWS["other"]) if compiled else EAGER_ROWS
-            return min(at_once, rows * BLOCK) * (12 if compiled else _TEMPORARIES["memtune"])
+            if compiled and device.type == "cuda":  # the kernel has no temporaries, but is tuned on scratch tensors
+                return TUNING_ROWS * BLOCK * 6 * self.item
+            at_once = min(at_once, rows_at_once(device, compiled) * BLOCK)
+            return at_once * (12 if compiled else _TEMPORARIES["memtune"])
         if kind.arguments.get("fused") or (kind.library == "bitsandbytes" and device.type == "cuda"):
             at_once = 0
         return widened + at_once * _TEMPORARIES[kind.library]

@@ -52,7 +52,7 @@ def apply_budget(planner: Planner, config: Config) -> None:
     chosen = search.changed(config, changes)
     for field in dataclasses.fields(config):
         setattr(config, field.name, getattr(chosen, field.name))
-    notice(f"To fit {format_size(device)}: {' '.join(search.as_overrides(changes)) or 'no saver is needed'}.")
+    notice(f"To fit {format_size(device)}: {' '.join(search.as_overrides(changes)) or 'the config as it is'}.")
 
 
 def check_memory(planner: Planner, config: Config, estimate: Estimate, tokens: int) -> None:
@@ -68,6 +68,20 @@ def check_memory(planner: Planner, config: Config, estimate: Estimate, tokens: i
             raise UserError("\n".join([shortfall, *advice, f"memory_budget=auto chooses savers that fit. {_INSIST}"]))
         if comfortable > capacity:
             notice(f"{shortfall} It may run out.")
+
+
+def offer_spare_memory(planner: Planner, config: Config, estimate: Estimate, tokens: int) -> None:
+    """If the run leaves much of the card free, say which overrides would spend that on speed."""
+    if config.memory_budget or planner.device.type == "cpu":
+        return
+    capacity, needs = device_capacity(planner.device), estimate.device_needs(planner.device)
+    if capacity is None or needs > 0.8 * capacity:
+        return
+    if changes := search.faster_settings(planner, config, search.Budget(capacity), tokens):
+        notice(
+            f"This run needs {format_size(needs)} of the {format_size(capacity)} that is free on the GPU. "
+            f"For the same result sooner, add: {' '.join(search.as_overrides(changes))}"
+        )
 
 
 def check_disk(planner: Planner, config: Config, estimate: Estimate) -> None:

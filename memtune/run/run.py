@@ -99,6 +99,7 @@ class Run:
         preflight.apply_budget(self._planner, config)
         estimate = self._planner.estimate(config, data.most_tokens)
         preflight.check_memory(self._planner, config, estimate, data.most_tokens)
+        preflight.offer_spare_memory(self._planner, config, estimate, data.most_tokens)
         preflight.check_disk(self._planner, config, estimate)
         preflight.check_end_token(model, data)
         if config.profile_step and not data.steps_done < config.profile_step <= len(data):

@@ -7,6 +7,7 @@ import sys
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 HEAP_BUFFER_BYTES = 17 << 20
+CUDA_SETTINGS = "expandable_segments:True"
 
 
 def configure_allocators() -> None:
@@ -14,7 +15,7 @@ def configure_allocators() -> None:
     if sys.platform != "linux":
         return
     if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
-        os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
+        os.environ["PYTORCH_ALLOC_CONF"] = CUDA_SETTINGS
     # Every fresh page costs the host a fault. Buffers of up to 17 MiB are reused from the heap, which gave a quarter
     # more tokens a second than mapping each afresh; larger ones are mapped, in huge pages, and leave when freed.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")

@@ -4,19 +4,22 @@ import functools
 import os
 import shutil
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from importlib.util import find_spec
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from memtune.errors import first_line, notice
 from memtune.runtime.device import has_native_bf16
 
 # With casts kept, a fused kernel rounds to bf16 where eager code does. Compiling in the calling process spares a
-# pool of workers, each with its own copy of torch in host memory.
-_OPTIONS: dict[str, Any] = {"emulate_precision_casts": True, "compile_threads": 1}
+# pool of workers, each with its own copy of torch in host memory. Mixed-order reductions suit only some numbers of
+# rows, so they would make a GPU compile again, in the middle of a run, for a batch that is shorter or longer.
+_OPTIONS: dict[str, Any] = {"emulate_precision_casts": True, "compile_threads": 1, "triton.mix_order_reduction": False}
+_HARMLESS_WARNINGS = "The .grad attribute of a Tensor that is not a leaf|CUDA libdevice not found|TensorFloat32 tensor"
+_UNCOMPILED = "Running uncompiled, which is slower."
+_failures: set[str] = set()
 
 
 @functools.cache
@@ -37,33 +40,64 @@ class Compiled:
 
     The first dimension of each tensor argument may change from call to call without a recompile. Other dimensions,
     and the parameters of a module argument, are fixed, so that kernels are built for their true sizes.
+
+    `fallback` runs in the place of `function` where that cannot be compiled, if it would be wasteful uncompiled.
     """
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
-        self.failed = False
+    def __init__(self, function: Callable[..., Any], fallback: Callable[..., Any] | None = None) -> None:
+        self.function, self.fallback = function, fallback or function
+        self.failure: str | None = None
         self.compiled: Callable[..., Any] | None = None
 
     def usable(self, device: torch.device) -> bool:
         if reason := obstacle(device):
-            notice(f"compile=true does nothing here: {reason}. Running uncompiled, which is slower.")
-        return not reason and not self.failed
+            notice(f"compile=true does nothing here: {reason}. {_UNCOMPILED}")
+        elif self.failure:
+            notice(f"Compiling failed ({self.failure}). {_UNCOMPILED}")
+            _failures.add(f"{self.function.__name__} did not compile ({self.failure})")
+        return not reason and not self.failure
 
     def __call__(self, *arguments: Any) -> Any:
-        tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor) and leaf.dim()]
+        tensors = list(_tensors_with_rows(arguments))
         # The compiler treats sizes 0 and 1 as special, and would build another graph for each.
-        if not self.usable(tensors[0].device) or len(tensors[0]) < 2:
-            return self.function(*arguments)
+        if not self.usable(tensors[0].device) or tensors[0].shape[0] < 2:
+            return self.fallback(*arguments)
         if self.compiled is None:
-            self.compiled = torch.compile(self.function, dynamic=False, options=_OPTIONS)
+            # A process that trains several models needs more graphs than the 8 that torch allows a function.
+            torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+            # A backward pass that was compiled at its first use could fail where nothing can fall back.
+            torch._functorch.config.force_non_lazy_backward_lowering = True
+            # Without `fullgraph`, torch would run uncompiled whatever it could not compile, and say nothing.
+            self.compiled = torch.compile(self.function, fullgraph=True, dynamic=False, options=_OPTIONS)
         for tensor in tensors:
-            if len(tensor) > 1:
+            if tensor.shape[0] > 1:
                 torch._dynamo.maybe_mark_dynamic(tensor, 0)
         try:
             with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "The .grad attribute of a Tensor that is not a leaf")
+                warnings.filterwarnings("ignore", _HARMLESS_WARNINGS)
                 return self.compiled(*arguments)
-        except torch._dynamo.exc.BackendCompilerFailed as error:
-            self.failed = True
-            notice(f"Compiling failed ({first_line(error)}). Running uncompiled, which is slower.")
-            return self.function(*arguments)
+        except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
+            self.failure = first_line(error)
+        return Compiled.__call__(self, *arguments)  # which now says so, and falls back
+
+
+@Compiled
+def _probe(tensor: torch.Tensor) -> tuple[torch.Tensor, bool]:
+    return tensor + 1, torch.compiler.is_compiling()
+
+
+def why_uncompiled(device: torch.device) -> str | None:
+    """Why some of what this process was asked to compile has run uncompiled, or None if all of it has run compiled."""
+    _, is_compiled = _probe(torch.zeros(2, device=device))
+    if reason := obstacle(device) or min(_failures, default=None):
+        return reason
+    return None if is_compiled else "torch's compiler is turned off"
+
+
+def _tensors_with_rows(arguments: Sequence[Any]) -> Iterator[torch.Tensor]:
+    for argument in arguments:
+        if isinstance(argument, torch.Tensor):
+            if argument.dim():
+                yield argument
+        elif isinstance(argument, tuple | list):
+            yield from _tensors_with_rows(argument)

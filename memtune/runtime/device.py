@@ -3,18 +3,57 @@
 import functools
 import hashlib
 import os
+import re
+import shutil
+import warnings
+from typing import Any
 
 import torch
 
-from memtune.errors import UserError
+from memtune.errors import UserError, first_line, notice
+from memtune.runtime.allocator import CUDA_SETTINGS
+from memtune.runtime.pinning import pinned
 
 HOST = torch.device("cpu")
+
+
+def _gpu_count() -> int:
+    """The GPUs that torch can use. Its own count includes those whose driver is too old for it."""
+    with warnings.catch_warnings(action="ignore"):  # `why_no_gpu` says it better
+        return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def why_no_gpu() -> str | None:
+    """If this machine has an NVIDIA GPU and torch can use none: the cause, and what to install."""
+    if _gpu_count() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    choose = "Choose one at https://pytorch.org/get-started/locally/."
+    if not torch.backends.cuda.is_built():
+        if not shutil.which("nvidia-smi"):
+            return None
+        return f"torch {torch.__version__} was built without CUDA. Install a CUDA build of torch. {choose}"
+    if not torch.cuda.device_count():
+        return None
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        found = re.search(r"too old \(found version (\d+)\)", str(error))
+        if not found:
+            return f"CUDA did not start ({first_line(error)}). Check the driver with nvidia-smi."
+        major, rest = divmod(int(found[1]), 1000)
+        return (
+            f"The NVIDIA driver supports CUDA {major}.{rest // 10}, and torch {torch.__version__} needs CUDA "
+            f"{torch.version.cuda}. Install a newer driver, or a build of torch for CUDA {major}. {choose}"
+        )
+    return None
 
 
 def parse_device(name: str) -> torch.device:
     """The device that a config means, whether or not this machine has it."""
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        if reason := why_no_gpu():
+            notice(f"This machine's GPU cannot be used, so device=auto takes the CPU, which is far slower. {reason}")
+        name = "cuda" if _gpu_count() else "cpu"
     try:
         return torch.device(name)
     except RuntimeError as error:
@@ -22,7 +61,7 @@ def parse_device(name: str) -> torch.device:
 
 
 def is_present(device: torch.device) -> bool:
-    return device.type != "cuda" or (device.index or 0) < torch.cuda.device_count()
+    return device.type != "cuda" or (device.index or 0) < _gpu_count()
 
 
 def claim_device(name: str) -> torch.device:
@@ -34,10 +73,15 @@ def claim_device(name: str) -> torch.device:
         raise UserError(f"device={name} would put every rank on one card. Use device={device.type}.")
     device = torch.device(device.type, int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index)
     if device.type == "cuda":
-        if device.index >= torch.cuda.device_count():
-            found = torch.cuda.device_count()
-            raise UserError(f"{device} was asked for, but torch {torch.__version__} sees {found} GPUs. Try device=cpu.")
+        if not is_present(device):
+            advice = why_no_gpu() or "Try device=cpu."
+            raise UserError(f"{device} was asked for, but torch {torch.__version__} sees {_gpu_count()} GPUs. {advice}")
         torch.cuda.set_device(device)
+        if os.environ.get("PYTORCH_ALLOC_CONF") == CUDA_SETTINGS:
+            # A library that was imported before memtune may have started CUDA before that variable was set.
+            torch._C._accelerator_setAllocatorSettings(CUDA_SETTINGS)
+        # torch prefers cuDNN's attention on Hopper and newer. That plans anew for every length, and examples have many.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     elif device.type != torch._C._get_privateuse1_backend_name():
         raise UserError(f"device={name} is not supported. Use cuda or cpu.")
     return device
@@ -77,6 +121,12 @@ def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
 
 
+def synchronize(device: torch.device) -> None:
+    """Block the host until the device has done all that it was given."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
 def derive_seed(*parts: object) -> int:
     """A 31-bit seed that depends on nothing but `parts`."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest(), "little") >> 1
@@ -89,6 +139,11 @@ def reseed(device: torch.device, seed: int) -> None:
         torch.cuda.manual_seed(seed)
 
 
+def read_back(scalar: torch.Tensor) -> Any:
+    """A tensor's one value. On CUDA, `item` needs pinned memory, and the system may have no more to give."""
+    return scalar.cpu().item()
+
+
 def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Copy a small host tensor to the device without making the host wait."""
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+    return (pinned(tensor) if device.type == "cuda" else tensor).to(device, non_blocking=True)

@@ -1,11 +1,11 @@
 """Copies between the host and the device that run beside the computation. Tests swap in a link that finishes late."""
 
-import mmap
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+
+from memtune.runtime import pinning
 
 Copies = Sequence[tuple[torch.Tensor, torch.Tensor]]  # (target, source)
 
@@ -37,7 +37,11 @@ class Link:
         """The point that the device's work has reached, for a copy that another thread will start."""
 
     def copy(self, copies: Copies, after: Any = None) -> Transfer:
-        """Start copies. They follow the link's earlier copies, and the device's work up to `after` or else now."""
+        """Start copies that all go the same way.
+
+        They follow the device's work up to `after` or else now, and the earlier copies in that direction. To put them
+        after a copy in the other direction, wait for that one first.
+        """
         for target, source in copies:
             target.copy_(source)
         return Transfer()
@@ -48,14 +52,14 @@ class _CudaTransfer(Transfer):
         self.done, self.device = done, device
 
     def wait(self) -> None:
-        torch.cuda.current_stream(self.device).wait_event(self.done)
+        torch.cuda.current_stream(self.device.index).wait_event(self.done)
 
     def synchronize(self) -> None:
         self.done.synchronize()
 
 
 class CudaLink(Link):
-    """Copies on a side stream.
+    """Copies on a stream for each direction, since a card can send and receive at once.
 
     Device tensors belong to the main stream's pool. Callers hold each one until they have waited for its transfer,
     so no `record_stream` is needed and memory is reused at a fixed point, however far the host runs ahead.
@@ -63,33 +67,32 @@ class CudaLink(Link):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self.stream = torch.cuda.Stream(device)
+        self.to_device, self.to_host = torch.cuda.Stream(device), torch.cuda.Stream(device)
+        self.pins = True
 
     def host_buffer(self, size: int) -> torch.Tensor:
-        # `pin_memory=True` would round each buffer up to a power of two. Registering takes the exact size.
-        pages = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        buffer = torch.frombuffer(pages, dtype=torch.uint8)
-        torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), len(pages), 0))
-        weakref.finalize(buffer, self._unregister, buffer.data_ptr(), pages).atexit = False
+        if not self.pins:
+            return super().host_buffer(size)
+        buffer = pinning.host_buffer(size, self.device)
+        self.pins = buffer.is_pinned()  # after one refusal, whatever room is left is kept for torch's own small buffers
         return buffer
-
-    def _unregister(self, address: int, pages: mmap.mmap) -> None:
-        """`pages` is passed so that the mapping outlives its registration."""
-        self.stream.synchronize()
-        torch.cuda.cudart().cudaHostUnregister(address)
 
     def adopt_thread(self) -> None:
         torch.cuda.set_device(self.device)  # a new thread starts on GPU 0, and would open a context there
 
     def mark(self) -> torch.cuda.Event:
-        return torch.cuda.current_stream(self.device).record_event()
+        return torch.cuda.current_stream(self.device.index).record_event()
 
     def copy(self, copies: Copies, after: Any = None) -> Transfer:
-        self.stream.wait_event(self.mark() if after is None else after)
-        with torch.cuda.stream(self.stream):
+        if not copies:
+            return Transfer()
+        first_target, _ = copies[0]
+        stream = self.to_device if first_target.is_cuda else self.to_host
+        stream.wait_event(self.mark() if after is None else after)
+        with stream:
             for target, source in copies:
                 target.copy_(source, non_blocking=True)
-        return _CudaTransfer(self.stream.record_event(), self.device)
+        return _CudaTransfer(stream.record_event(), self.device)
 
 
 LINKS: dict[str, type[Link]] = {"cuda": CudaLink}

@@ -49,6 +49,12 @@ def device_capacity(device: torch.device) -> int | None:
     return min(limit, free + torch.cuda.memory_reserved(device) + own_context)
 
 
+def release_cached(device: torch.device) -> None:
+    """Give the device's memory that torch holds for reuse back to the driver."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
 

@@ -1,8 +1,10 @@
 """The process group. Every function here also works in a single process, where it is the only rank."""
 
+import contextlib
 import os
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -16,6 +18,23 @@ def join(device: torch.device) -> None:
     if not dist.is_initialized():
         # Counts and flags live on the host. Sending them over gloo keeps them from stalling the GPU.
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+
+
+def _core_count() -> int:
+    """Physical cores, or fewer if this process is confined to fewer."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(allowed, psutil.cpu_count(logical=False) or allowed)
+
+
+def share_cores() -> None:
+    """Give this rank its share of the machine's cores, for arithmetic on the host.
+
+    torchrun sets OMP_NUM_THREADS=1 for its ranks unless the user has set it, as torchrun's own environment shows.
+    """
+    if "LOCAL_WORLD_SIZE" in os.environ and os.environ.get("OMP_NUM_THREADS") == "1":
+        with contextlib.suppress(psutil.Error):
+            if "OMP_NUM_THREADS" not in psutil.Process(os.getppid()).environ():
+                torch.set_num_threads(max(1, _core_count() // int(os.environ["LOCAL_WORLD_SIZE"])))
 
 
 def leave() -> None:

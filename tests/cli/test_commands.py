@@ -3,16 +3,19 @@ import json
 import os
 import subprocess
 import sys
+import time
 import zipfile
 from pathlib import Path
 
 import pytest
+import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from memtune import Data
 from memtune.cli import COMMANDS
 from memtune.config import catalog
 from memtune.metrics.log import read_metrics
+from memtune.models import attention
 from tests.support.tiny import exchange, write_rows
 from tests.support.training import LORA
 
@@ -97,6 +100,7 @@ def test_every_built_in_config_trains_with_no_download(command, tmp_path, name, 
     assert len(read_metrics(tmp_path)) == 2
 
 
+@pytest.mark.needs("hatchling")
 def test_an_edited_copy_of_the_recipe_runs_from_a_wheel_outside_the_checkout(bench, tmp_path):
     subprocess.run(
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path],
@@ -168,6 +172,47 @@ def test_doctor_passes_here_and_fails_when_a_saver_is_wrong(command, monkeypatch
     assert status == 0 and out.count("  ok ") == 2 and "torch 2." in out and not list(tmp_path.iterdir())
     monkeypatch.setattr("memtune.engine.store.DiskStore._read", lambda self, offset, chunk, ready: chunk.zero_())
     assert command("doctor", "--only", "offload_optimizer=disk")[0] == 1
+
+
+@pytest.mark.parametrize("only", ["lora.rank=4 lora", "dtype=bf16 optimizer.lr=0.5 optimizer_in", "gemma", "kernel"])
+def test_doctor_checks_adapters_and_compiled_code_and_writes_what_it_prints(command, monkeypatch, tmp_path, only):
+    monkeypatch.chdir(tmp_path)
+    status, out, _ = command("doctor", "--device=cpu", "--only", only, "--report", "report.txt")
+    assert status == 0 and "  ok " in out and " 0 failed" in out and Path("report.txt").read_text() == out
+
+
+def test_doctor_fails_when_attention_gives_its_queries_no_gradient(command, monkeypatch):
+    def attend(q, *rest):
+        return attention.attend(q.detach() + 0 * q, *rest)
+
+    monkeypatch.setattr("memtune.engine.halves.attend", attend)
+    status, out, _ = command("doctor", "--device=cpu", "--only", "kernel: attention")
+    assert status == 1 and out.count("FAILED  1.0e+00") == 2
+
+
+@pytest.mark.falls_back
+def test_doctor_fails_when_compiled_code_ran_uncompiled(command, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    with torch.compiler.set_stance("force_eager"):
+        status, out, _ = command("doctor", "--device=cpu", "--only", "gemma")
+    assert status == 1 and "FAILED  it ran uncompiled" in out
+
+
+def test_a_report_that_is_cut_off_or_out_of_time_holds_what_was_found(command, monkeypatch, tmp_path):
+    def second_is_interrupted(overrides, device):
+        if "weights" in overrides:
+            raise KeyboardInterrupt
+        return "ok", "1.0e-07"
+
+    monkeypatch.setattr("memtune.doctor.checks.run_check", second_is_interrupted)
+    report = ["doctor", "--device=cpu", "--only", "disk", "--report", tmp_path / "report.txt"]
+    assert command(*report)[0] == 130
+    assert (tmp_path / "report.txt").read_text().endswith("ok      1.0e-07  offload_optimizer=disk\n")
+    monkeypatch.setattr("memtune.doctor.checks.run_check", lambda *_: time.sleep(600))
+    monkeypatch.setattr("memtune.cli.doctor._CHECKS_END", 1)
+    assert command(*report)[1].count("skipped out of time") == 2
+    status, _, error = command("doctor", "--report", tmp_path / "no/folder.txt")
+    assert status == 2 and "Cannot write" in error
 
 
 def test_a_result_opens_where_its_optimizer_is_missing(bench, command, tmp_path, monkeypatch):

@@ -5,8 +5,6 @@ import gzip
 import io
 import json
 
-import datasets
-import openpyxl
 import pytest
 
 from memtune import UserError
@@ -15,7 +13,10 @@ from memtune.data import json_files
 from memtune.data.examples import Encoder
 from memtune.data.forms import read_row
 from memtune.data.sources import Source
+from tests.support.libraries import Optional
 from tests.support.tiny import exchange, make_tokenizer, write_rows
+
+datasets, openpyxl = Optional("datasets"), Optional("openpyxl")
 
 PAIRS = [("Café – “hi”, there;", "NA"), ("None", "007"), ("two\nlines", 'say "x"')]
 ROWS = [{"instruction": question, "input": "", "output": answer} for question, answer in PAIRS]

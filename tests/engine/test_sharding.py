@@ -14,7 +14,7 @@ from memtune import load_config
 from memtune.checkpoint.saved import list_checkpoints
 from memtune.config.catalog import RECIPES
 from memtune.metrics.log import read_metrics
-from tests.support.on_ranks import EIGHT_BIT, awkward_job
+from tests.support.on_ranks import EIGHT_BIT, LATE_REDUCTIONS, awkward_job
 from tests.support.training import (
     SGD,
     Bench,
@@ -53,6 +53,7 @@ def on_one_device(bench, number, ranks):
 
 
 @pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.needs("bitsandbytes")
 def test_drawn_mixes_on_several_ranks_match_the_plain_loop_on_the_same_global_batch(bench, count):
     on_ranks(count, "drawn_mixes", bench)
     for number in range(1, 11):
@@ -60,10 +61,26 @@ def test_drawn_mixes_on_several_ranks_match_the_plain_loop_on_the_same_global_ba
         assert_matches(config, plain_loop(config, prepare=through_nf4 if number == 9 else None))
 
 
+def test_stepping_a_unit_late_as_a_gpu_does_matches_the_plain_loop(bench):
+    on_ranks(2, "late_reductions", bench)
+    for number in range(1, len(LATE_REDUCTIONS) + 1):
+        assert_matches(on_one_device(bench, number, 2))
+
+
+@pytest.mark.parametrize("users_choice", [None, "1"])
+def test_ranks_that_step_on_the_host_share_its_cores_unless_the_user_chose(bench, monkeypatch, users_choice):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    if users_choice:
+        monkeypatch.setenv("OMP_NUM_THREADS", users_choice)
+    on_ranks(2, "threads_for_a_step_on_the_host", bench)
+    assert [path.read_text() for path in bench.folder.glob("threads-*")] == [users_choice or "4"] * 2
+
+
 def test_collectives_do_not_grow_with_accumulation_and_ranks_hold_only_their_share(bench):
     on_ranks(2, "collectives_and_shards", bench)
 
 
+@pytest.mark.needs("torchao", "bitsandbytes")
 def test_8_bit_state_trains_saves_and_resumes_on_awkward_shards(bench, notices):
     on_ranks(2, "awkward_shards", bench)
     for base in (0, 7, 14):

@@ -26,10 +26,22 @@ def test_a_store_returns_what_was_last_put_whatever_its_size_and_type(place, dev
             "c": torch.randn(4, 3, device=device).T,
         }
         store.put("key", tensors)
+        store.flush()
         store.prefetch("key")
         torch.testing.assert_close(store.take("key"), tensors, atol=0, rtol=0)
     assert store.take("never put") == {}
     store.close()
+
+
+def test_what_is_taken_while_it_is_still_being_written_is_not_read_again_and_is_never_out_of_date(tmp_path):
+    store, first, second = DiskStore(HOST, 1 << 20, tmp_path), torch.randn(9), torch.randn(9)
+    for values in (first, second):
+        store.put(0, {"x": values})
+    assert store.take(0)["x"].data_ptr() == second.data_ptr()
+    assert torch.equal(store.take(0)["x"], second)
+    store.prefetch(0)
+    store.put(0, {"x": first})
+    assert torch.equal(store.take(0)["x"], first)
 
 
 def test_a_slow_disk_is_waited_for(tmp_path):
@@ -40,6 +52,7 @@ def test_a_slow_disk_is_waited_for(tmp_path):
 
     store, values = Slow(HOST, 0, tmp_path), torch.randn(1000)
     store.put(0, {"x": values.clone()})
+    store.flush()
     assert torch.equal(store.take(0)["x"], values)
 
 
@@ -48,6 +61,7 @@ def test_disk_offload_leaves_no_file_to_go_stale_and_nothing_in_the_page_cache(t
         pytest.skip("the scratch folder is in memory")
     store, size = DiskStore(HOST, 0, tmp_path), 8 << 20
     store.put(0, {"x": torch.ones(size, dtype=torch.uint8)})
+    store.flush()
     store.take(0)
     assert not list(tmp_path.iterdir())
     pages, cached = mmap.mmap(store.file.fileno(), size), (ctypes.c_ubyte * (size // mmap.PAGESIZE))()

@@ -4,7 +4,6 @@ import json
 import random
 from pathlib import Path
 
-import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -14,6 +13,7 @@ from memtune import Data, Engine, Model, PackedBatch, UserError
 from memtune.checkpoint import export
 from memtune.models.bridge import layouts
 from memtune.runtime import hub
+from tests.support.libraries import Optional
 from tests.support.tiny import SHAPE, make_model, make_tokenizer, write_rows
 from tests.support.training import (
     LORA,
@@ -26,6 +26,8 @@ from tests.support.training import (
     stock_model,
     through_nf4,
 )
+
+peft = Optional("peft")
 
 NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
 ROUTED = {"num_experts_per_tok": 2, "output_router_logits": True, "router_aux_loss_coef": 0.5}

@@ -4,10 +4,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch._subclasses import FakeTensorMode
+from torch.nn.attention.flex_attention import create_mask
 from transformers import AutoModelForCausalLM
 
 from memtune import Engine, Model, PackedBatch, UserError
-from memtune.models import attention, linear
+from memtune.models import attention, capped_attention, linear
 from memtune.models.decoder import Decoder
 from memtune.runtime import hub, matmul
 from tests.support.tiny import make_model
@@ -182,6 +183,27 @@ def test_bf16_attention_agrees_with_fp32(device, window):
     torch.testing.assert_close(
         *([out, *torch.autograd.grad(out.square().sum(), wide)] for out in found), atol=0.1, rtol=0.05
     )
+
+
+@pytest.mark.parametrize(("lengths", "window"), [((300, 1, 5, 250), 999), ((128, 384), 130), ((20, 3), 9), ((700,), 1)])
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+def test_the_gpus_capped_attention_has_the_right_values_and_skips_only_empty_tiles(lengths, window):
+    batch, tokens = PackedBatch.from_examples([([1] * n, [1] * n) for n in lengths]), sum(lengths)
+    q, k, v = (torch.randn(tokens, heads, 16) for heads in (4, 2, 2))
+    padded = map(capped_attention.at_least_a_tile, (q, k, v))
+    ours = capped_attention.attend_capped(*padded, batch.boundaries, torch.tensor(window), 0.4, 1.5)[:tokens]
+    torch.testing.assert_close(ours, attention.attend(q, k, v, batch, attention.Scores(window, 0.4, 1.5)))
+    # Uncompiled, FlexAttention ignores the lists of tiles. So they are held to those that torch finds by brute force.
+    mask = capped_attention.packed_mask(batch.boundaries, torch.tensor(window), tokens)
+    dense = create_mask(mask.mask_mod, 1, 1, tokens, tokens, "cpu")[0, 0]
+    needed = torch.nn.functional.max_pool2d(dense[None].float(), 128, ceil_mode=True)[0]
+    for counts, indices, wanted in (
+        (mask.kv_num_blocks, mask.kv_indices, needed),
+        (mask.q_num_blocks, mask.q_indices, needed.T),
+    ):
+        assert counts.dtype == indices.dtype == torch.int32
+        for tile, row in enumerate(wanted):
+            assert indices[0, 0, tile, : counts[0, 0, tile]].tolist() == row.nonzero().flatten().tolist()
 
 
 def test_a_weight_converted_in_tiles_gives_the_plain_product_and_keeps_no_wide_copy(monkeypatch):

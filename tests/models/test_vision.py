@@ -1,18 +1,19 @@
 import base64
 from pathlib import Path
 
-import datasets
 import pytest
 import torch
-from PIL import Image
 from transformers import AutoProcessor
 
 from memtune import Data, UserError, load_config
 from tests.engine.test_sharding import on_one_device, on_ranks
 from tests.models.test_bridge import SAVERS, assert_model_matches, reloaded, source
 from tests.support import vision
+from tests.support.libraries import Optional
 from tests.support.tiny import exchange, write_rows
 from tests.support.training import LORA, SGD, assert_matches, exported, metrics, plain_loop
+
+datasets, Image = Optional("datasets"), Optional("PIL.Image")
 
 JOB = [*SGD, "shuffle=false", "gradient_accumulation_steps=2", "max_steps=3"]
 

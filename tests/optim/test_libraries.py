@@ -1,11 +1,15 @@
 """Every optimizer class, through the wrapper."""
 
+import itertools
 import sys
+from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from memtune import Data, Engine, Model, UserError
+from memtune.checkpoint.saved import Checkpoint
 from memtune.optim import layout
 from memtune.optim.bucket import Bucket
 from memtune.optim.kinds import describe
@@ -77,6 +81,36 @@ def test_on_the_same_gradients_slices_give_exactly_what_the_class_gives_for_the_
             )
         plain.step()
     assert torch.equal(sliced, whole)
+
+
+@pytest.mark.parametrize("path", [TORCH[0], BITSANDBYTES[0], BITSANDBYTES[3], *TORCHAO, *OURS])
+def test_pieces_joined_as_on_a_gpu_give_the_same_weights_and_the_same_checkpoint(bench, path, uncompiled, monkeypatch):
+    monkeypatch.setattr(layout, "BUCKET_ELEMENTS", 4096)  # the embedding has five full pieces, and the MLP a remainder
+    job = [f"optimizer={path}", "dtype=bf16", "save_every_n_steps=2"]
+
+    def train(joined, *overrides):
+        with monkeypatch.context() as patch:
+            patch.setattr(layout, "_bucket_capacity", lambda *_: 4096 * (4 if joined else 1))
+            return bench.train(*job, *overrides)
+
+    def saved_state(config):
+        saved, found = Checkpoint(Path(config.output_dir, "checkpoints/step-2")), {}
+        for piece in itertools.chain(*saved.pieces.values()):
+            tensors, prefix = load_file(piece["file"]), f"{piece['number']}/"
+            found[piece["name"], piece["start"], piece["stop"]] = piece["values"] | {
+                key.removeprefix(prefix): tensor.float() for key, tensor in tensors.items() if key.startswith(prefix)
+            }
+        return found, len({piece["file"] for piece in itertools.chain(*saved.pieces.values())})
+
+    unbroken = train(False)
+    state, files = saved_state(unbroken)
+    for saved_joined in (True, False):
+        first = train(saved_joined, "max_steps=2")
+        its_state, its_files = saved_state(first)
+        torch.testing.assert_close(its_state, state, atol=0, rtol=0)
+        assert (its_files < files / 2) == saved_joined
+        resumed = train(not saved_joined, "resume_from_checkpoint=true", f"output_dir={first.output_dir}")
+        torch.testing.assert_close(exported(resumed), exported(unbroken), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("path", [*TORCH[:3], *BITSANDBYTES, *TORCHAO, *OURS])
@@ -190,6 +224,7 @@ def test_an_optimizer_that_needs_all_parameters_at_once_is_exact_or_refused(benc
 
 
 def test_fp8_state_is_refused_on_a_gpu_that_cannot_write_it(bench, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 6))
     with pytest.raises(UserError, match="Ada"):

@@ -1,8 +1,6 @@
 import json
 from pathlib import Path
 
-import bitsandbytes.functional as bnb
-import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -11,8 +9,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 from memtune import Engine, Model, PackedBatch, UserError
 from memtune.checkpoint.results import open_result
 from memtune.models import linear, nf4
+from tests.support.libraries import Optional
 from tests.support.tiny import exchange, make_model, write_rows
 from tests.support.training import LORA, SGD, assert_matches, exported, metrics, plain_loop, through_nf4
+
+bnb, peft = Optional("bitsandbytes.functional"), Optional("peft")
 
 IDS = torch.arange(9, 40)
 JOBS = {

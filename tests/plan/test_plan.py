@@ -23,12 +23,24 @@ def plan(command):
     return run
 
 
+BLOCK, TABLE = 218_112_000, 128_256 * 4096  # Llama 3.1 8B's parameters; it has 32 blocks and two tables
+
+
 @pytest.mark.parametrize(
-    ("config", "most"), [("llama3_8B_lowmem", 18.9), ("llama3_8B_qlora", 7.4), ("llama3_8B_offload", 6)]
+    ("config", "weight_bytes", "measured", "most"),
+    # `measured` is the allocator's peak on the null GPU, from benchmarks/null_gpu.py.
+    [
+        ("llama3_8B_lowmem", 2 * (32 * BLOCK + 2 * TABLE), 18.02, 18.5),
+        ("llama3_8B_qlora", 0.516 * 32 * BLOCK + 2 * 2 * TABLE + 4 * 20_971_520, 6.49, 7.4),  # with rank 8 adapters
+        ("llama3_8B_offload", 2 * (2 * BLOCK + TABLE), 3.64, 4.5),  # two blocks, and the head on its way back
+    ],
 )
-def test_predictions_for_8b_at_2_x_2048_tokens_are_under_their_targets(plan, config, most):
+def test_predictions_for_8b_at_2_x_2048_tokens_are_between_the_real_peak_and_their_targets(
+    plan, config, weight_bytes, measured, most
+):
     answer = plan(config)
-    assert sum(answer["breakdown"].values()) == answer["peak_memory_bytes"] < most * GiB
+    assert answer["breakdown"]["weights"] == pytest.approx(weight_bytes, rel=0.002)
+    assert measured * GiB <= answer["peak_memory_bytes"] <= most * GiB
 
 
 @pytest.mark.parametrize(
@@ -76,6 +88,17 @@ def test_a_budget_keeps_the_tokens_a_step_and_its_overrides_give_what_was_promis
         peaks.append(answer["peak_memory_bytes"])
     assert peaks == sorted(peaks, reverse=True)
     assert plan("llama3_8B_full", "--budget", "24GiB", "--host-budget", "12GiB")["disk_bytes"] > 0
+
+
+@pytest.mark.parametrize(
+    ("config", "budget"), [("llama3_8B_lowmem", 24), ("llama3_8B_lora", 32), ("llama3_8B_qlora", 16)]
+)
+def test_a_budget_recomputes_no_block_that_it_has_room_to_keep(plan, config, budget):
+    overrides = plan(config, "--budget", f"{budget}GiB")["overrides"]
+    count = load_config(config, overrides).checkpoint_blocks
+    assert 0 < count < 32
+    assert plan(config, *overrides, f"checkpoint_blocks={count - 1}")["peak_memory_bytes"] * 1.05 + GiB > budget * GiB
+    assert "checkpoint_blocks=0" in plan(config, "--budget", "80GiB")["overrides"]
 
 
 def test_when_nothing_exact_fits_it_says_what_would(plan):

@@ -7,12 +7,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from memtune import Engine, Run, UserError, load_config
 from memtune.checkpoint.saved import Checkpoint, list_checkpoints
 from memtune.errors import RunFailed
+from tests.support.libraries import Optional
 from tests.support.training import SGD, exported, metrics, recipe
+
+tensorboard_events = Optional("tensorboard.backend.event_processing.event_accumulator")
 
 
 def test_a_run_leaves_its_metrics_and_a_config_that_runs_as_it_is(bench, tmp_path, capsys):
@@ -76,6 +78,7 @@ def test_validation_does_not_change_training_and_eval_repeats_it(bench, command)
     assert untrained["loss"] > figures["loss"]
 
 
+@pytest.mark.needs("tensorboard")
 def test_loggers_get_every_step_and_the_profiler_writes_a_trace(bench, monkeypatch):
     logged = []
     wandb = types.ModuleType("wandb")
@@ -86,7 +89,7 @@ def test_loggers_get_every_step_and_the_profiler_writes_a_trace(bench, monkeypat
     monkeypatch.setitem(sys.modules, "wandb", wandb)
     config = bench.train("log_to=[tensorboard,wandb]", "profile_step=2")
     expected = [(line["step"], pytest.approx(line["loss"])) for line in metrics(config)]
-    board = EventAccumulator(f"{config.output_dir}/tensorboard").Reload()
+    board = tensorboard_events.EventAccumulator(f"{config.output_dir}/tensorboard").Reload()
     assert logged == expected == [(event.step, event.value) for event in board.Scalars("loss")]
     assert "aten::mm" in Path(config.output_dir, "trace-step-2-rank-0.json").read_text()
 

@@ -1,5 +1,6 @@
 import os
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 import memtune
 from memtune.runtime import compiler
 from memtune.runtime.allocator import configure_allocators
+from memtune.runtime.device import claim_device
 from tests.support.training import SGD, assert_matches
 
 
@@ -25,6 +27,7 @@ def test_expandable_segments_are_set_unless_the_user_set_the_allocator(own, monk
     assert os.environ.get("PYTORCH_ALLOC_CONF") == (None if own else "expandable_segments:True")
 
 
+@pytest.mark.falls_back
 def test_with_no_compiler_training_says_so_once_and_runs_uncompiled(bench, monkeypatch, notices):
     monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setattr(compiler, "obstacle", compiler.obstacle.__wrapped__)
@@ -32,6 +35,7 @@ def test_with_no_compiler_training_says_so_once_and_runs_uncompiled(bench, monke
     assert sum("no C++ compiler" in said for said in notices) == 1
 
 
+@pytest.mark.falls_back
 def test_a_compiler_that_fails_gives_a_notice_and_the_uncompiled_result(monkeypatch, notices):
     def broken(graph, inputs):
         raise RuntimeError("no Python.h")
@@ -40,6 +44,28 @@ def test_a_compiler_that_fails_gives_a_notice_and_the_uncompiled_result(monkeypa
     monkeypatch.setattr(torch, "compile", lambda function, **_: compile(function, backend=broken))
     assert compiler.Compiled(lambda x: x + 1)(torch.ones(3)).tolist() == [2, 2, 2]
     assert "Running uncompiled" in notices[0]
+
+
+@pytest.mark.falls_back
+def test_code_that_torch_would_silently_leave_uncompiled_gives_a_notice_and_takes_its_fallback(notices):
+    def with_a_break(x):
+        torch._dynamo.graph_break()
+        return x + 1
+
+    assert compiler.Compiled(with_a_break, fallback=lambda x: x + 5)(torch.ones(3)).tolist() == [6, 6, 6]
+    assert "Running uncompiled" in notices[0] and "with_a_break" in compiler.why_uncompiled(torch.device("cpu"))
+
+
+def test_a_cpu_build_of_torch_beside_a_gpu_is_named_with_what_to_install(monkeypatch, notices):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(shutil, "which", lambda name: None)
+    assert claim_device("auto").type == "cpu" and not notices
+    monkeypatch.setattr(shutil, "which", lambda name: f"/usr/bin/{name}")
+    assert claim_device("auto").type == "cpu" and "takes the CPU" in notices[0] and "Install a CUDA build" in notices[0]
+    with pytest.raises(memtune.UserError, match="built without CUDA"):
+        claim_device("cuda")
 
 
 def test_a_plan_for_the_device_that_is_here_knows_whether_it_fits(command, device):

@@ -9,13 +9,21 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from memtune import CrossEntropy, Data, Engine, Model, PackedBatch, UserError
+from memtune.engine import sharding
 from memtune.models.tensors import SafetensorsFiles
 from memtune.optim import layout
 from memtune.runtime import ranks
-from tests.support.training import LORA, SGD, Bench, draw_job, draw_savers, recipe
+from memtune.runtime.compiler import why_uncompiled
+from tests.support.training import LORA, SGD, Bench, draw_job, draw_savers, recipe, stock_model, summed_loss
 from tests.support.vision import make_image_data
 
 EIGHT_BIT = [f"{library}.optim.AdamW8bit" for library in ("memtune", "torchao", "bitsandbytes")]
+LATE_REDUCTIONS = [
+    ["optimizer_in_bwd=true", "gradient_accumulation_steps=2", "offload_optimizer=disk"],
+    ["optimizer_in_bwd=true", "tied", "fsdp_reshard_after_forward=false"],
+    ["optimizer_in_bwd=true", "clip_grad_norm=0.3", "validation={share: 0.1, every_n_steps: 1}"],
+    [*LORA, "enable_activation_checkpointing=true"],
+]
 
 
 def train(bench, *overrides):
@@ -41,6 +49,7 @@ def drawn_mixes(bench):
     seven = [*SGD, "dataset.packed=false", "dataset.max_rows=7", "~max_steps"]  # only one rank has a row at the end
     train(bench, *seven, *LORA, "lora.quantize_base=true", "lora.use_dora=true", "optimizer_in_bwd=true")
     train(bench, *seven, "compile=true", "gradient_accumulation_steps=3" if ranks.count() == 2 else "batch_size=2")
+    assert why_uncompiled(torch.device("cpu")) is None
     for setting, message in (
         ("optimizer=torch.optim.Adafactor", "needs whole tensors"),
         ("offload_weights=disk", "one device"),
@@ -48,6 +57,19 @@ def drawn_mixes(bench):
         with pytest.raises(UserError, match=message):
             bench.count = 100
             train(bench, setting)
+
+
+def late_reductions(bench):
+    """A GPU's order of work, in which a unit is stepped after the next one's backward pass, here with real values."""
+    sharding.overlaps_reductions = lambda device: True
+    for job in LATE_REDUCTIONS:
+        train(bench, *SGD, "max_steps=3", *(bench.model(word) if word == "tied" else word for word in job))
+
+
+def threads_for_a_step_on_the_host(bench):
+    ranks._core_count = lambda: 8
+    train(bench, "fsdp_cpu_offload=true", "max_steps=1")
+    (bench.folder / f"threads-{ranks.rank()}").write_text(str(torch.get_num_threads()))
 
 
 def awkward_job(bench, path):
@@ -173,7 +195,8 @@ def collectives_and_shards(bench):
 
     engine, ids = Engine(Model(config), config), list(range(9, 30))
     batch = PackedBatch.from_examples([(ids, [-100] * len(ids) if ranks.rank() else ids)])
-    assert 4 < engine.train_step([batch], CrossEntropy(config)).loss < 8
+    expected = summed_loss(stock_model(config.model.source), torch.tensor(ids), torch.tensor(ids)) / (len(ids) - 1)
+    assert engine.train_step([batch], CrossEntropy(config)).loss == pytest.approx(expected.item(), abs=1e-5)
 
 
 if __name__ == "__main__":

@@ -96,21 +96,17 @@ class LateTransfer(link.Transfer):
         self.owner = owner
         # A device tensor that its owner lets go of may be reused at once, so the link must not keep it alive.
         self.copies = [tuple(_Watched(t) if isinstance(t, CardTensor) else t for t in pair) for pair in copies]
+        self.uploads, self.waited = any(isinstance(target, _Watched) for target, _ in self.copies), False
+        # It follows the copies in its own direction, and those in the other that the device has waited for.
+        self.follows = [earlier for earlier in owner.queue if earlier.waited or earlier.uploads == self.uploads]
 
     def _finish(self, host_too):
         caller = sys._getframe(2)
         site = f"{Path(caller.f_code.co_filename).name}:{caller.f_lineno}"
         LateLink.sites.add(site)
         with self.owner.lock, _disable_current_modes(), torch.no_grad():
-            if site != LateLink.removed and self in self.owner.queue:
-                due = self.owner.queue[: self.owner.queue.index(self) + 1]
-                last_upload = max((i for i, t in enumerate(due) if t.uploads), default=-1)
-                for index, transfer in enumerate(due):
-                    transfer._advance(host_too or index <= last_upload)
-
-    @property
-    def uploads(self):
-        return any(isinstance(target, _Watched) for target, _ in self.copies)
+            if site != LateLink.removed:
+                self._advance(completely=host_too or self.uploads)
 
     @property
     def uses_device(self):
@@ -118,6 +114,11 @@ class LateTransfer(link.Transfer):
 
     def _advance(self, completely):
         """After `wait`, the device may reuse a download's source, but the host cannot yet see its result."""
+        if self not in self.owner.queue or (self.waited and not completely):
+            return
+        for earlier in self.follows:
+            earlier._advance(completely)
+        self.waited = True
         self.copies = [
             (target, source.get().clone() if isinstance(source, _Watched) else source) for target, source in self.copies
         ]
@@ -125,6 +126,7 @@ class LateTransfer(link.Transfer):
             for target, source in self.copies:
                 (target.get() if isinstance(target, _Watched) else target).copy_(source)
             self.owner.queue.remove(self)
+            self.follows = []
 
     def wait(self):
         self._finish(host_too=False)
@@ -145,7 +147,7 @@ class _Watched:
 
 
 class LateLink(link.Link):
-    """Copies happen in order, and as late as the waits allow. Until then their targets read NaN."""
+    """Copies happen in order within each direction, and as late as the waits allow. Until then their targets read NaN."""
 
     sites, removed, last = set(), None, None
 

@@ -4,8 +4,6 @@ import functools
 import runpy
 from pathlib import Path
 
-import bitsandbytes.functional as bnb
-import peft
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
@@ -16,6 +14,9 @@ from memtune import Data, Model, load_config
 from memtune.config.catalog import RECIPES
 from memtune.config.components import load_component
 from memtune.metrics.log import read_metrics
+from tests.support.libraries import Optional
+
+bnb, peft = Optional("bitsandbytes.functional"), Optional("peft")
 
 SGD = ["optimizer=torch.optim.SGD", "optimizer.lr=0.05", "optimizer.momentum=0.9"]
 LORA = ["lora.rank=4", "lora.alpha=12"]

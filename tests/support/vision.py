@@ -4,10 +4,12 @@ import random
 
 import numpy as np
 import torch
-from PIL import Image
 from transformers import MllamaConfig, MllamaForConditionalGeneration, MllamaImageProcessorPil, MllamaProcessor
 
+from tests.support.libraries import Optional
 from tests.support.tiny import SHAPE, WORDS, exchange, make_tokenizer, write_rows
+
+Image = Optional("PIL.Image")
 
 TEMPLATE = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' }}{% if m.content is string %}{{ m.content }}{% else %}"

@@ -1,0 +1,94 @@
+"""Single kernels on this device, against the same arithmetic done another way on the CPU.
+
+Training a tiny model cannot show these. Some of attention's gradients are too small a share of a step to be missed,
+and a plain loop would step with the same optimizer kernel.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from memtune.config.components import load_component
+from memtune.data.batch import PackedBatch
+from memtune.engine.halves import halves
+from memtune.models import nf4
+from memtune.models.attention import Scores, attend
+from memtune.optim import AdamW8bit
+from memtune.runtime.device import HOST
+
+_LENGTHS = (300, 1, 70, 141)
+
+
+class Check(NamedTuple):
+    distance: Callable[[torch.device], float]
+    tolerance: float
+
+
+def _worst(ours: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> float:
+    errors = [(own.float().cpu() - right).norm() / right.norm() for own, right in zip(ours, expected, strict=True)]
+    return torch.stack(errors).max().item()
+
+
+def _random(*shape: int, seed: int) -> torch.Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).bfloat16()
+
+
+def _attention(head_dim: int, scores: Scores, compile: bool, device: torch.device) -> float:
+    """The output and the three gradients in bf16, against fp32 attention on one example at a time."""
+    batch = PackedBatch.from_examples([([1] * length, [1] * length) for length in _LENGTHS])
+    q, k, v, gradient = (_random(batch.tokens, heads, head_dim, seed=i) for i, heads in enumerate((16, 8, 8, 16)))
+    if scores.cap:  # so that the scores reach the cap
+        q = q * 16
+
+    def results(attention: Callable[..., torch.Tensor], where: torch.device, dtype: torch.dtype) -> list[torch.Tensor]:
+        inputs = [tensor.to(where, dtype, copy=True).requires_grad_() for tensor in (q, k, v)]
+        out = attention(*inputs, batch.to(where), scores)
+        return [out.detach(), *torch.autograd.grad(out, inputs, gradient.to(where, dtype))]
+
+    _, attention, _ = halves(compile, tile_tokens=None, seed=None, replay=False)
+    return _worst(results(attention, device, torch.bfloat16), results(attend, HOST, torch.float32))
+
+
+def _change(create: Callable[..., torch.optim.Optimizer], device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    """What five steps do to a matrix."""
+    first = _random(512, 1024, seed=0).to(dtype) * 0.02
+    weight = torch.nn.Parameter(first.to(device, copy=True))
+    optimizer = create([weight], lr=1e-3)
+    for step in range(1, 6):
+        weight.grad = (_random(512, 1024, seed=step) + 0.5).to(device, dtype)
+        optimizer.step()
+    return weight.detach().cpu().float() - first.float()
+
+
+def _own_optimizer(device: torch.device) -> float:
+    """The rounding noise is the same on every device, so the two should almost agree."""
+    uncompiled = functools.partial(AdamW8bit, compile=False)
+    return _worst([_change(AdamW8bit, device, torch.bfloat16)], [_change(uncompiled, HOST, torch.bfloat16)])
+
+
+def _librarys_optimizer(path: str, device: torch.device) -> float:
+    ours = _change(load_component(path), device, torch.float32)
+    return _worst([ours], [_change(torch.optim.AdamW, HOST, torch.float32)])
+
+
+def _nf4(device: torch.device) -> float:
+    weight = _random(512, 1024, seed=0)
+    return _worst(
+        [nf4.dequantize(nf4.quantize(weight.to(device)), (512, 1024), slice(0, 512), weight.dtype)], [weight.float()]
+    )
+
+
+CHECKS = {
+    "kernel: attention in bf16": Check(functools.partial(_attention, 128, Scores(), False), 0.02),
+    "kernel: attention in bf16, with a window": Check(functools.partial(_attention, 128, Scores(100), False), 0.02),
+    "kernel: bitsandbytes' NF4": Check(_nf4, 0.1),  # four bits lose 9%
+    "kernel: bitsandbytes' AdamW8bit, against torch's AdamW": Check(
+        functools.partial(_librarys_optimizer, "bitsandbytes.optim.AdamW8bit"), 0.05
+    ),
+    "kernel: memtune's AdamW8bit on bf16 weights, compile=true": Check(_own_optimizer, 0.02),
+    "kernel: Gemma 2's capped attention in bf16, compile=true": Check(
+        functools.partial(_attention, 256, Scores(100, 1 / 16, 50.0), True), 0.05
+    ),
+}

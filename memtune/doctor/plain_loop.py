@@ -1,0 +1,96 @@
+"""The loop that the checks are held to: the `transformers` model in fp32, one example at a time, with no saver."""
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils import parametrize
+
+from memtune.config.libraries import import_library
+from memtune.config.schema import LoraConfig
+from memtune.data.batch import PackedBatch
+from memtune.engine.model import Model
+from memtune.errors import UserError
+from memtune.optim.kinds import describe
+
+Tensors = dict[str, torch.Tensor]
+
+
+class _Adapter(nn.Module):
+    """LoRA and DoRA as their papers define them, on the whole weight."""
+
+    def __init__(self, lora: LoraConfig, tensors: Tensors) -> None:
+        super().__init__()
+        self.scale, self.tensors = lora.alpha / lora.rank, nn.ParameterDict(tensors)
+
+    def forward(self, weight: torch.Tensor) -> torch.Tensor:
+        adapted = weight + self.scale * self.tensors["lora_B"] @ self.tensors["lora_A"]
+        if "magnitude" not in self.tensors:
+            return adapted
+        return adapted * (self.tensors["magnitude"] / adapted.detach().norm(dim=1))[:, None]
+
+
+def first_values(model: Model, device: torch.device) -> Tensors:
+    """Each tensor that trains, as memtune starts it."""
+    source = model.tensors(device)
+    trained = {name: shape for name, shape in model.shapes.items() if shape.requires_grad}
+    return {name: source.read(name, range(len(shape)), shape.dtype).float() for name, shape in trained.items()}
+
+
+def _stock_model(model: Model, device: torch.device) -> Any:
+    with contextlib.suppress(UserError):
+        import_library("torchao")  # transformers would import it, and not quietly
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    # Only its eager attention caps Gemma 2's scores.
+    stock = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(**model.settings), dtype=torch.float32, attn_implementation="eager"
+    ).to(device)
+    source = model.base_tensors()
+    for name, parameter in stock.named_parameters():
+        values = source.read(name, range(len(parameter)), model.decoder.dtype).to(device)
+        if model.shapes[name].dtype == torch.uint8:
+            kernels = import_library("bitsandbytes.functional")
+            values = kernels.dequantize_4bit(*kernels.quantize_4bit(values, quant_type="nf4", compress_statistics=True))
+        parameter.data = values.float()
+    return stock
+
+
+def _add_adapters(stock: Any, lora: LoraConfig, first: Tensors) -> dict[str, nn.Parameter]:
+    """Returns the adapters' parameters, under memtune's names."""
+    stock.requires_grad_(False)
+    trained = {name: nn.Parameter(tensor.to(stock.device, copy=True)) for name, tensor in first.items()}
+    by_layer: dict[str, Tensors] = {}
+    for name, parameter in trained.items():
+        path, _, kind = name.rpartition(".")
+        by_layer.setdefault(path, {})[kind] = parameter
+    for path, tensors in by_layer.items():
+        parametrize.register_parametrization(stock.get_submodule(path), "weight", _Adapter(lora, tensors))
+    return trained
+
+
+def last_values(model: Model, steps: Sequence[Sequence[PackedBatch]], device: torch.device) -> Tensors:
+    """Each tensor that trains, after these steps."""
+    config, stock = model.config, _stock_model(model, device)
+    trained = dict(stock.named_parameters())
+    if model.lora:
+        trained = _add_adapters(stock, model.lora, first_values(model, device))
+    kind = describe(dataclasses.replace(config, compile=False), device)
+    groups = [{"params": [p]} | ({"weight_decay": 0.0} if p.dim() < 2 else {}) for p in trained.values()]
+    optimizer = kind.component(groups, **kind.arguments)
+    for batches in steps:
+        trained_tokens = sum(batch.trained_tokens for batch in batches)
+        for batch in batches:
+            examples = batch.input_ids.to(device).split(batch.lengths)
+            logits = torch.cat([stock(ids[None], use_cache=False).logits[0] for ids in examples])
+            loss = F.cross_entropy(logits[batch.trained_rows.to(device)], batch.targets.to(device), reduction="sum")
+            (loss / trained_tokens).backward()
+        if config.clip_grad_norm:
+            nn.utils.clip_grad_norm_(trained.values(), config.clip_grad_norm)
+        optimizer.step()
+        optimizer.zero_grad()
+    return {name: parameter.detach().cpu() for name, parameter in trained.items()}

@@ -1,0 +1,55 @@
+"""How much offloaded optimizer state is on its way at each point of a step. The engine and the planner both ask."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from memtune.config.sizes import GiB
+from memtune.engine.units import Units
+from memtune.optim.kinds import OptimizerKind
+from memtune.optim.layout import Piece, state_bytes
+
+_LARGEST_WINDOW = GiB
+
+
+class StateQueue:
+    """The buckets in the order that they are stepped. A *place* is an index into that order.
+
+    In each direction, one bucket and `window` bytes besides may be under way. On a GPU the window is a block's state,
+    so that its copies hide behind a block's backward pass. On a CPU, where copies compete with that pass for the same
+    cores, it is one bucket.
+    """
+
+    def __init__(
+        self, units: Units, buckets: Mapping[str, Sequence[Sequence[Piece]]], kind: OptimizerKind, device: torch.device
+    ) -> None:
+        self.sizes: list[int] = []  # bytes of state at each place
+        self.starts: dict[str, int] = {}  # the place of each unit's first bucket
+        largest_block = 0
+        for unit in units.backward_order:
+            sizes = [sum(state_bytes(piece, kind) for piece in bucket) for bucket in buckets.get(unit.name, [])]
+            self.starts[unit.name] = len(self.sizes)
+            self.sizes += sizes
+            if unit in units.blocks:
+                largest_block = max(largest_block, sum(sizes))
+        self.window = max(self.sizes, default=0) if device.type == "cpu" else min(largest_block, _LARGEST_WINDOW)
+
+    def read_ahead(self, place: int) -> range:
+        """The places that are being read while `place` is next in line."""
+        stop, earlier = place, 0
+        while stop < len(self.sizes) and earlier <= self.window:
+            earlier += self.sizes[stop]
+            stop += 1
+        return range(place, stop)
+
+    def bytes_in_flight(self, place: int) -> int:
+        """On the device while `place` is next in line: what is read ahead, and what the store is still writing."""
+        ahead = sum(self.sizes[index] for index in self.read_ahead(place))
+        if place == 0:
+            return ahead
+        behind = 0
+        for size in reversed(self.sizes[: place - 1]):
+            if behind + size > self.window:
+                break
+            behind += size
+        return ahead + self.sizes[place - 1] + behind
