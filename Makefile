@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test
+CUDA_TORCH := 2.14.1
+
+.PHONY: demo test test-cuda
 
 demo: .venv/installed
 	$(BIN)/python -m memtune.demo
@@ -11,7 +13,11 @@ test: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 2 --dist worksteal --ignore tests/cuda
+
+# On a real card if there is one, and otherwise on the null GPU. Its environment takes about 6 GB.
+test-cuda: .venv-cuda/installed
+	.venv-cuda/bin/python -m tests.cuda
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -22,3 +28,9 @@ test: .venv/installed-dev
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
 	touch $@ .venv/installed
+
+.venv-cuda/installed: pyproject.toml constraints.txt Makefile
+	$(PYTHON) -m venv .venv-cuda
+	sed 's/^torch==.*/torch==$(CUDA_TORCH)/' constraints.txt > .venv-cuda/constraints.txt
+	.venv-cuda/bin/pip install -q -c .venv-cuda/constraints.txt -e ".[dev]"
+	touch $@

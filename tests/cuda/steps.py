@@ -1,0 +1,102 @@
+"""Taking a few steps of a built-in config, cut down to a few blocks, and reading what the last one cost."""
+
+import contextlib
+import gc
+import tempfile
+from typing import NamedTuple
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from memtune import CrossEntropy, Data, Engine, load_config
+from memtune.config.sizes import GiB, MiB
+from memtune.doctor.speed import ThrowawayModel
+from memtune.optim import rounding
+from memtune.plan.estimate import Estimate, Planner
+from memtune.runtime import ranks
+from memtune.runtime.device import claim_device
+from tests import null_gpu
+from tests.null_gpu.counters import Work, work_so_far
+
+BLOCKS = 4
+RANDOM = ["model.random_weights=true", "dataset.source=synthetic", "device=cuda"]
+
+
+class Step(NamedTuple):
+    peak: int  # in any step
+    reserved: int
+    plan: Estimate
+    work: Work | None  # in the last step, if this is the null GPU
+
+
+def compiles_here():
+    return torch.cuda.get_device_capability() >= (8, 0)
+
+
+def short_config(name, *overrides, blocks=BLOCKS):
+    return load_config(name, [*RANDOM, f"model.overrides.num_hidden_layers={blocks}", "max_steps=3", *overrides])
+
+
+def work_of(function, *arguments):
+    """What the call asked of the null GPU."""
+    if not null_gpu.is_loaded():
+        function(*arguments)
+        return None
+    before = work_so_far()
+    function(*arguments)
+    return work_so_far().since(before)
+
+
+def last_step(name, *overrides, blocks=BLOCKS, loss=None):
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    # In the working folder, since the system's temporary one may be in memory, where disk offload is refused.
+    with tempfile.TemporaryDirectory(dir=".", prefix=".test-cuda-") as folder:
+        config = short_config(name, f"output_dir={folder}", *overrides, blocks=blocks)
+        model = ThrowawayModel(config)
+        plan = Planner(model, claim_device("cuda"), ranks.count()).estimate(config)
+        with contextlib.closing(Engine(model, config)) as engine:
+            for step in Data(config):
+                work = work_of(engine.train_step, step.batches, loss or CrossEntropy(config))
+    return Step(torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved(), plan, work)
+
+
+def assert_plan_holds(step):
+    """The plan may be a little high, so that what is said to fit does."""
+    planned = step.plan.device.total
+    assert step.peak <= 1.03 * planned, f"{step.peak >> 20} MiB, planned {planned >> 20}"
+    assert planned <= 1.05 * step.peak + 400 * MiB, f"{step.peak >> 20} MiB, planned {planned >> 20}"
+    # Streamed tables of 1 GiB leave larger holes. `test_step.py` shows that a run gives those back when it must.
+    holes = 2 * GiB if step.plan.savers.streamed else 1.5 * GiB
+    assert step.reserved <= step.peak + holes, f"{step.peak >> 20} MiB, reserved {step.reserved >> 20}"
+
+
+def forget_compiled_graphs():
+    torch.compiler.reset()
+    rounding._tuned.clear()
+
+
+@contextlib.contextmanager
+def first_of_ranks(count):
+    """This process as rank 0 of a group whose collectives do nothing."""
+    fake = pytest.importorskip("torch.testing._internal.distributed.fake_pg")
+    dist.init_process_group("fake", rank=0, world_size=count, store=fake.FakeStore())
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+class Operators(TorchDispatchMode):
+    """The names of the operators that run, in order."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.names.append(operator.name())
+        return operator(*args, **(kwargs or {}))
