@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from memtune.runtime.device import has_small_shared_memory
+
 _TILE = 128  # the kernel skips tiles of this many queries and keys in which nothing is visible
 
 
@@ -51,12 +53,13 @@ def packed_mask(boundaries: torch.Tensor, window: torch.Tensor, tokens: int) -> 
 
 
 def _kernel_options(q: torch.Tensor) -> Any:
-    """For wide heads, torch's own tiles for the backward pass outgrow the 99 KiB of shared memory of consumer cards."""
+    """For wide heads, torch's own tiles outgrow the shared memory of consumer cards."""
     head_bytes = q.shape[-1] * q.itemsize
-    if head_bytes <= 256:
+    if head_bytes <= 256 or not has_small_shared_memory(q.device):
         return None
     side = 32 if head_bytes <= 512 else 16
-    return {"BLOCK_M1": side, "BLOCK_N1": side, "BLOCK_M2": side, "BLOCK_N2": side, "bwd_num_stages": 1}
+    forward = {"BLOCK_M": 2 * side, "BLOCK_N": side, "fwd_num_stages": 2}
+    return forward | {"BLOCK_M1": side, "BLOCK_N1": side, "BLOCK_M2": side, "BLOCK_N2": side, "bwd_num_stages": 1}
 
 
 def attend_capped(

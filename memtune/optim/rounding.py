@@ -17,8 +17,9 @@ BLOCK = 256  # kernels see every tensor as rows of this many elements
 TUNING_ROWS = 1 << 14  # enough to fill any GPU
 _PERIOD = 1 << 17
 _REPEATS = 3  # of the period in the noise table, so that the longest run can start anywhere in the first
-NOISE_BYTES = _REPEATS * _PERIOD * 4 * 4
-Noise = tuple[torch.Tensor, torch.Tensor]
+_STREAMS = 3  # of independent noise: for the weights and for two moments
+NOISE_BYTES = _STREAMS * _REPEATS * _PERIOD * 4
+Noise = tuple[Sequence[torch.Tensor], torch.Tensor]  # each stream's fractions for the rows, and those for the columns
 _tuned: set[Hashable] = set()
 
 
@@ -36,12 +37,21 @@ def rows_for(elements: int) -> int:
 
 
 @functools.cache
-def _noise_tables(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    """Fractions for each row and each column. Down the rows, every multiple of 2**-16 comes up equally often."""
+def _noise_tables(device: torch.device) -> Noise:
+    """Down the rows, every multiple of 2**-16 comes up equally often.
+
+    Each stream has a table of its own. Before torch 2.14, one strided read is enough to make Inductor build a kernel
+    that passes its intermediate values through the GPU's memory.
+    """
     generator = torch.Generator().manual_seed(0)
-    rows = torch.stack([torch.randperm(_PERIOD, generator=generator) % 65536 for _ in range(4)], dim=1)
+    rows = [torch.randperm(_PERIOD, generator=generator) % 65536 for _ in range(4)]  # released runs drew four
     columns = torch.randint(65536, (1, 4, BLOCK), generator=generator)
-    return send(rows.repeat(_REPEATS, 1) / 65536, device), send(columns / 65536, device)
+    return [send(table.repeat(_REPEATS) / 65536, device) for table in rows[:_STREAMS]], send(columns / 65536, device)
+
+
+def _noise(device: torch.device, first: int, count: int) -> Noise:
+    row_tables, columns = _noise_tables(device)
+    return [table[first : first + count].detach() for table in row_tables], columns
 
 
 def uniform(noise: Noise, stream: int) -> torch.Tensor:
@@ -49,7 +59,8 @@ def uniform(noise: Noise, stream: int) -> torch.Tensor:
 
     Each step starts at another place in the rows' table, so an element's noise is independent from step to step.
     """
-    total = noise[0][:, stream, None] + noise[1][:, stream]
+    rows, columns = noise
+    total = rows[stream][:, None] + columns[:, stream]
     return total - total.floor()
 
 
@@ -81,8 +92,8 @@ def _tune(
     variant = (kernel, target.device, forms, *(flag for flag in arguments if isinstance(flag, bool)))
     if variant not in _tuned:
         scratch = [torch.zeros(TUNING_ROWS, width, dtype=dtype, device=target.device) for width, dtype in forms]
-        row_noise, column_noise = _noise_tables(target.device)
-        kernel(*scratch, (row_noise[:TUNING_ROWS].detach(), column_noise), *arguments)
+        # From an odd place in the tables, so that the kernel does not count on their alignment.
+        kernel(*scratch, _noise(target.device, 1, TUNING_ROWS), *arguments)
         _tuned.add(variant)
 
 
@@ -104,7 +115,6 @@ def run_blockwise(
     function: Callable[..., Any] = kernel if compile else kernel.function
     if compile and target.is_cuda:
         _tune(kernel, target, source, state, arguments)
-    row_noise, column_noise = _noise_tables(target.device)
     runs = list(_runs(rows_for(target.numel()), rows_at_once(target.device, compile)))
     for rows in runs:
         parts, moments, count = [dense, source], state, rows.stop - rows.start
@@ -115,8 +125,7 @@ def run_blockwise(
         padded = [F.pad(part.reshape(-1), (0, missing)) for part in parts] if missing else parts
         # Detached, since the compiler would also build its kernel around the tensor that a view is of.
         blocks = [tensor.reshape(-1, BLOCK).detach() for tensor in padded]
-        first = (key + rows.start) % _PERIOD
-        function(*blocks, *moments, (row_noise[first : first + count].detach(), column_noise), *arguments)
+        function(*blocks, *moments, _noise(target.device, (key + rows.start) % _PERIOD, count), *arguments)
         if missing:
             parts[0].view(-1).copy_(padded[0][:-missing])
     if not target.is_contiguous():

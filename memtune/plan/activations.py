@@ -51,7 +51,8 @@ def _native_block(
         second_half += (
             (item + (1 if device.type == "cuda" or compiled else item)) * sizes.adapted_inputs * bool(lora.dropout)
         )
-        second_half += item * sizes.adapted_outputs * lora.use_dora
+        if lora.use_dora:  # each layer's output before the gain, and with dropout that of the kept inputs too
+            second_half += item * sizes.adapted_outputs * (2 if lora.dropout else 1)
     tile = min(tokens, config.mlp_tile_tokens or tokens)
     gradients = item * ((2 if compiled else 4) * mlp + 2 * width)
     if config.mlp_tile_tokens:

@@ -110,6 +110,14 @@ def has_native_bf16(device: torch.device) -> bool:
     return _native_bf16(device)
 
 
+@torch.compiler.assume_constant_result
+def has_small_shared_memory(device: torch.device) -> bool:
+    """Whether a kernel gets under the 163 KiB of an A100. Consumer cards give it 99."""
+    if device.type != "cuda":
+        return False
+    return getattr(torch.cuda.get_device_properties(device), "shared_memory_per_block_optin", 0) < 160 << 10
+
+
 def has_fp8(device: torch.device) -> bool:
     """Whether compiled kernels can write fp8. A card that is only planned for is taken to be new enough."""
     if device.type != "cuda" or torch.version.hip or not is_present(device):

@@ -119,6 +119,7 @@ def test_a_bad_image_is_found_before_training(bench, seeing, tmp_path, question,
         first_batch(bench, seeing, data)
 
 
+@pytest.mark.needs("torchao", "bitsandbytes")
 def test_two_ranks_train_bridged_models_and_a_1601_row_table_in_8_bits(bench, seeing, tmp_path):
     source(tmp_path, "mixtral")
     on_ranks(2, "bridged", bench)

@@ -40,11 +40,13 @@ def _functions_in(*arguments):
 
 def _build(folder):
     """One library stands for the driver, the runtime and cuBLAS. Whatever the C files leave out just succeeds."""
-    headers = _package_folder("triton") / "backends/nvidia/include"
-    libraries = _package_folder("nvidia.cu13") / "lib"
+    headers, libraries = (_package_folder("nvidia.cu13") / name for name in ("include", "lib"))
+    compiler_headers = _package_folder("triton") / "backends/nvidia/include"  # the runtime's package lacks these
 
     def gcc(*arguments):
-        subprocess.run(["gcc", "-O1", "-fPIC", f"-I{headers}", *arguments], cwd=folder, check=True)
+        subprocess.run(
+            ["gcc", "-O1", "-fPIC", f"-I{headers}", f"-I{compiler_headers}", *arguments], cwd=folder, check=True
+        )
 
     gcc("-c", *(_SOURCES / name for name in ("device.c", "memory.c", "clock.c", "blas.c")))
     objects = sorted(folder.glob("*.o"))
@@ -62,7 +64,7 @@ def _build(folder):
 def environment(**card):
     """The environment of a process on the null GPU, as in `environment(sm=75, gib=16)`. Builds the stub if need be."""
     home = Path(sys.prefix, "null_gpu")
-    sources = b"".join(path.read_bytes() for path in sorted(_SOURCES.glob("*.[ch]")))
+    sources = b"".join(path.read_bytes() for path in sorted(_SOURCES.glob("*.[ch]"))) + Path(__file__).read_bytes()
     built = home / hashlib.sha1(sources).hexdigest()[:12]
     if not built.is_dir():
         home.mkdir(exist_ok=True)

@@ -56,6 +56,16 @@ def test_rounding_is_unbiased_and_leaves_bf16_values_as_they_are():
     assert torch.equal(again, exact)
 
 
+def test_the_rounding_noise_is_the_releases():
+    """Or a resumed run would not end with the weights of an unbroken one. The sums are from the released code."""
+    weight = torch.nn.Parameter(torch.ones(65536).bfloat16())
+    weight.grad, optimizer = torch.ones_like(weight), AdamW([weight], lr=1e-3, compile=False)
+    optimizer.step()
+    tensors = [weight, optimizer.state[weight]["exp_avg"], optimizer.state[weight]["exp_avg_sq"]]
+    rounded_down = [(tensor == tensor.min()).flatten().nonzero() for tensor in tensors]
+    assert [places.sum().item() for places in rounded_down] == [557891927, 426345987, 1991888856]
+
+
 def test_a_bf16_second_moment_decays():
     gradients = [torch.ones(2048)] + [torch.zeros(2048)] * 400
     state = run(AdamW, torch.zeros(2048).bfloat16(), gradients)[1]

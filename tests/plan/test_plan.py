@@ -46,9 +46,9 @@ def test_predictions_for_8b_at_2_x_2048_tokens_are_between_the_real_peak_and_the
 @pytest.mark.parametrize(
     "optimizer",
     [
-        "bitsandbytes.optim.PagedAdamW8bit",
+        pytest.param("bitsandbytes.optim.PagedAdamW8bit", marks=pytest.mark.needs("bitsandbytes")),
         "torchao.optim.CPUOffloadOptimizer",
-        "torchao.optim.AdamW4bit",
+        pytest.param("torchao.optim.AdamW4bit", marks=pytest.mark.needs("torchao")),
         "torch.optim.AdamW",
         "torch.optim.Adafactor",
     ],
@@ -91,7 +91,7 @@ def test_a_budget_keeps_the_tokens_a_step_and_its_overrides_give_what_was_promis
 
 
 @pytest.mark.parametrize(
-    ("config", "budget"), [("llama3_8B_lowmem", 24), ("llama3_8B_lora", 32), ("llama3_8B_qlora", 16)]
+    ("config", "budget"), [("llama3_8B_lowmem", 24), ("llama3_8B_lora", 24), ("llama3_8B_qlora", 16)]
 )
 def test_a_budget_recomputes_no_block_that_it_has_room_to_keep(plan, config, budget):
     overrides = plan(config, "--budget", f"{budget}GiB")["overrides"]
