@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import sysconfig
 import venv
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -12,6 +13,7 @@ import torch
 
 from benchmarks.harness import Measured, measure, train
 from benchmarks.work import Work, matmul_ceiling
+from tests import null_gpu
 
 _PACKAGES = {
     "TRL": ["trl==1.20.0", "peft==0.22.0", "transformers==5.27.1", "bitsandbytes==0.50.2"],
@@ -55,11 +57,16 @@ def settings(aim: str, mode: str, examples: int) -> list[Setting]:
 
 
 def _python(trainer: str, environments: Path) -> str:
-    folder = environments / trainer.lower()
+    folder = environments / f"{trainer.lower()}{'-null-gpu' if null_gpu.is_loaded() else ''}"
     if not (folder / "installed").is_file():
         print(f"Installing {trainer} in {folder}.", file=sys.stderr)
         venv.create(folder, with_pip=True)
-        same_torch = [] if trainer == "Unsloth" else [f"torch=={version('torch').partition('+')[0]}"]
+        same_torch = [f"torch=={version('torch').partition('+')[0]}"]
+        if null_gpu.is_loaded():  # the stub was built for this environment's CUDA libraries, so the peer borrows them
+            (packages,) = folder.glob("lib/*/site-packages")
+            (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+        elif trainer == "Unsloth":
+            same_torch = []
         subprocess.run([folder / "bin/pip", "install", "-q", *same_torch, *_PACKAGES[trainer]], check=True)
         (folder / "installed").touch()
     return str(folder / "bin/python")

@@ -1,6 +1,7 @@
 """The jobs that trainers are compared on, and the arithmetic that each needs."""
 
 import functools
+import json
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,7 @@ from benchmarks.harness import timed
 from memtune import Config, Data, Model, PackedBatch, load_config
 from memtune.checkpoint.description import Vocabulary
 from memtune.checkpoint.export import write_model
-from memtune.checkpoint.files import whole_folder
+from memtune.checkpoint.files import whole_folder, write_json
 from memtune.data.tokenizer import open_tokenizer
 from memtune.runtime import hub
 from memtune.runtime.device import claim_device
@@ -28,6 +29,27 @@ def model_folder(size: str, scratch: Path) -> Path:
         model = Model(load_config(f"{MODELS[size]}_full", ["model.random_weights=true"]))
         with whole_folder(folder) as partial:
             write_model(partial, model, Vocabulary(open_tokenizer(_REAL)), torch.bfloat16)
+    return folder.absolute()
+
+
+def hollow_model_folder(size: str, scratch: Path) -> Path:
+    """A shape for the null GPU, where values do not matter. Its weights are a hole in a file, and take no disk."""
+    if not (folder := scratch / f"hollow-model-{size}").is_dir():
+        model = Model(load_config(f"{MODELS[size]}_full", ["model.random_weights=true"]))
+        header, end = {"__metadata__": {"format": "pt"}}, 0
+        for name, shape in model.shapes.items():
+            header[name] = {"dtype": "BF16", "shape": list(shape.shape), "data_offsets": [end, end + shape.nbytes]}
+            end += shape.nbytes
+        text = json.dumps(header).encode()
+        text += b" " * (-len(text) % 8)
+        with whole_folder(folder) as partial:
+            write_json(
+                partial / "config.json", model.settings | {"architectures": ["LlamaForCausalLM"], "dtype": "bfloat16"}
+            )
+            open_tokenizer(_REAL).save_pretrained(partial)
+            with (partial / "model.safetensors").open("wb") as file:
+                file.write(len(text).to_bytes(8, "little") + text)
+                file.truncate(file.tell() + end)
     return folder.absolute()
 
 

@@ -1,16 +1,19 @@
 """TRL's `SFTTrainer` with peft, or with Unsloth's model."""
 
+import os
 from typing import Any
 
 import torch
 
 from benchmarks.jobs.recorder import FOLDER, JOB, Recorder
+from tests import null_gpu
 
 DTYPE = torch.float32 if JOB["dtype"] == "fp32" else torch.bfloat16
 ON_GPU = torch.cuda.is_available()
 
 
 def _unsloth_model() -> tuple[Any, None]:
+    os.environ["UNSLOTH_COMPILE_LOCATION"] = str(FOLDER / "generated")  # or it writes code into the working folder
     from unsloth import FastLanguageModel
 
     checkpointing = "unsloth" if JOB["checkpointing"] else False
@@ -32,6 +35,8 @@ def _stock_model() -> tuple[Any, Any]:
     from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
     options: dict[str, Any] = {"dtype": DTYPE, "device_map": "cuda" if ON_GPU else "cpu"}
+    if null_gpu.is_loaded():  # on a GPU, transformers would download kernels from the hub, and this runs offline
+        options["use_kernels"] = False
     if JOB["mode"] == "qlora":
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=DTYPE
