@@ -90,7 +90,7 @@ def test_a_hub_id_goes_to_datasets_with_its_name_and_split(tmp_path, monkeypatch
         assert (source, name) == ("org/set", "small")
         return load("json", data_files={"dev": str(path)}, cache_dir=str(tmp_path), **options)
 
-    monkeypatch.setattr(datasets, "load_dataset", local_hub)
+    monkeypatch.setattr("datasets.load_dataset", local_hub)
     options = {"name": "small", "split": "dev", "streaming": streaming, "max_rows": 2}
     assert read("org/set", **options) == [exchange(*pair) for pair in PAIRS[:2]]
     assert len({Source(DatasetConfig("org/set", **options)).fingerprint() for _ in range(2)}) == 1
