@@ -10,12 +10,12 @@ import torch
 
 from benchmarks.harness import timed
 from memtune import Config, Data, Model, PackedBatch, load_config
-from memtune.checkpoint.description import Vocabulary
-from memtune.checkpoint.export import write_model
-from memtune.checkpoint.files import whole_folder, write_json
 from memtune.data.tokenizer import open_tokenizer
-from memtune.runtime import hub
+from memtune.export.description import Vocabulary
+from memtune.export.huggingface import write_model
+from memtune.hub import download
 from memtune.runtime.device import claim_device
+from memtune.runtime.files import whole_folder, write_json
 
 MODELS = {"135M": "smollm2_135M", "1B": "llama3_2_1B", "8B": "llama3_8B"}
 _REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -24,7 +24,7 @@ _REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def model_folder(size: str, scratch: Path) -> Path:
     """SmolLM2 is the real model. The larger ones are shapes, with random weights and SmolLM2's tokenizer."""
     if size == "135M":
-        return hub.fetch(_REAL, (*hub.DESCRIPTION, *hub.WEIGHTS))
+        return download.fetch(_REAL, (*download.DESCRIPTION, *download.WEIGHTS))
     if not (folder := scratch / f"model-{size}").is_dir():
         model = Model(load_config(f"{MODELS[size]}_full", ["model.random_weights=true"]))
         with whole_folder(folder) as partial:
@@ -94,10 +94,10 @@ class Work:
     def flops_per_token(self) -> float:
         """In the timed steps. No recompute or padding counts, nor logits for untrained tokens, nor masked attention."""
         model, batches = Model(self.config), timed(self.batches)
-        shape, each = model.decoder.shape, 4 if model.lora else 6
+        shape, each = model.decoder.architecture, 4 if model.lora else 6
         in_blocks = sum(p.numel() for name, p in model.stored.named_parameters() if name.endswith("proj.weight"))
         in_adapters = sum(p.numel() for name, p in model.shapes.items() if ".lora_" in name)
         pairs = sum(length**2 for batch in batches for length in batch.lengths) / 2
         attention = 12 * pairs * len(shape.windows) * shape.heads * shape.head_dim
-        head = each * shape.vocabulary * shape.width * sum(batch.trained_tokens for batch in batches)
+        head = each * shape.vocab_size * shape.hidden_size * sum(batch.trained_tokens for batch in batches)
         return each * in_blocks + 6 * in_adapters + (attention + head) / sum(batch.tokens for batch in batches)

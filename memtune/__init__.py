@@ -12,22 +12,36 @@ if TYPE_CHECKING:
     from memtune.config import Config, load_config
     from memtune.data.batch import PackedBatch
     from memtune.data.loader import Data
+    from memtune.data.samples import Sample
     from memtune.engine.engine import Engine
-    from memtune.engine.model import Model
     from memtune.errors import UserError
-    from memtune.losses import CrossEntropy
+    from memtune.loading.model import Model
+    from memtune.losses import CrossEntropy, Loss, token_logprobs
     from memtune.optim.schedule import Schedule
     from memtune.run.run import Run
+    from memtune.run.training import train
 
 __all__ = [
-    "Config", "CrossEntropy", "Data", "Engine", "Model", "PackedBatch", "Run", "Schedule", "UserError", "launch",
-    "load_config",
+    "Config", "CrossEntropy", "Data", "Engine", "Loss", "Model", "PackedBatch", "Run", "Sample", "Schedule",
+    "UserError", "launch", "load_config", "token_logprobs", "train",
 ]  # fmt: skip
 _MODULES = {
-    "Config": "config", "CrossEntropy": "losses", "Data": "data.loader", "Engine": "engine.engine",
-    "Model": "engine.model", "PackedBatch": "data.batch", "Run": "run.run", "Schedule": "optim.schedule",
-    "UserError": "errors", "launch": "cli.launch", "load_config": "config",
-}  # fmt: skip
+    "Config": "config",
+    "CrossEntropy": "losses",
+    "Data": "data.loader",
+    "Engine": "engine.engine",
+    "Loss": "losses",
+    "Model": "loading.model",
+    "PackedBatch": "data.batch",
+    "Run": "run.run",
+    "Sample": "data.samples",
+    "Schedule": "optim.schedule",
+    "UserError": "errors",
+    "launch": "cli.launch",
+    "load_config": "config",
+    "token_logprobs": "losses",
+    "train": "run.training",
+}
 
 
 def __getattr__(name: str) -> Any:

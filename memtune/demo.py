@@ -10,10 +10,12 @@ QUESTIONS = ("What is the capital of Italy?", "What do cats eat?", "What is a vo
 
 
 def _answers(source: str) -> list[str]:
-    from memtune.run.chat import Chat
+    from memtune.evaluation.chat import Chat
 
     chat = Chat(source)
-    return [" ".join("".join(chat.reply([{"role": "user", "content": q}], most=40)).split()) for q in QUESTIONS]
+    return [
+        " ".join("".join(chat.reply([{"role": "user", "content": q}], max_new_tokens=40)).split()) for q in QUESTIONS
+    ]
 
 
 if __name__ == "__main__":

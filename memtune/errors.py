@@ -22,10 +22,15 @@ def is_first_rank() -> bool:
 
 
 def notice(message: str) -> None:
-    """Say something once per process, and only on the first rank."""
+    """Say something once in a run, and only on the first rank."""
     if message not in _said and is_first_rank():
         _said.add(message)
         log.warning(message)
+
+
+def forget_notices() -> None:
+    """Let each notice be given again. A notebook starts many runs in one process, and each should hear its own."""
+    _said.clear()
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
@@ -35,11 +40,15 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f" Did you mean '{by_lower[nearest[0]]}'?" if nearest else ""
 
 
-def listing(names: Iterable[str], most: int = 6) -> str:
+def listing(names: Iterable[str], limit: int = 6) -> str:
     """Names joined for a message, cut short when there are many."""
     names = list(names)
-    rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest
+    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest
+
+
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def first_line(error: BaseException) -> str:

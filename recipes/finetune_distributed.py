@@ -8,17 +8,19 @@ Make it yours:
 Every rank runs this whole file, and must make the same calls in the same order.
 """
 
+from typing import Any
+
 from memtune import Config, CrossEntropy, Data, Model, Run, Schedule, launch
 
 
-def main(config: Config) -> None:
+def main(config: Config, rows: Any = None) -> None:
     with Run(config, distributed=True) as run:
-        data = Data(config)  # each rank gets its own share of every step
+        data = Data(config, rows=rows)  # each rank gets its own share of every step
         model = Model(config, data.vocabulary)
-        engine = run.load(model, data)  # shards each block, and reads only this rank's rows of it
-        schedule = Schedule(config, total_steps=len(data))
         # Any function of (hidden states, head, batch) that returns a sum over the batch's trained tokens will do.
         loss = CrossEntropy(config)
+        engine = run.load(model, data, loss)  # shards each block, and reads only this rank's rows of it
+        schedule = Schedule(config, total_steps=len(data))
 
         for step in data:
             result = engine.train_step(step.batches, loss, lr_factor=schedule(step.number))

@@ -6,17 +6,19 @@ Make it yours:
     memtune run my_recipe.py --config smollm2_135M_full
 """
 
+from typing import Any
+
 from memtune import Config, CrossEntropy, Data, Model, Run, Schedule, launch
 
 
-def main(config: Config) -> None:
+def main(config: Config, rows: Any = None) -> None:
     with Run(config) as run:
-        data = Data(config)  # every row is read and checked before any weight is
+        data = Data(config, rows=rows)  # every row is read and checked before any weight is
         model = Model(config, data.vocabulary)
-        engine = run.load(model, data)  # applies the config's savers, and resumes if asked to
-        schedule = Schedule(config, total_steps=len(data))
         # Any function of (hidden states, head, batch) that returns a sum over the batch's trained tokens will do.
         loss = CrossEntropy(config)
+        engine = run.load(model, data, loss)  # applies the config's savers, and resumes if asked to
+        schedule = Schedule(config, total_steps=len(data))
 
         for step in data:
             result = engine.train_step(step.batches, loss, lr_factor=schedule(step.number))

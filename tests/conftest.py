@@ -41,7 +41,7 @@ def no_fallback(request, monkeypatch):
     yield
     if not request.node.get_closest_marker("falls_back"):
         for device in list(devices):
-            if device.type == "cpu" or not compiler.obstacle(device):
+            if device.type == "cpu" or not compiler.why_cannot_compile(device):
                 assert compiler.why_uncompiled(device) is None
 
 

@@ -1,1 +1,1 @@
-"""What a run leaves on disk: checkpoints to resume from, and models and adapters for other tools."""
+"""The state that a run resumes from."""

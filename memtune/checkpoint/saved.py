@@ -11,6 +11,7 @@ Everything is JSON, YAML or safetensors, so loading runs no pickled code.
 
 import functools
 import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,8 +21,9 @@ import torch
 from memtune.config import Config
 from memtune.config.loading import load_saved
 from memtune.errors import UserError
-from memtune.models.tensors import SafetensorsFiles
-from memtune.runtime.description import read_json
+from memtune.hub.description import read_json_object
+from memtune.hub.tensor_files import SafetensorsFiles
+from memtune.optim.saving import SavedPiece
 
 FORMAT_VERSION = 1
 RUN_FILE = "run.json"
@@ -42,7 +44,7 @@ class Progress:
 
 
 def check_version(path: Path) -> dict[str, Any]:
-    values = read_json(path)
+    values = read_json_object(path)
     if (found := values.get("format_version")) is None:
         raise UserError(f"{path} was not written by memtune. Name another folder.")
     if found != FORMAT_VERSION:
@@ -62,6 +64,26 @@ def list_checkpoints(run_folder: Path) -> dict[int, Path]:
     return {step: run_folder / "checkpoints" / f"step-{step}" for step in sorted(int(m[1]) for m in found if m)}
 
 
+class _PieceTensors(Mapping[str, torch.Tensor]):
+    """The tensors of a file whose names start with `prefix`. Each is read when it is asked for."""
+
+    def __init__(self, files: SafetensorsFiles, prefix: str) -> None:
+        self.files = files
+        self.keys_by_name = {key.removeprefix(prefix): key for key in files.shapes if key.startswith(prefix)}
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        return self.files.whole(self.keys_by_name[name])
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.keys_by_name
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys_by_name)
+
+    def __len__(self) -> int:
+        return len(self.keys_by_name)
+
+
 class Checkpoint:
     """Also a source of tensors: any rows of a trained weight, whichever ranks wrote them."""
 
@@ -73,7 +95,7 @@ class Checkpoint:
         self.weights: dict[str, list[tuple[Path, range]]] = {}
         self.pieces: dict[str, list[dict[str, Any]]] = {}
         for rank in range(self.ranks):
-            index = read_json(folder / f"rank-{rank}" / "index.json")
+            index = read_json_object(folder / f"rank-{rank}" / "index.json")
             for name, (file, start, stop) in index["weights"].items():
                 self.weights.setdefault(name, []).append((folder / f"rank-{rank}" / file, range(start, stop)))
             for piece in index["pieces"]:
@@ -85,6 +107,14 @@ class Checkpoint:
     @functools.cached_property
     def config(self) -> Config:
         return load_saved(self.folder / "config.yaml")
+
+    def saved_pieces(self, name: str) -> list[SavedPiece]:
+        """The optimizer's state for a parameter."""
+        pieces = []
+        for entry in self.pieces[name]:
+            tensors = _PieceTensors(self.open(entry["file"]), f"{entry['number']}/")
+            pieces.append(SavedPiece(name, entry["start"], entry["stop"], tensors, entry["values"], entry["group"]))
+        return pieces
 
     def read(self, name: str, rows: range, dtype: torch.dtype) -> torch.Tensor:
         parts = []

@@ -13,7 +13,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.name in catalog.RECIPES:
         return print(catalog.RECIPES[arguments.name].path.read_text("utf-8"), end="")
     from memtune.config import syntax
-    from memtune.config.loading import Draft
+    from memtune.config.draft import Draft
 
     path, draft = catalog.find_config(arguments.name), Draft()
     draft.add_file(path)

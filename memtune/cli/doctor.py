@@ -103,7 +103,7 @@ def _examine(arguments: argparse.Namespace, report: _Report) -> None:
     for line in _versions():
         report.write(line)
     from memtune.doctor import checks, speed
-    from memtune.runtime.compiler import obstacle
+    from memtune.runtime.compiler import why_cannot_compile
     from memtune.runtime.device import claim_device, device_name, has_native_bf16, why_no_gpu
     from memtune.runtime.memory import release_cached
 
@@ -116,7 +116,7 @@ def _examine(arguments: argparse.Namespace, report: _Report) -> None:
     report.write(f"Device: {device_name(device)}, {'with' if has_native_bf16(device) else 'without'} native bf16")
     if reason := why_no_gpu():
         report.write(f"This machine's GPU cannot be used. {reason}")
-    report.write(f"Compiler: {obstacle(device) or 'ready'}")
+    report.write(f"Compiler: {why_cannot_compile(device) or 'ready'}")
 
     if chosen:
         report.write("\nDistance from the plain result. For a run, that is the change in weights on packed examples:")

@@ -3,7 +3,7 @@
 import argparse
 
 from memtune.config import catalog
-from memtune.runtime import hub
+from memtune.hub import download
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,9 +14,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     source = arguments.model
     if source in catalog.configs():
-        from memtune.config.loading import Draft
+        from memtune.config.draft import Draft
 
         draft = Draft()
         draft.add_file(catalog.configs()[source])
         source = draft.values["model"]["source"]
-    print(hub.fetch(source, (*hub.DESCRIPTION, *hub.WEIGHTS, *hub.CODE), arguments.output_dir))
+    print(download.fetch(source, (*download.DESCRIPTION, *download.WEIGHTS, *download.CODE), arguments.output_dir))

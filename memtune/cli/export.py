@@ -17,10 +17,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from memtune.checkpoint.export import plain_model, write_model
-    from memtune.checkpoint.files import whole_folder
-    from memtune.checkpoint.results import open_result
+    from memtune.export.huggingface import plain_model, write_model
+    from memtune.export.results import open_result
     from memtune.runtime.device import weight_dtype
+    from memtune.runtime.files import whole_folder
 
     target = arguments.to.expanduser().resolve()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
@@ -29,7 +29,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError(f"{arguments.to} is a mount point or the current folder. Export to {arguments.to / 'model'}.")
     result = open_result(arguments.source, arguments.trust_remote_code)
     model, dtype = result.model(), weight_dtype(arguments.dtype or result.config.dtype)
-    size = sum(parameter.nbytes for parameter in plain_model(model, dtype)[1].parameters())
+    _, plain = plain_model(model, dtype)
+    size = sum(parameter.nbytes for parameter in plain.parameters())
     if size > (free := shutil.disk_usage(next(folder for folder in target.parents if folder.exists())).free):
         raise UserError(
             f"The model takes {format_size(size)}, and {format_size(free)} is free there. Export elsewhere."

@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError("--max-new-tokens must be at least 1, and --temperature at least 0.")
     if arguments.prompt and arguments.text:
         raise UserError("There are two prompts. Give one, in quotes.")
-    from memtune.run.chat import Chat
+    from memtune.evaluation.chat import Chat
 
     chat, prompt = (
         Chat(arguments.model, arguments.device, arguments.trust_remote_code),

@@ -25,7 +25,7 @@ def _changed(section: Any) -> dict[str, Any]:
 
 def run(arguments: argparse.Namespace) -> None:
     from memtune.config import catalog, syntax
-    from memtune.config.loading import Draft
+    from memtune.config.draft import Draft
 
     log.disabled = True  # the comments say it
     try:

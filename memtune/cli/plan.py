@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from memtune.engine.model import Model
+    from memtune.loading.model import Model
     from memtune.plan import search, text
     from memtune.plan.estimate import Planner
     from memtune.runtime.device import parse_device

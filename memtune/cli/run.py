@@ -64,10 +64,9 @@ def _torchrun(options: list[str], command: list[str]) -> None:
         main([*options, "--signals-to-handle=SIGHUP,SIGQUIT", *command])
     except ChildFailedError as error:
         # A rank that loses its peer fails too, so a user's mistake or a kill is the likelier cause.
-        rank, failure = max(
-            error.failures.items(),
-            key=lambda item: (item[1].exitcode == 2, item[1].exitcode != -15, item[1].exitcode < 0),
-        )
+        statuses = {rank: failure.exitcode for rank, failure in error.failures.items()}
+        rank = max(statuses, key=lambda rank: (statuses[rank] == 2, statuses[rank] != -15, statuses[rank] < 0))
+        failure = error.failures[rank]
         if failure.exitcode in (2, 130):  # the rank has said what is wrong, or the user pressed Ctrl-C
             raise SystemExit(failure.exitcode) from None
         ending = f"was killed by {failure.signal_name()}" if failure.exitcode < 0 else "failed, with the error above"
@@ -75,9 +74,8 @@ def _torchrun(options: list[str], command: list[str]) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    gc.set_threshold(
-        *gc.get_threshold()[:2], 200
-    )  # full collections while torch and its compiler load cost over a second
+    # Full collections while torch and its compiler load cost over a second.
+    gc.set_threshold(*gc.get_threshold()[:2], 200)
     command = [str(find_recipe(arguments.recipe)), "--config", arguments.config, *arguments.overrides]
     options = [f"--{name}={value}" for name in _TORCHRUN_VALUES if (value := getattr(arguments, name)) is not None]
     alone = all(option.startswith("--nproc_per_node") for option in options)

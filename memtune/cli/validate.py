@@ -12,14 +12,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from memtune.config import catalog, syntax, torchtune
-    from memtune.data.corpus import source_settings
-    from memtune.engine.model import Model
+    from memtune.data.mixing import source_settings
     from memtune.engine.savers import step_device
     from memtune.errors import notice
-    from memtune.optim.kinds import describe
+    from memtune.hub.download import is_hub_id
+    from memtune.loading.model import Model
+    from memtune.optim.groups import Optimizers
     from memtune.plan.estimate import Planner
     from memtune.runtime.device import parse_device
-    from memtune.runtime.hub import is_hub_id
 
     config = config_from(arguments)
     source_settings(config.dataset)
@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> None:
     # A torchtune config names the folder that a download will fill.
     to_come = not (is_hub_id(source) or Path(source).expanduser().exists())
     if to_come and torchtune.is_torchtune(syntax.read_file(catalog.find_config(arguments.config))):
-        describe(config, step_device(config, device, sharded=False))
+        Optimizers(config, step_device(config, device, sharded=False))
         notice(f"{source} does not exist, so nothing was checked against the model. `memtune download --to` fills it.")
     else:
         for message in Planner(Model(config, shape_only=True), device).estimate(config).savers.notices:

@@ -55,14 +55,26 @@ def settle_optimizer(config: Config, inherited: set[str]) -> None:
         del arguments[name]
     if unknown:
         notice(f"Dropped optimizer arguments that {path} does not take: {', '.join(unknown)}.")
-    for index, group in enumerate(config.param_groups):
-        if not isinstance(group.get("match"), str) or len(group) < 2:
-            raise UserError(f"param_groups[{index}] needs a pattern and a setting, as in {{match: norm, lr: 1e-6}}.")
-        for name in group:
-            if name != "match" and not accepts(component, name):
-                raise UserError(f"param_groups[{index}] sets '{name}', which {path} does not take. Remove it.")
+    _check_groups(config, component)
     for values in (arguments, *config.param_groups):
         for name in ("lr", "weight_decay"):
             value = values.get(name, 0)
             if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < float("inf"):
                 raise UserError(f"The optimizer's {name} is {value!r}. Write a number of at least 0, such as 2e-5.")
+
+
+def _check_groups(config: Config, component: type) -> None:
+    """A group's arguments are for its own class if it names one, and otherwise for whichever class steps it."""
+    named = {
+        group["_component_"]: load_component(group["_component_"])
+        for group in config.param_groups
+        if "_component_" in group
+    }
+    for index, group in enumerate(config.param_groups):
+        if not isinstance(group.get("match"), str) or len(group) < 2:
+            raise UserError(f"param_groups[{index}] needs a pattern and a setting, as in {{match: norm, lr: 1e-6}}.")
+        path = group.get("_component_", config.optimizer["_component_"])
+        classes = [named[path]] if "_component_" in group else [component, *named.values()]
+        for name in group.keys() - {"match", "_component_"}:
+            if not any(accepts(candidate, name) for candidate in classes):
+                raise UserError(f"param_groups[{index}] sets '{name}', which {path} does not take. Remove it.")

@@ -1,49 +1,43 @@
-"""Opening text files as editors and spreadsheets really save them."""
+"""The encoding of a user's text file."""
 
-import codecs
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import IO
+
+import chardet
 
 from memtune.errors import UserError, notice
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# With every encoding to choose from, a detector takes a short Windows-1252 file for one in another alphabet.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_PIECE_BYTES, _SAMPLE_PIECES = 1024, 192
+
+
+def _beyond_ascii(open_bytes: Callable[[], IO[bytes]]) -> Iterator[tuple[int, bytes]]:
+    """The pieces of a file that say something of its encoding, with their line numbers. The first may come late."""
+    with open_bytes() as file:
+        line = 1
+        while piece := file.readline(_PIECE_BYTES):
+            if not piece.isascii() or b"\0" in piece:
+                yield line, piece
+            line += piece.count(b"\n")
 
 
 def detect_encoding(open_bytes: Callable[[], IO[bytes]], name: str) -> str:
-    """UTF-8, UTF-16, UTF-32 or Windows-1252. The whole file is checked, since one late byte decides it."""
-    with open_bytes() as file:
-        chunk = file.read(1 << 20)
-        for mark, encoding in _MARKS:
-            if chunk.startswith(mark):
-                return encoding
-        head = chunk[:4096]
-        if head.count(0) > len(head) // 4:
-            return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-        decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
-        line, bad_line, good, bad = 1, 0, 0, 0
-        while chunk:
-            following = file.read(1 << 20)
-            text = decoder.decode(chunk, final=not following)
-            if not text.isascii():
-                undecoded = len(text) - len(text.encode("utf-8", "ignore").decode("utf-8"))
-                good += len(text) - len(text.encode("ascii", "ignore")) - undecoded
-                bad += undecoded
-                if undecoded and not bad_line:
-                    first = next(index for index, char in enumerate(text) if "\udc80" <= char <= "\udcff")
-                    bad_line = line + text.count("\n", 0, first)
-            line += text.count("\n")
-            chunk = following
-    if not bad:
-        return "utf-8-sig"
-    if good:  # Windows-1252 text almost never holds a valid UTF-8 sequence: reading it so would garble the rest
+    sample = b"".join(piece for _, piece in itertools.islice(_beyond_ascii(open_bytes), _SAMPLE_PIECES))
+    encoding = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
+    if encoding == "cp1252":
+        _refuse_a_mixture(open_bytes, name)
+    return "utf-8-sig" if encoding in (None, "utf-8") else str(encoding)
+
+
+def _refuse_a_mixture(open_bytes: Callable[[], IO[bytes]], name: str) -> None:
+    """A UTF-8 file with one stray byte is valid Windows-1252 too. Read as that, the rest of it would be garbled."""
+    stray_lines = (line for line, piece in _beyond_ascii(open_bytes) if piece.decode(errors="ignore").encode() != piece)
+    line = next(stray_lines, 1)
+    if any(not piece.decode(errors="ignore").isascii() for _, piece in _beyond_ascii(open_bytes)):
         raise UserError(
-            f"{name}, line {bad_line}: not valid UTF-8, though other parts of the file are. "
+            f"{name}, line {line}: not valid UTF-8, though other parts of the file are. "
             "Save it as UTF-8, or for data name its encoding with dataset.encoding."
         )
-    notice(f"{name} is not UTF-8 (line {bad_line}); reading it as Windows-1252.")
-    return "cp1252"
+    notice(f"{name} is not UTF-8 (line {line}); reading it as Windows-1252.")

@@ -76,7 +76,10 @@ def check_limits(config: Config) -> None:
     """Hold every value to the limits on its field."""
     for key, value in flatten(config).items():
         limits = FIELDS[key].metadata
-        for item in value if isinstance(value, list) else [] if value is None else [value]:
+        if value is None:
+            continue
+        items = value if isinstance(value, list) else [value]
+        for item in items:
             if "choices" in limits and item not in limits["choices"]:
                 raise UserError(f"{key} is '{item}'. Use one of: {', '.join(limits['choices'])}.")
             if isinstance(item, float) and math.isnan(item):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 SYNTHETIC = "synthetic"
+PYTHON_ROWS = "rows from Python"  # the dataset.source that a run records when it was handed its rows
 PLACES = ("none", "host", "disk")
 FORMS = ("auto", "messages", "alpaca", "prompt_completion", "question_answer", "text")
 
@@ -19,7 +20,9 @@ class ModelConfig:
     source: str = setting("", "Hub id or folder of a Hugging Face model.")
     random_weights: bool = setting(False, "Use only the shape. Needs no download for a built-in config.")
     overrides: dict[str, Any] = setting({}, "Entries that replace those of the model's config.json.")
-    freeze: list[str] = setting([], "Modules that neither train nor get adapters, by name (`vision_model`) or class.")
+    freeze: list[str] = setting(
+        [], "Modules that neither train nor get adapters, by name (`vision_model`, `layers.0-11`) or class."
+    )
     trust_remote_code: bool = setting(False, "Run the Python files that come with the model.")
 
 
@@ -33,6 +36,7 @@ class LoraConfig:
     quantize_base: bool = setting(False, "Hold the blocks' frozen linear weights in NF4 (QLoRA).")
     also_train: list[str] = setting([], "Modules trained in full, such as `embed_tokens` or `norm`.")
     init_from: str | None = setting(None, "A PEFT adapter (folder or hub id) to continue. Its shape is adopted.")
+    use_rslora: bool = setting(False, "Scale by alpha / sqrt(rank) instead (rank-stabilised LoRA).")
 
 
 @dataclass
@@ -55,6 +59,9 @@ class DatasetConfig:
     chat_template: str | None = setting(None, "Jinja text, a Jinja file, or a model whose template to use.")
     special_tokens: list[str] = setting([], "Tokens to add to the vocabulary.")
     skip_bad_rows: bool = setting(False, "Skip and count rows that cannot be read, instead of stopping.")
+    transform: str | None = setting(None, "`file.py:function` or `module:function`: from a row to a row, or to None.")
+    template: dict[str, str] | None = setting(None, 'Columns made of others: {question: "{subject}: {body}"}.')
+    chat_template_kwargs: dict[str, Any] = setting({}, "Variables for the chat template: {enable_thinking: false}.")
 
 
 @dataclass
@@ -71,6 +78,8 @@ class ValidationConfig:
 class ScheduleConfig:
     name: str = setting("cosine", "Shape after the warm-up.", choices=("cosine", "linear", "constant"))
     warmup_steps: int = setting(0, "Steps over which the rate rises from zero.", least=0)
+    warmup_ratio: float | None = setting(None, "In place of `warmup_steps`: a share of all steps.", least=0, below=1)
+    min_lr_ratio: float = setting(0.0, "The share of the full rate that the decay ends at.", least=0, below=1)
 
 
 @dataclass
@@ -91,7 +100,9 @@ class Config:
     full_precision_params: list[str] = setting([], "Name patterns whose optimizer state stays 32-bit.")
     min_size_for_low_bit: int = setting(4096, "Smaller tensors keep 32-bit state.", least=0)
     stochastic_rounding: bool = setting(True, "Round updates into bf16 weights at random, so small ones survive.")
-    param_groups: list[dict[str, Any]] = setting([], "Own arguments for some parameters: [{match: norm, lr: 1e-6}].")
+    param_groups: list[dict[str, Any]] = setting(
+        [], "Arguments, or a `_component_`, for some parameters: [{match: norm, lr: 1e-6}]."
+    )
     lr_scheduler: ScheduleConfig | None = setting(None, "null: a constant rate.")
     loss: LossConfig = setting(LossConfig(), "The cross-entropy.")
     batch_size: int = setting(2, "Rows (or examples) in a micro-batch, on each device.", least=1)
@@ -122,6 +133,8 @@ class Config:
     keep_last_n_checkpoints: int = setting(2, "Older checkpoints are removed.", least=1)
     resume_from_checkpoint: bool = setting(False, "Continue the run in `output_dir`.")
     export: bool | None = setting(None, "Write `model/` or `adapter/` at the end. null: unless weights are random.")
-    log_to: list[str] = setting([], "Besides metrics.jsonl.", choices=("tensorboard", "wandb"))
+    log_to: list[str] = setting([], "Besides metrics.jsonl.", choices=("tensorboard", "wandb", "mlflow"))
     profile_step: int | None = setting(None, "Write a torch.profiler trace of this step.", least=1)
     output_dir: str = setting("", "Default: runs/ and the config's name.")
+    overwrite: bool = setting(False, "Replace the run that is in `output_dir`.")
+    recipe: dict[str, Any] = setting({}, "Any keys, for a recipe of your own to read: `config.recipe['beta']`.")

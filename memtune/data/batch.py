@@ -2,12 +2,14 @@
 
 import copy
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
 
+from memtune.errors import UserError
 from memtune.runtime.device import send
 
 IGNORED = -100
@@ -23,19 +25,31 @@ class PackedBatch:
     trained_rows: torch.Tensor  # [trained tokens]: positions in the batch whose next token is trained
     targets: torch.Tensor  # [trained tokens]: those next tokens
     images: tuple[dict[str, torch.Tensor], ...] = ()  # if any example has some: each one's inputs for the vision tower
+    sample_sizes: tuple[int, ...] = ()  # how many sequences, in turn, make each sample; by default, one
+    sequence_columns: Mapping[str, torch.Tensor] = field(default_factory=dict)  # each [sequences, ...]
+    token_columns: Mapping[str, torch.Tensor] = field(default_factory=dict)  # each [tokens] or [trained tokens]
+    is_padding: bool = False  # it only keeps a rank with no rows in step with the others, and counts for nothing
     # These follow from the others, so they stay right under `dataclasses.replace`.
-    boundaries: torch.Tensor = field(init=False)  # [examples + 1], the running sum of `lengths`, in int32
+    cu_seqlens: torch.Tensor = field(init=False)  # [examples + 1], the running sum of `lengths`, in int32
+    cu_trained: torch.Tensor = field(init=False)  # [examples + 1], the same for their trained tokens
     distinct_ids: torch.Tensor = field(init=False)  # the ids that occur, and
     distinct_index: torch.Tensor = field(init=False)  # [tokens]: which of them each token is
 
     def __post_init__(self) -> None:
         ids, index = self.input_ids.unique(return_inverse=True)
-        boundaries = torch.tensor([0, *itertools.accumulate(self.lengths)], dtype=torch.int32, device=ids.device)
-        vars(self).update(boundaries=boundaries, distinct_ids=ids, distinct_index=index)
+        cu_seqlens = torch.tensor([0, *itertools.accumulate(self.lengths)], dtype=torch.int32, device=ids.device)
+        cu_trained = torch.searchsorted(self.trained_rows.contiguous(), cu_seqlens)
+        vars(self).update(cu_seqlens=cu_seqlens, cu_trained=cu_trained, distinct_ids=ids, distinct_index=index)
+        if not self.sample_sizes:
+            vars(self).update(sample_sizes=(1,) * len(self.lengths))
 
     @classmethod
-    def from_examples(cls, examples: Sequence[tuple[Sequence[int], Sequence[int]]]) -> "PackedBatch":
+    def from_examples(
+        cls, examples: Sequence[tuple[Sequence[int], Sequence[int]]], sample_sizes: Sequence[int] = ()
+    ) -> "PackedBatch":
         """From (input_ids, labels) pairs. Labels align with the ids, and are -100 where a token is not trained."""
+        if len(sample_sizes) and sum(sample_sizes) != len(examples):
+            raise UserError(f"sample_sizes adds up to {sum(sample_sizes)}, and there are {len(examples)} examples.")
         lengths = tuple(len(ids) for ids, _ in examples)
         ids, labels = (np.concatenate([np.asarray(pair[side], np.int64) for pair in examples]) for side in (0, 1))
         positions = np.concatenate([np.arange(length) for length in lengths])
@@ -46,6 +60,7 @@ class PackedBatch:
             lengths=lengths,
             trained_rows=torch.from_numpy(trained - 1),
             targets=torch.from_numpy(labels[trained]),
+            sample_sizes=tuple(map(int, sample_sizes)),
         )
 
     @property
@@ -56,8 +71,47 @@ class PackedBatch:
     def trained_tokens(self) -> int:
         return len(self.targets)
 
+    @property
+    def samples(self) -> int:
+        return len(self.sample_sizes)
+
+    def sum_by_sequence(self, values: torch.Tensor) -> torch.Tensor:
+        """From [trained tokens] to [sequences], in a fixed order, so that a run repeats exactly."""
+        return torch.segment_reduce(values, "sum", offsets=self.cu_trained, unsafe=True)
+
+    def with_columns(
+        self, by_sequence: Mapping[str, Any] | None = None, by_token: Mapping[str, Any] | None = None
+    ) -> "PackedBatch":
+        """The same batch with more columns, which go to the device with it."""
+        sequence_columns = _columns(by_sequence, [len(self.lengths)], "sequences")
+        token_columns = _columns(by_token, [self.tokens, self.trained_tokens], "tokens and trained tokens")
+        return self._with(
+            sequence_columns={**self.sequence_columns, **sequence_columns},
+            token_columns={**self.token_columns, **token_columns},
+        )
+
     def to(self, device: torch.device) -> "PackedBatch":
-        moved = {name: send(value, device) for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
-        images = tuple({name: send(tensor, device) for name, tensor in inputs.items()} for inputs in self.images)
-        vars(batch := copy.copy(self)).update(moved, images=images)
+        def sent(tensors: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+            return {name: send(value, device) for name, value in tensors.items() if isinstance(value, torch.Tensor)}
+
+        return self._with(
+            **sent(vars(self)),
+            images=tuple(map(sent, self.images)),
+            sequence_columns=sent(self.sequence_columns),
+            token_columns=sent(self.token_columns),
+        )
+
+    def _with(self, **changes: Any) -> "PackedBatch":
+        """As `dataclasses.replace`, but nothing is worked out again."""
+        batch = copy.copy(self)
+        vars(batch).update(changes)
         return batch
+
+
+def _columns(given: Mapping[str, Any] | None, sizes: list[int], what: str) -> dict[str, torch.Tensor]:
+    columns = {name: torch.as_tensor(values).detach() for name, values in (given or {}).items()}
+    for name, values in columns.items():
+        if not values.dim() or len(values) not in sizes:
+            counts = " and ".join(map(str, sizes))
+            raise UserError(f"The column '{name}' has shape {list(values.shape)}, and the batch has {counts} {what}.")
+    return columns

@@ -60,14 +60,14 @@ class Reading(NamedTuple):
     unused: list[str]  # its filled columns that the form does not read
 
 
-def _plain(name: Any) -> str:
+def plain_name(name: Any) -> str:
     return str(name).strip().strip("\ufeff\u200b").lower()
 
 
 def _plain_keys(values: dict[str, Any]) -> dict[str, Any]:
-    plain = {_plain(key): value for key, value in values.items()}
+    plain = {plain_name(key): value for key, value in values.items()}
     if len(plain) < len(values):
-        names = [_plain(key) for key in values if _plain(key)]
+        names = [plain_name(key) for key in values if plain_name(key)]
         if len(set(names)) < len(names):
             raise BadRow(f"two of its keys are '{max(names, key=names.count)}', apart from case or spaces")
     return plain
@@ -75,7 +75,7 @@ def _plain_keys(values: dict[str, Any]) -> dict[str, Any]:
 
 def rename_columns(row: dict[str, Any], columns: dict[str, str]) -> dict[str, Any]:
     row = _plain_keys(row)
-    theirs = {ours: _plain(name) for ours, name in columns.items()}
+    theirs = {ours: plain_name(name) for ours, name in columns.items()}
     kept = {name: value for name, value in row.items() if name not in theirs.values() and name not in theirs}
     return kept | {ours: row[name] for ours, name in theirs.items() if name in row}
 
@@ -88,7 +88,7 @@ def detect_form(row: dict[str, Any], wanted: str = "auto") -> tuple[str, tuple[s
         if wanted in ("auto", form) and all(column in row for column in signature)
     ]
     # In a table that mixes forms, the other forms' columns are there, but null.
-    filled = [found for found in fitting if all(row[column] is not None for column in found[1])]
+    filled = [(form, columns) for form, columns in fitting if all(row[column] is not None for column in columns)]
     return next(iter(filled or fitting), None)
 
 
@@ -138,7 +138,7 @@ def _message(turn: Any, number: int) -> Message:
     if not isinstance(turn, dict):
         raise BadRow(f"turn {number} is not an object with a role and content")
     turn = _plain_keys(turn)
-    spelling = _plain(turn.get("role", turn.get("from")))
+    spelling = plain_name(turn.get("role", turn.get("from")))
     if spelling not in _ROLE_OF:
         raise BadRow(f"turn {number} has the role '{spelling}'. Use one of: {', '.join(_ROLES)}")
     content, calls = turn.get("content", turn.get("value")), turn.get("tool_calls") or turn.get("function_call")
@@ -226,7 +226,7 @@ def read_row(value: Any, columns: dict[str, str], wanted: str, sees_images: bool
     if isinstance(value, str | list):
         value, columns = {"text" if isinstance(value, str) else "messages": value}, {}
     if not isinstance(value, dict):
-        raise BadRow(f"it is {json.dumps(value)[:40]}, where an object belongs")
+        raise BadRow(f"it is {json.dumps(value, default=repr)[:40]}, where an object belongs")
     check_nesting(value)
     row = rename_columns(value, columns)
     if not (found := detect_form(row, wanted)):
@@ -234,7 +234,8 @@ def read_row(value: Any, columns: dict[str, str], wanted: str, sees_images: bool
         raise BadRow(
             f"its columns are {listing(map(repr, value))}, and memtune needs {needed}. dataset.columns maps others"
         )
-    (form, signature), read = found, set(found[1])
+    form, signature = found
+    read = set(signature)
     content: Conversation | Text
     if form == "text":
         content = Text("", _text(row["text"], "'text'", needed=True), is_document=True)
@@ -242,7 +243,10 @@ def read_row(value: Any, columns: dict[str, str], wanted: str, sees_images: bool
         content = Text(_text(row["prompt"], "'prompt'"), _text(row["completion"], "'completion'", needed=True))
     else:
         content = _conversation(row, form, signature, sees_images)
-        read = (read - {"images"}) | {"system", "tools", *image_marks.COLUMNS * sees_images}
-        read |= {"input", "context", "history", *_REASONING} if form in ("alpaca", "question_answer") else set()
+        read = (read - {"images"}) | {"system", "tools"}
+        if sees_images:
+            read.update(image_marks.COLUMNS)
+        if form in ("alpaca", "question_answer"):
+            read.update(("input", "context", "history", *_REASONING))
     unused = [name for name in row.keys() - read if row[name] not in (None, "", [])]
     return Reading(form, content, [name for name in columns if name in row], unused)

@@ -28,7 +28,10 @@ def lift_parts(turns: Any, found: list[Any]) -> Any:
 
 def place(messages: list[dict[str, Any]], in_parts: list[Any], column: Any) -> list[Any]:
     """The images in order. Those of a column fill empty image parts, or else `<image>`s, or else lead the first question."""
-    listed = list(column) if isinstance(column, list) else [column] if column else []
+    if isinstance(column, list):
+        listed = list(column)
+    else:
+        listed = [column] if column else []
     questions = [message for message in messages if message["role"] != "assistant"]
     if listed and not in_parts:
         for message in questions:

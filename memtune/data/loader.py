@@ -1,6 +1,5 @@
 """The order of a run's steps. It follows from the config alone, so a resume needs only a position in it."""
 
-import dataclasses
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -8,16 +7,22 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from memtune.config.schema import SYNTHETIC, Config
-from memtune.data.batch import IGNORED, PackedBatch
-from memtune.data.corpus import Corpus, load_corpora, source_settings
-from memtune.data.examples import Tally
-from memtune.data.images import ImageProcessor, open_processor
-from memtune.data.packing import pack, share_out
-from memtune.data.template import ChatTemplate
+from memtune.config.loading import with_python_rows
+from memtune.config.schema import SYNTHETIC, Config, DatasetConfig
+from memtune.data.batch import PackedBatch
+from memtune.data.cache import tokenize
+from memtune.data.chat import ChatTemplate
+from memtune.data.corpus import Examples, Synthetic
+from memtune.data.editing import ToSample
+from memtune.data.examples import RowCounts
+from memtune.data.mixing import check_usable, load_corpora, source_settings
+from memtune.data.packed_rows import PackedRows
 from memtune.data.tokenizer import DEFAULT_TEMPLATE, load_tokenizer
+from memtune.data.vision import open_processor
+from memtune.errors import UserError
+from memtune.hub.description import read_settings, stated_vocabulary
 from memtune.runtime import ranks
-from memtune.runtime.description import read_settings, stated_vocabulary
+from memtune.runtime.device import derive_seed
 
 Item = TypeVar("Item")
 
@@ -39,55 +44,19 @@ def _built_ahead(items: Iterator[Item]) -> Iterator[Item]:
             yield item
 
 
-class Rows:
-    """A corpus in rows: packed ones, or one example each."""
-
-    def __init__(self, corpus: Corpus, config: Config, shuffle: bool, processor: ImageProcessor | None) -> None:
-        self.corpus, self.config, self.processor = corpus, config, processor
-        self.packed = config.dataset.packed and not corpus.has_images
-        count = len(corpus)
-        order = np.random.default_rng(config.seed).permutation(count) if shuffle else np.arange(count)
-        row_of = np.arange(count)
-        if self.packed:
-            row_of[order] = pack(corpus.lengths[order], config.dataset.max_seq_len)
-            first = np.unique(row_of, return_index=True)[1]
-            row_of = np.argsort(np.argsort(first))[row_of]  # number the rows by their first example
-        self.members = np.argsort(row_of, kind="stable")
-        self.starts = np.concatenate([[0], np.cumsum(np.bincount(row_of))])
-        self.tokens = np.bincount(row_of, corpus.lengths).astype(np.int64)
-
-    def __len__(self) -> int:
-        return len(self.tokens)
-
-    def _batch(self, rows: np.ndarray) -> PackedBatch:
-        indices = [index for row in rows for index in self.members[self.starts[row] : self.starts[row + 1]]]
-        batch = PackedBatch.from_examples(examples := [self.corpus[index] for index in indices])
-        if not (self.processor and self.corpus.has_images):
-            return batch
-        images = [
-            self.processor.inputs(ids.tolist(), self.corpus.images(i))
-            for (ids, _), i in zip(examples, indices, strict=True)
-        ]
-        return dataclasses.replace(batch, images=tuple(images))
-
-    def batches(self, rows: np.ndarray) -> list[PackedBatch]:
-        """This rank's share of a step's rows."""
-        size = self.config.batch_size
-        shares = share_out(self.tokens[rows].tolist(), ranks.count(), size * self.config.gradient_accumulation_steps)
-        own = rows[shares[ranks.rank()]]
-        batches = [self._batch(own[at : at + size]) for at in range(0, len(own), size)]
-        # A rank with no row must still take part in the collectives. Its stand-in has no trained token.
-        return batches or [PackedBatch.from_examples([([0, 0], [IGNORED, IGNORED])])]
-
-
 class Data:
     """A run's data. Iterating gives the steps that remain, and `len` is the number of the last one.
 
-    `tokenizer` replaces the model's own.
+    `tokenizer` replaces the model's own. `rows` replaces the config's source: it is a list of mappings, or a
+    `datasets.Dataset`. `to_sample` makes a `Sample` of each row, or returns None to leave the row out.
     """
 
-    def __init__(self, config: Config, tokenizer: Any = None) -> None:
-        self.config = config
+    def __init__(
+        self, config: Config, tokenizer: Any = None, *, rows: Any = None, to_sample: ToSample | None = None
+    ) -> None:
+        if rows is not None:
+            config = with_python_rows(config)
+        self.config, self.batch_size = config, config.batch_size
         sources = [settings.source for settings, _ in source_settings(config.dataset)]
         sources += [config.validation.source] if config.validation and config.validation.source else []
         needs_tokenizer = set(sources) != {SYNTHETIC}
@@ -96,22 +65,54 @@ class Data:
         self.tokenizer: Any = load_tokenizer(config, tokenizer, own_template) if needs_tokenizer else tokenizer
         stated = stated_vocabulary(read_settings(config.model))
         self.vocabulary = len(self.tokenizer) if needs_tokenizer else stated
-        training, validation = load_corpora(config, self.tokenizer, processor, self.vocabulary)
+
+        def open_source(settings: DatasetConfig, seed: int) -> Examples:
+            if settings.source != SYNTHETIC:
+                cache = tokenize(settings, self.tokenizer, processor, rows, to_sample)
+                check_usable(cache, settings)
+                return cache
+            if to_sample or settings.transform or settings.template:
+                raise UserError(
+                    f"The {SYNTHETIC} data has no rows for a transform, a template or to_sample. Name other data."
+                )
+            return Synthetic(settings, self.vocabulary, seed)
+
+        training, validation = load_corpora(config, open_source)
         if tokenizer is None and not config.dataset.special_tokens:
             # Some tokenizers come with a token or two beyond the model's table. Unless they occur, it need not grow.
             used = [source.vocabulary for corpus in (training, validation) if corpus for source in corpus.sources]
             self.vocabulary = min(self.vocabulary, max(stated, *used))
-        self.training = Rows(training, config, config.shuffle, processor)
-        self.held_out = Rows(validation, config, False, processor) if validation else None
-        self.tally = Tally()
+        self.training = PackedRows(training, config, config.shuffle, processor)
+        self.held_out = PackedRows(validation, config, False, processor) if validation else None
+        self.tally = RowCounts()
         for source in training.sources:
             self.tally.add(source.tally)
         self.has_default_template = bool(self.tally.counts["chat"]) and not self.tokenizer.chat_template
         if self.has_default_template:
             self.tokenizer.chat_template = DEFAULT_TEMPLATE
-        self.end_token = ChatTemplate(self.tokenizer).end_token if self.tally.counts["chat"] else None
+        self.end_token: str | None = None
+        if self.tally.counts["chat"]:
+            self.end_token = ChatTemplate(self.tokenizer, variables=config.dataset.chat_template_kwargs).end_token
         self.steps_done = self.rows_done = 0
-        self.ended = False  # a resumed run may have stopped early already
+        self.ended = False
+        if rows is not None or to_sample or any(settings.transform for settings, _ in source_settings(config.dataset)):
+            self._check_ranks_agree()
+
+    def _check_ranks_agree(self) -> None:
+        digest = derive_seed(self.fingerprint)
+        if ranks.all_min(digest) != ranks.all_max(digest):
+            raise UserError(
+                "The ranks have different rows. Give each rank all of them, in one order, and seed whatever is random "
+                "in a transform: memtune shares the rows out."
+            )
+
+    def continue_from(self, steps_done: int, rows_done: int, ended: bool) -> None:
+        """Go to where a checkpoint was saved. `ended` says that the run had stopped early by then."""
+        self.steps_done, self.rows_done, self.ended = steps_done, rows_done, ended
+
+    def set_batch_size(self, batch_size: int) -> None:
+        """Cut each step into micro-batches of another size. The steps keep their rows."""
+        self.batch_size = batch_size
 
     @property
     def fingerprint(self) -> list[str]:
@@ -119,22 +120,29 @@ class Data:
 
     @property
     def rows_per_step(self) -> int:
-        return self.config.batch_size * self.config.gradient_accumulation_steps * ranks.count()
+        return self.config.batch_size * self.config.gradient_accumulation_steps * ranks.world_size()
 
     @property
     def rows_per_epoch(self) -> int:
-        most = self.config.max_steps_per_epoch
-        return min(len(self.training), most * self.rows_per_step) if most else len(self.training)
+        max_steps = self.config.max_steps_per_epoch
+        return min(len(self.training), max_steps * self.rows_per_step) if max_steps else len(self.training)
 
     @property
     def steps_per_epoch(self) -> int:
         return -(-self.rows_per_epoch // self.rows_per_step)
 
+    def _most_tokens_in(self, count: int) -> int:
+        return max(int(np.sort(rows.tokens)[-count:].sum()) for rows in (self.training, self.held_out) if rows)
+
     @property
-    def most_tokens(self) -> int:
+    def max_tokens(self) -> int:
         """The most that a micro-batch can hold."""
-        rows = [self.training, self.held_out] if self.held_out else [self.training]
-        return max(int(np.sort(some.tokens)[-self.config.batch_size :].sum()) for some in rows)
+        return self._most_tokens_in(self.batch_size)
+
+    @property
+    def longest_row(self) -> int:
+        """It is above `max_seq_len` only for a sample of several sequences."""
+        return self._most_tokens_in(1)
 
     def __len__(self) -> int:
         if self.ended:
@@ -159,12 +167,17 @@ class Data:
                 order = shuffled[:count] if self.config.shuffle else np.arange(count)
             rows = order[start : start + self.rows_per_step]  # an epoch's last step takes what is left
             rows_done += len(rows)
-            yield Step(number, self.training.batches(rows), rows_done, rows_done % count == 0)
+            yield Step(number, self._batches(self.training, rows), rows_done, rows_done % count == 0)
+
+    def _batches(self, rows: PackedRows, chosen: np.ndarray) -> list[PackedBatch]:
+        return rows.batches(chosen, self.batch_size, self.rows_per_step // ranks.world_size())
 
     def validation(self) -> Iterator[list[PackedBatch]]:
         """The held-out examples, for `Engine.evaluate`."""
         return self.in_order(self.held_out) if self.held_out else iter(())
 
-    def in_order(self, rows: Rows) -> Iterator[list[PackedBatch]]:
+    def in_order(self, rows: PackedRows) -> Iterator[list[PackedBatch]]:
         starts = range(0, len(rows), self.rows_per_step)
-        return _built_ahead(rows.batches(np.arange(at, min(at + self.rows_per_step, len(rows)))) for at in starts)
+        return _built_ahead(
+            self._batches(rows, np.arange(at, min(at + self.rows_per_step, len(rows)))) for at in starts
+        )

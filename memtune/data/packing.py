@@ -1,4 +1,4 @@
-"""Best-fit packing of examples into rows, and the sharing of a step's rows among ranks."""
+"""Best-fit packing of samples into rows, and the sharing of a step's rows among ranks."""
 
 import bisect
 import heapq
@@ -8,7 +8,7 @@ import numpy as np
 
 
 def pack(lengths: np.ndarray, capacity: int) -> np.ndarray:
-    """The row of each example. Longest first, each goes into the fullest row that has room for it."""
+    """The row of each sample. Longest first, each goes into the fullest row that has room for it."""
     row_of = np.empty(len(lengths), np.int64)
     rows_with_room: dict[int, list[int]] = {}
     rooms: list[int] = []  # the keys of `rows_with_room`, sorted
@@ -23,20 +23,20 @@ def pack(lengths: np.ndarray, capacity: int) -> np.ndarray:
             if not rows_with_room[room]:
                 del rows_with_room[room], rooms[at]
         row_of[index] = row
-        if left := room - length:
+        if (left := room - length) > 0:
             if left not in rows_with_room:
                 bisect.insort(rooms, left)
             rows_with_room.setdefault(left, []).append(row)
     return row_of
 
 
-def share_out(tokens: Sequence[int], ranks: int, most_each: int) -> list[list[int]]:
+def share_out(tokens: Sequence[int], ranks: int, max_rows: int) -> list[list[int]]:
     """For each rank, the rows it takes: as near to equal in tokens as taking the longest first gets."""
     shares: list[list[int]] = [[] for _ in range(ranks)]
     loads = [(0, rank) for rank in range(ranks)]
     for row in sorted(range(len(tokens)), key=lambda row: -tokens[row]):
         load, rank = heapq.heappop(loads)
         shares[rank].append(row)
-        if len(shares[rank]) < most_each:
+        if len(shares[rank]) < max_rows:
             heapq.heappush(loads, (load + tokens[row], rank))
     return [sorted(share) for share in shares]

@@ -11,21 +11,24 @@ class BadRow(Exception):
     """Why one row cannot be used. The rows after it still can."""
 
 
+class Dropped:
+    """Stands for a row that the user's own function left out."""
+
+
 class Row(NamedTuple):
     where: str  # the file and line, for messages
-    value: Any  # a mapping, or the `BadRow` that reading it raised
+    value: Any  # a mapping, a `Sample`, `Dropped`, or the `BadRow` that reading it raised
     folder: Path | None = None  # of its file, where its images' paths start
+
+
+def _children(container: Any) -> Any:
+    return container.values() if isinstance(container, dict) else container
 
 
 def check_nesting(value: Any) -> None:
     level = [value]
     for _ in range(MAX_NESTING):
-        level = [
-            child
-            for item in level
-            for child in (item.values() if isinstance(item, dict) else item)
-            if isinstance(child, dict | list)
-        ]
+        level = [child for item in level for child in _children(item) if isinstance(child, dict | list)]
         if not level:
             return
     raise BadRow(f"it is nested more than {MAX_NESTING} levels deep")

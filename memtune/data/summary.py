@@ -1,12 +1,13 @@
 """Telling the user what became of their data."""
 
-from memtune.data.examples import Tally
+from memtune.data.examples import RowCounts
 from memtune.data.loader import Data
-from memtune.errors import listing
+from memtune.errors import counted, listing
 
 _LOSSES = {
     "truncated": "truncated at dataset.max_seq_len, and so lost the end of an answer",
     "dropped": "dropped, with no trained token within dataset.max_seq_len",
+    "filtered": "left out by your own function",
     "skipped": "skipped as bad",
     "empty": "had an empty question or answer",
     "omitted": "had answer text that the chat template leaves out (dataset.chat_template sets another)",
@@ -14,16 +15,22 @@ _LOSSES = {
 }
 
 
-def _losses(tally: Tally, kind: str) -> list[str]:
+def _losses(tally: RowCounts, kind: str) -> list[str]:
     counts = {text: tally.counts[key] for key, text in _LOSSES.items() if tally.counts[key]}
-    lines = [f"{count:,} {kind}{'s' * (count > 1)} {text}." for text, count in counts.items()]
-    return lines + [f"The first bad {kind}: {tally.first_skipped}."] * bool(tally.first_skipped)
+    lines = [f"{counted(count, kind)} {text}." for text, count in counts.items()]
+    if tally.first_skipped:
+        lines.append(f"The first bad {kind}: {tally.first_skipped}.")
+    return lines
 
 
 def losses(data: Data) -> list[str]:
     """A line for each way in which rows were not used just as they stand."""
-    own = [s for s in data.held_out.corpus.sources if s not in data.training.corpus.sources] if data.held_out else []
-    return [*_losses(data.tally, "row"), *(line for source in own for line in _losses(source.tally, "validation row"))]
+    lines = _losses(data.tally, "row")
+    if data.held_out:
+        for source in data.held_out.corpus.sources:
+            if source not in data.training.corpus.sources:
+                lines += _losses(source.tally, "validation row")
+    return lines
 
 
 def describe(data: Data) -> list[str]:
@@ -36,8 +43,9 @@ def describe(data: Data) -> list[str]:
     if unused := sorted(tally.unused_columns):
         lines.append(f"Columns that are not used: {listing(unused)}. dataset.columns maps one to a use.")
     if images := tally.counts["images"]:
-        unpacked = " Each takes as much memory as thousands of tokens, so rows are not packed." * config.dataset.packed
-        lines.append(f"The rows have {images:,} images.{unpacked}")
+        lines.append(f"The rows have {images:,} images.")
+        if config.dataset.packed:
+            lines[-1] += " Each takes as much memory as thousands of tokens, so rows are not packed."
     elif config.dataset.image_dir:
         lines.append("dataset.image_dir does nothing here: no image is read.")
     if data.held_out:
@@ -54,7 +62,15 @@ def describe(data: Data) -> list[str]:
         lines.append(f"The chat template has no form for {', '.join(sorted(tally.rewrites))}: written as plain text.")
     if tally.counts["chat"] and not data.end_token:
         lines.append("The chat template ends an answer with no special token, so the model will not learn to stop.")
-    chat_only = [key for key in ("system_prompt", "last_turn_only") if getattr(config.dataset, key)]
+    chat_only = [
+        key for key in ("system_prompt", "last_turn_only", "chat_template_kwargs") if getattr(config.dataset, key)
+    ]
     if chat_only and not tally.counts["chat"]:
         lines.append(f"dataset.{chat_only[0]} does nothing here: the data has no conversations.")
+    if tally.counts["chat"]:
+        for name in config.dataset.chat_template_kwargs:
+            if name not in str(data.tokenizer.chat_template):
+                lines.append(
+                    f"dataset.chat_template_kwargs.{name} does nothing here: the chat template never reads it."
+                )
     return lines

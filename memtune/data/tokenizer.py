@@ -5,7 +5,7 @@ from typing import Any
 
 from memtune.config.schema import Config
 from memtune.errors import UserError, first_line
-from memtune.runtime import hub
+from memtune.hub import download
 
 # For a base model. It uses no token that the model has not been trained on, so it works under LoRA too.
 DEFAULT_TEMPLATE = (
@@ -23,7 +23,8 @@ def has_tokenizer(folder: Path) -> bool:
 def open_tokenizer(source: str, trust_remote_code: bool = False) -> Any:
     from transformers import AutoTokenizer
 
-    folder = hub.fetch(source, (*hub.DESCRIPTION, *hub.CODE * trust_remote_code))
+    patterns = (*download.DESCRIPTION, *download.CODE) if trust_remote_code else download.DESCRIPTION
+    folder = download.fetch(source, patterns)
     if not has_tokenizer(folder):
         raise UserError(f"{source} has no tokenizer files. Copy the base model's tokenizer.json and its config there.")
     try:
@@ -47,7 +48,9 @@ def _template(setting: str) -> str:
 def load_tokenizer(config: Config, tokenizer: Any = None, processor_template: str | None = None) -> Any:
     if tokenizer is None:
         adapter = config.lora.init_from if config.lora else None
-        source = adapter if adapter and has_tokenizer(hub.fetch(adapter, hub.DESCRIPTION)) else config.model.source
+        source = (
+            adapter if adapter and has_tokenizer(download.fetch(adapter, download.DESCRIPTION)) else config.model.source
+        )
         tokenizer = open_tokenizer(source, config.model.trust_remote_code)
         tokenizer.chat_template = processor_template or tokenizer.chat_template
     if config.dataset.special_tokens:

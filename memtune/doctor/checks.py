@@ -14,8 +14,8 @@ from memtune.config import load_config
 from memtune.data.batch import IGNORED, PackedBatch
 from memtune.doctor import kernels, plain_loop
 from memtune.engine.engine import Engine
-from memtune.engine.model import Model
 from memtune.errors import RunFailed, first_line
+from memtune.loading.model import Model
 from memtune.losses import CrossEntropy
 from memtune.runtime import compiler
 from memtune.runtime.device import has_fp8
@@ -123,7 +123,7 @@ def _reason_to_skip(name: str, device: torch.device) -> str | None:
     if "Fp8" in name and not has_fp8(device):
         return "this GPU has no fp8"
     if "compile=true" in name:
-        return compiler.obstacle(device)
+        return compiler.why_cannot_compile(device)
     return None
 
 

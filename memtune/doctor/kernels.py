@@ -12,10 +12,9 @@ import torch
 
 from memtune.config.components import load_component
 from memtune.data.batch import PackedBatch
-from memtune.engine.halves import halves
-from memtune.models import nf4
 from memtune.models.attention import Scores, attend
 from memtune.optim import AdamW8bit
+from memtune.quant import nf4
 from memtune.runtime.device import HOST
 
 _LENGTHS = (300, 1, 70, 141)
@@ -27,7 +26,7 @@ class Check(NamedTuple):
 
 
 def _worst(ours: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> float:
-    errors = [(own.float().cpu() - right).norm() / right.norm() for own, right in zip(ours, expected, strict=True)]
+    errors = [(value.float().cpu() - right).norm() / right.norm() for value, right in zip(ours, expected, strict=True)]
     return torch.stack(errors).max().item()
 
 
@@ -47,7 +46,7 @@ def _attention(head_dim: int, scores: Scores, compile: bool, device: torch.devic
         out = attention(*inputs, batch.to(where), scores)
         return [out.detach(), *torch.autograd.grad(out, inputs, gradient.to(where, dtype))]
 
-    _, attention, _ = halves(compile, tile_tokens=None, seed=None, replay=False)
+    attention = functools.partial(attend, compile=compile)
     return _worst(results(attention, device, torch.bfloat16), results(attend, HOST, torch.float32))
 
 

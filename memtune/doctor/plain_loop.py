@@ -13,11 +13,12 @@ from torch.nn.utils import parametrize
 from memtune.config.libraries import import_library
 from memtune.config.schema import LoraConfig
 from memtune.data.batch import PackedBatch
-from memtune.engine.model import Model
 from memtune.errors import UserError
-from memtune.optim.kinds import describe
-
-Tensors = dict[str, torch.Tensor]
+from memtune.loading.model import Model
+from memtune.optim.backends import open_backend
+from memtune.quant.formats import NF4
+from memtune.quant.linear import Linear
+from memtune.runtime.tensors import Tensors
 
 
 class _Adapter(nn.Module):
@@ -51,9 +52,11 @@ def _stock_model(model: Model, device: torch.device) -> Any:
         AutoConfig.for_model(**model.settings), dtype=torch.float32, attn_implementation="eager"
     ).to(device)
     source = model.base_tensors()
+    layers = {path: module for path, module in model.decoder.named_modules() if isinstance(module, Linear)}
+    quantized = {f"{path}.weight" for path, layer in layers.items() if layer.weight_format is NF4}
     for name, parameter in stock.named_parameters():
         values = source.read(name, range(len(parameter)), model.decoder.dtype).to(device)
-        if model.shapes[name].dtype == torch.uint8:
+        if name in quantized:
             kernels = import_library("bitsandbytes.functional")
             values = kernels.dequantize_4bit(*kernels.quantize_4bit(values, quant_type="nf4", compress_statistics=True))
         parameter.data = values.float()
@@ -79,9 +82,9 @@ def last_values(model: Model, steps: Sequence[Sequence[PackedBatch]], device: to
     trained = dict(stock.named_parameters())
     if model.lora:
         trained = _add_adapters(stock, model.lora, first_values(model, device))
-    kind = describe(dataclasses.replace(config, compile=False), device)
+    backend = open_backend(config.optimizer, dataclasses.replace(config, compile=False), device)
     groups = [{"params": [p]} | ({"weight_decay": 0.0} if p.dim() < 2 else {}) for p in trained.values()]
-    optimizer = kind.component(groups, **kind.arguments)
+    optimizer = backend.component(groups, **backend.arguments)
     for batches in steps:
         trained_tokens = sum(batch.trained_tokens for batch in batches)
         for batch in batches:

@@ -18,15 +18,15 @@ from memtune.config import Config, load_config
 from memtune.config.sizes import format_size
 from memtune.data.loader import Data
 from memtune.engine.engine import Engine
-from memtune.engine.model import Model
 from memtune.errors import log
+from memtune.loading.model import Model
 from memtune.losses import CrossEntropy
-from memtune.models.tensors import TensorSource
 from memtune.plan.estimate import Planner
 from memtune.runtime.allocator import configure_allocators
-from memtune.runtime.compiler import obstacle, why_uncompiled
+from memtune.runtime.compiler import why_cannot_compile, why_uncompiled
 from memtune.runtime.device import claim_device, synchronize
 from memtune.runtime.memory import device_capacity, host_capacity, peak_memory
+from memtune.runtime.tensors import TensorSource
 
 JOBS = (
     "llama3_8B_lowmem",
@@ -81,7 +81,7 @@ def _measure(config: Config) -> Figures:
         tokens = sum(engine.train_step(step.batches, loss).tokens for step in steps[_WARM_UP_STEPS:])
         synchronize(engine.device)
         speed = tokens / (time.perf_counter() - started)
-    failure = None if obstacle(engine.device) else why_uncompiled(engine.device)
+    failure = None if why_cannot_compile(engine.device) else why_uncompiled(engine.device)
     return Figures(speed, **peak_memory(engine.device), compile_failure=failure)
 
 

@@ -4,24 +4,27 @@ The autograd graph is cut at every stage. With one micro-batch this is the ordin
 stage runs them all before the next one starts, so it is fetched once a pass and its gradient is complete at once.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from memtune.config.schema import Config
 from memtune.data.batch import PackedBatch
-from memtune.engine.halves import halves
+from memtune.engine.recompute import SavingRunner
 from memtune.engine.store import Store
 from memtune.engine.units import Unit, Units
 from memtune.engine.weights import ResidentWeights
-from memtune.models.staged import Staged
+from memtune.models.head import Head, HeadOptions
+from memtune.models.stages import StagedModel
 from memtune.runtime.allocator import release_free_heap
 from memtune.runtime.device import derive_seed, reseed
 
-LossFunction = Callable[[torch.Tensor, nn.Module, PackedBatch], torch.Tensor]
+# What is done with a micro-batch at the head. It is given the final hidden states, the head, the batch, and the router
+# loss or None.
+AtHead = Callable[[torch.Tensor, Head, PackedBatch, Any], Any]
 
 
 def _cut(outputs: Any) -> Any:
@@ -46,24 +49,24 @@ def _backward(outputs: Any, gradient: torch.Tensor, leaves: Any) -> None:
 
 
 class Passes:
-    """One group's journey. `seeds` has one entry for each micro-batch when the model has dropout."""
+    """The passes of one group. `seeds` has one entry for each micro-batch when the model has dropout."""
 
     def __init__(
         self,
-        decoder: Staged,
+        decoder: StagedModel,
         units: Units,
         weights: ResidentWeights,
         inputs: Store,
         config: Config,
         batches: Sequence[PackedBatch],
         seeds: Sequence[int] | None,
-        most_tokens: int,
+        max_tokens: int,
     ) -> None:
         self.decoder, self.units, self.weights, self.inputs, self.config = decoder, units, weights, inputs, config
         self.batches, self.seeds = [batch.to(weights.device) for batch in batches], seeds
-        self.most_tokens = most_tokens  # of any micro-batch, so that a slot in the store is made once
+        self.max_tokens = max_tokens  # of any micro-batch, so that a slot in the store is made once
         # For each micro-batch: its hidden states, and on the way back their gradient.
-        self.flow: list[torch.Tensor] = []
+        self.hidden: list[torch.Tensor] = []
         self.contexts: list[Any] = []
         self.graphs: dict[tuple[int, int], tuple[torch.Tensor, Sequence[torch.Tensor]]] = {}
         self.router_logits: list[list[list[torch.Tensor]]] = [[] for _ in batches]  # by micro-batch and block
@@ -90,11 +93,9 @@ class Passes:
         self._seed(-1, member)
         return self.units.embedding(embed, self.batches[member])
 
-    def _block(self, index: int, member: int, x: torch.Tensor, replay: bool = False) -> Sequence[torch.Tensor]:
-        functions = halves(self.config.compile, self.config.mlp_tile_tokens, self._seed(index, member), replay)
-        return self.units.blocks[index](
-            lambda x: self.decoder.run_block(index, x, self.contexts[member], *functions), x
-        )
+    def _block(self, index: int, member: int, x: torch.Tensor, is_recompute: bool = False) -> Sequence[torch.Tensor]:
+        runner = SavingRunner(self.config.compile, self.config.mlp_tile_tokens, self._seed(index, member), is_recompute)
+        return self.units.blocks[index](lambda x: self.decoder.run_block(index, x, self.contexts[member], runner), x)
 
     def forward(self, recomputed_blocks: int | None) -> None:
         """Up to the head. With None, nothing is kept for a backward pass."""
@@ -102,59 +103,69 @@ class Passes:
         stages = [*blocks, self.units.head]
         self._enter(self.units.embedding, stages[0])
         # The graph keeps no tensor and is never run. It shows which tensors of a context have trained weights behind them.
-        hollow = torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing)
+        without_tensors = torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing)
         for member in range(len(self.batches)):
-            with torch.set_grad_enabled(learning and self.units.embedding_trains), hollow:
+            with torch.set_grad_enabled(learning and self.units.embedding_trains), without_tensors:
                 x, context = self._embed(member)
-            self.flow.append(x.detach())
+            self.hidden.append(x.detach())
             self.contexts.append(_cut(context))
         if blocks:
             self.weights.release(self.units.embedding)
-        fullest = self.most_tokens * self.flow[0][0].nbytes
         for index, unit in enumerate(blocks):
             self._enter(unit, stages[index + 1])
-            for member, x in enumerate(self.flow):
+            for member, x in enumerate(self.hidden):
                 if recomputed_blocks is None or index < recomputed_blocks:
                     if learning:
-                        self.inputs.put((index, member), {"x": x}, reserve=fullest)
+                        self.inputs.put((index, member), {"x": x}, reserve=self.max_tokens * x[0].nbytes)
                     with torch.no_grad():
                         outputs = self._block(index, member, x)
                 else:
                     outputs = self._block(index, member, x.requires_grad_())
                     self.graphs[index, member] = x, outputs
-                self.flow[member] = outputs[0].detach()
+                self.hidden[member] = outputs[0].detach()
                 self.router_logits[member].append([logits.detach().requires_grad_(learning) for logits in outputs[1:]])
             self.weights.release(unit)
 
-    def head(self, loss_function: LossFunction, scale: float | None, completes: bool = False) -> torch.Tensor:
-        """The group's summed loss. With a `scale`, each micro-batch's loss times that is backpropagated at once."""
-        unit, blocks, losses = self.units.head, self.units.blocks, []
-        head = self.decoder.logits_head()
-        if scale is not None:
-            head.loss_scale = torch.full((), scale, dtype=torch.float32, device=self.weights.device)
-
-        def summed_loss(x: torch.Tensor, member: int) -> torch.Tensor:
-            batch, router_logits = self.batches[member], tree_leaves(self.router_logits[member])
+    def _at_head(self, member: int, function: AtHead, head: Head) -> Any:
+        def finish(x: torch.Tensor) -> Any:
+            router_logits = tree_leaves(self.router_logits[member])
             hidden, router_loss = self.decoder.finish(x, self.contexts[member], router_logits)
-            loss = loss_function(hidden, head, batch)
-            if loss.dim():  # a recipe's loss may be a tensor of one element
-                loss = loss.squeeze()
-            # The router loss is a mean over its micro-batch, and no part of a validation loss.
-            return loss if router_loss is None or scale is None else loss + router_loss * batch.trained_tokens
+            return function(hidden, head, self.batches[member], router_loss)
 
+        self._seed(len(self.units.blocks), member)
+        call: Callable[..., Any] = finish
+        for unit in self.units.at_head:  # each one's hooks must surround the use of its weights
+            call = functools.partial(unit, call)
+        return call(self.hidden[member])
+
+    def _enter_head(self, following: Unit | None, loss_scale: torch.Tensor | None) -> Head:
         if self.weights.device.type == "cpu":
             release_free_heap()
-        self._enter(unit, blocks[-1] if blocks and scale is not None else None)
-        for member, x in enumerate(self.flow):
-            self._seed(len(blocks), member)
-            loss = unit(summed_loss, x.requires_grad_(scale is not None and bool(blocks)), member)
-            if scale is not None:
+        for unit in self.units.at_head:
+            self._enter(unit, following)
+        return self.decoder.head(HeadOptions(self.config.loss.chunk_tokens, self.config.compile, loss_scale))
+
+    def apply_head(self, function: AtHead) -> list[Any]:
+        """What the function returns for each micro-batch, where no backward pass follows."""
+        head = self._enter_head(None, None)
+        results = [self._at_head(member, function, head) for member in range(len(self.batches))]
+        for unit in self.units.at_head:
+            self.weights.release(unit)
+        return results
+
+    def backward_head(self, summed_loss: AtHead, scale: float, completes: bool) -> None:
+        """Backpropagate each micro-batch's loss, times `scale`, as far as the last block."""
+        blocks = self.units.blocks
+        loss_scale = torch.full((), scale, dtype=torch.float32, device=self.weights.device)
+        head = self._enter_head(blocks[-1] if blocks else None, loss_scale)
+        for member, x in enumerate(self.hidden):
+            x.requires_grad_(bool(blocks))
+            loss = self._at_head(member, summed_loss, head)
+            for unit in self.units.at_head:
                 self.weights.expect_backward(unit, last=completes and member + 1 == len(self.batches))
-                loss.backward(head.loss_scale)
-                assert x.grad is not None or not blocks, "the loss does not depend on the hidden states"
-                self.flow[member] = x if x.grad is None else x.grad
-            losses.append(loss.detach().float())
-        return torch.stack(losses).sum()
+            loss.backward(loss_scale)
+            assert x.grad is not None or not blocks, "the loss does not depend on the hidden states"
+            self.hidden[member] = x if x.grad is None else x.grad
 
     def backward_block(self, index: int, completes: bool) -> None:
         unit, count = self.units.blocks[index], len(self.batches)
@@ -166,11 +177,11 @@ class Passes:
             else:
                 x = self.inputs.take((index, member))["x"].detach().requires_grad_()
                 self.inputs.prefetch((index, member + 1) if member + 1 < count else (index - 1, 0))
-                outputs = self._block(index, member, x, replay=True)
+                outputs = self._block(index, member, x, is_recompute=True)
             self.weights.expect_backward(unit, last=completes and member + 1 == count)
-            _backward(outputs, self.flow[member], self.router_logits[member].pop())
+            _backward(outputs, self.hidden[member], self.router_logits[member].pop())
             assert x.grad is not None
-            self.flow[member] = x.grad
+            self.hidden[member] = x.grad
             del x, outputs
 
     def backward_embedding(self, completes: bool) -> None:
@@ -181,4 +192,4 @@ class Passes:
         for member in range(len(self.batches)):
             outputs = self._embed(member)
             self.weights.expect_backward(unit, last=completes and member + 1 == len(self.batches))
-            _backward(outputs, self.flow[member], self.contexts[member])
+            _backward(outputs, self.hidden[member], self.contexts[member])

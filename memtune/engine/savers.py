@@ -6,9 +6,8 @@ import torch
 
 from memtune.config.schema import Config
 from memtune.errors import UserError
-from memtune.models.decoder import Decoder
-from memtune.models.staged import Staged
-from memtune.optim.kinds import OptimizerKind
+from memtune.models.stages import StagedModel
+from memtune.optim.groups import Optimizers
 
 
 @dataclass(frozen=True)
@@ -38,53 +37,39 @@ def overlaps_reductions(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def resolve_savers(config: Config, device: torch.device, decoder: Staged, kind: OptimizerKind, sharded: bool) -> Savers:
-    notices, blocks = [], len(decoder.block_paths)
-    if not blocks:
-        notices.append(
-            f"The model runs as one stage, since {decoder.unsplittable}. So it has no checkpointing, activation "
-            "offload or chunked loss, and all its weights and gradients are on the device during a pass."
-        )
-    elif config.mlp_tile_tokens and not isinstance(decoder, Decoder):
-        notices.append("mlp_tile_tokens does nothing here: only the native decoder's MLP runs in tiles.")
-    on_cpu, name = device.type == "cpu", kind.component.__name__
-    weights, state = config.offload_weights or "none", config.offload_optimizer or "none"
-    if config.fsdp_cpu_offload and weights == "none":
-        weights = "host"
+def one_stage_notice(decoder: StagedModel) -> str:
+    return (
+        f"The model runs as one stage, since {decoder.one_stage_reason}. So it has no checkpointing, activation "
+        "offload or chunked loss, and all its weights and gradients are on the device during a pass."
+    )
+
+
+def _refuse_what_cannot_be_exact(config: Config, optimizers: Optimizers, weights: str, sharded: bool) -> None:
     if sharded and weights == "disk":
         raise UserError("offload_weights=disk works on one device. With several, use fsdp_cpu_offload=true.")
-    if sharded and not kind.elementwise:
-        raise UserError(f"{name} needs whole tensors, so it cannot step on shards. Use an AdamW, or a single device.")
-    if not sharded and not config.fsdp_reshard_after_forward:
-        notices.append("fsdp_reshard_after_forward does nothing on a single device.")
-    step_on_host = step_device(config, device, sharded).type == "cpu" and not on_cpu
-    in_backward = bool(config.optimizer_in_bwd)
-    if not kind.separable and (in_backward or weights != "none"):
-        raise UserError(
-            f"{name}'s step depends on all parameters at once, so it cannot run block by block. "
-            "Set optimizer_in_bwd=false offload_weights=none, or use another optimizer."
-        )
-    if kind.paged and state != "none":
-        notices.append(f"{name} pages its state to the host by itself, so offload_optimizer={state} is not used.")
-        state = "none"
-    if on_cpu:
-        host_savers = {
-            "offload_optimizer=host": state == "host",
-            "fsdp_cpu_offload" if config.fsdp_cpu_offload else "offload_weights=host": weights == "host",
-            "optimizer_step_on=host": config.optimizer_step_on == "host",
-            "enable_activation_offloading": config.enable_activation_offloading,
-        }
-        if idle := [setting for setting, asked in host_savers.items() if asked]:
-            notices.append(
-                f"On a CPU the host is the device, so this saves nothing: {', '.join(idle)}. Disk offload does."
+    for backend in optimizers.backends:
+        if sharded and not backend.elementwise:
+            raise UserError(
+                f"{backend.name} needs whole tensors, so it cannot step on shards. Use an AdamW, or a single device."
             )
-        weights = "none" if weights == "host" and not sharded else weights
-    if state == "host" and (on_cpu or step_on_host):
-        state = "none"  # it is already where it is used
+        if not backend.separable and (config.optimizer_in_bwd or weights != "none"):
+            raise UserError(
+                f"{backend.name}'s step depends on all parameters at once, so it cannot run block by block. "
+                "Set optimizer_in_bwd=false offload_weights=none, or use another optimizer."
+            )
 
-    streamed = weights != "none" and not sharded
-    layer_major = in_backward or streamed or sharded
-    grouped = layer_major and config.gradient_accumulation_steps > 1
+
+def _idle_on_a_cpu(config: Config, state: str, weights: str) -> list[str]:
+    host_savers = {
+        "offload_optimizer=host": state == "host",
+        "fsdp_cpu_offload" if config.fsdp_cpu_offload else "offload_weights=host": weights == "host",
+        "optimizer_step_on=host": config.optimizer_step_on == "host",
+        "enable_activation_offloading": config.enable_activation_offloading,
+    }
+    return [setting for setting, asked in host_savers.items() if asked]
+
+
+def _recomputed_blocks(config: Config, blocks: int, grouped: bool, streamed: bool, notices: list[str]) -> int:
     checkpointing = config.enable_activation_checkpointing
     if config.enable_activation_offloading:
         if checkpointing is False:
@@ -96,35 +81,71 @@ def resolve_savers(config: Config, device: torch.device, decoder: Staged, kind: 
         notices.append("checkpoint_blocks does nothing with enable_activation_checkpointing=false.")
     if (config.checkpoint_blocks or 0) > blocks > 0:
         notices.append(f"checkpoint_blocks is {config.checkpoint_blocks}, and the model has {blocks}: all recompute.")
-    recomputed = min(blocks, blocks if config.checkpoint_blocks is None else config.checkpoint_blocks) * checkpointing
+    recomputed = 0
+    if checkpointing:
+        recomputed = blocks if config.checkpoint_blocks is None else min(blocks, config.checkpoint_blocks)
     if streamed and recomputed < blocks:
         if config.enable_activation_checkpointing is False or config.checkpoint_blocks is not None:
             notices.append(
                 "offload_weights checkpoints every block: a kept graph would hold its weights on the device."
             )
-        recomputed = blocks
+        return blocks
+    return recomputed
+
+
+def resolve_savers(
+    config: Config, device: torch.device, decoder: StagedModel, optimizers: Optimizers, sharded: bool
+) -> Savers:
+    notices, blocks, on_cpu = [], len(decoder.block_paths), device.type == "cpu"
+    if not blocks:
+        notices.append(one_stage_notice(decoder))
+    elif config.mlp_tile_tokens and not decoder.can_tile_mlp:
+        notices.append("mlp_tile_tokens does nothing here: only the native decoder's MLP runs in tiles.")
+    if not sharded and not config.fsdp_reshard_after_forward:
+        notices.append("fsdp_reshard_after_forward does nothing on a single device.")
+
+    weights, state = config.offload_weights or "none", config.offload_optimizer or "none"
+    if config.fsdp_cpu_offload and weights == "none":
+        weights = "host"
+    _refuse_what_cannot_be_exact(config, optimizers, weights, sharded)
+    if state != "none" and all(backend.paged for backend in optimizers.backends):
+        name = optimizers.default.name
+        notices.append(f"{name} pages its state to the host by itself, so offload_optimizer={state} is not used.")
+        state = "none"
+    if on_cpu and (idle := _idle_on_a_cpu(config, state, weights)):
+        notices.append(f"On a CPU the host is the device, so this saves nothing: {', '.join(idle)}. Disk offload does.")
+    if on_cpu and weights == "host" and not sharded:
+        weights = "none"
+    step_on_host = step_device(config, device, sharded).type == "cpu" and not on_cpu
+    if state == "host" and (on_cpu or step_on_host):
+        state = "none"  # it is already where it is used
+
+    in_backward, streamed = bool(config.optimizer_in_bwd), weights != "none" and not sharded
+    layer_major = in_backward or streamed or sharded
+    grouped = layer_major and config.gradient_accumulation_steps > 1
+    recomputed_blocks = _recomputed_blocks(config, blocks, grouped, streamed, notices)
     offload_inputs = grouped if config.enable_activation_offloading is None else config.enable_activation_offloading
 
     parked = "none"
     if in_backward and config.clip_grad_norm is not None:
-        shards_on_host = sharded and weights == "host"
-        parked = "disk" if "disk" in (state, weights) else "none" if on_cpu or shards_on_host else "host"
-        if on_cpu and parked == "none":
+        if "disk" in (state, weights):
+            parked = "disk"
+        elif on_cpu:
             notices.append(
                 "Clipping holds every gradient until the norm is known: on a CPU, add offload_optimizer=disk."
             )
-    inputs = "host" if offload_inputs and not on_cpu else "none"
-    at_once = in_backward and config.clip_grad_norm is None
+        elif not (sharded and weights == "host"):  # those shards' gradients are on the host already
+            parked = "host"
     return Savers(
-        layer_major,
-        recomputed,
-        inputs,
-        in_backward,
-        at_once,
-        parked,
-        state,
-        weights,
-        streamed,
-        step_on_host,
-        tuple(notices),
+        layer_major=layer_major,
+        recomputed_blocks=recomputed_blocks,
+        inputs="host" if offload_inputs and not on_cpu else "none",
+        in_backward=in_backward,
+        at_once=in_backward and config.clip_grad_norm is None,
+        parked_gradients=parked,
+        state=state,
+        weights=weights,
+        streamed=streamed,
+        step_on_host=step_on_host,
+        notices=tuple(notices),
     )

@@ -7,24 +7,20 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, fully_shard, share_comm_ctx
 
 from memtune.engine.savers import overlaps_reductions
-from memtune.engine.store import Tensors
 from memtune.engine.units import Unit, Units
 from memtune.engine.weights import ResidentWeights
 from memtune.errors import UserError
-from memtune.models.tensors import TensorSource
 from memtune.runtime import pinning, ranks
 from memtune.runtime.reduction import Reduction
+from memtune.runtime.tensors import Tensors, TensorSource
 
 
 def _pinned_bytes(units: Units) -> int:
-    """What FSDP2 pins for this rank's weights and gradients. torch rounds each buffer up to a power of two."""
-    sizes = [
-        shape.nbytes // len(shape) * len(ranks.shard_rows(len(shape), of_rank=0))
-        for unit in units.all
-        for name, shape in unit.shapes.items()
-        for _copy in range(2 if name in unit.trained else 1)
-    ]
-    return sum(1 << (size - 1).bit_length() for size in sizes)
+    """What FSDP2 pins for this rank's weights and gradients."""
+    weights = [shape for unit in units.all for shape in unit.shapes.values()]
+    gradients = [shape for shape in weights if shape.requires_grad]
+    sizes = [ranks.largest_shard_bytes(shape, ranks.world_size()) for shape in weights + gradients]
+    return sum(map(pinning.pinned_by_torch, sizes))
 
 
 class ShardedWeights(ResidentWeights):
@@ -32,15 +28,17 @@ class ShardedWeights(ResidentWeights):
 
     def __init__(self, device: torch.device, units: Units, on_host: bool, stay_gathered: bool, may_skip: bool) -> None:
         super().__init__(device)
-        self.may_skip = may_skip
+        self.units, self.may_skip = units, may_skip
         if may_skip and not hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
             raise UserError(f"torch {torch.__version__} can shard only memtune's own decoder. Upgrade to torch 2.13.")
-        self.mesh = init_device_mesh(device.type, (ranks.count(),))
+        self.mesh = init_device_mesh(device.type, (ranks.world_size(),))
         self.on_host, self.stay_gathered = on_host, stay_gathered
         self.pins = on_host and device.type == "cuda" and pinning.can_pin(_pinned_bytes(units), device)
-        self.reduces_late = overlaps_reductions(device) and ranks.count() > 1
-        self.last_in_backward = units.embedding if units.embedding_trains else [*units.blocks, units.head][0]
         self.reductions: dict[Unit, Reduction] = {}
+
+    @property
+    def reduces_late(self) -> bool:
+        return overlaps_reductions(self.device) and ranks.world_size() > 1 and bool(self.units.blocks)
 
     def load(self, unit: Any, source: TensorSource) -> None:
         policy = CPUOffloadPolicy(pin_memory=self.pins) if self.on_host else OffloadPolicy()
@@ -56,12 +54,12 @@ class ShardedWeights(ResidentWeights):
                 raise
             raise UserError(f"torch {torch.__version__} cannot shard NF4 weights. Upgrade to torch 2.13.") from error
         unit.set_reshard_after_backward(False)
-        # The loss is already divided by the token count of all ranks, so gradients are summed.
+        # The loss is already divided by the denominator of all ranks, so gradients are summed.
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
         if self.may_skip:
             unit.set_reduce_scatter_unused_params(True)
-        if self.device.type == "cuda" and ranks.count() > 1:
+        if self.device.type == "cuda" and ranks.world_size() > 1:
             self.reductions[unit] = Reduction(self.device)
             unit.set_custom_reduce_scatter(self.reductions[unit])
         unit.to_empty(device="cpu" if self.on_host else self.device)
@@ -69,8 +67,8 @@ class ShardedWeights(ResidentWeights):
             if rows := ranks.shard_rows(len(shape)):
                 ranks.local(unit.parameter(name)).copy_(source.read(name, rows, shape.dtype))
 
-    def finish_loading(self, units: Units) -> None:
-        roots: list[Any] = units.backward_order
+    def finish_loading(self) -> None:
+        roots: list[Any] = self.units.backward_order
         share_comm_ctx(roots)  # or each root would have its own streams, and the allocator a cache for each stream
         for unit in roots:
             # The engine prefetches. Left to guess, FSDP2 would gather whichever unit ran before this one.
@@ -91,7 +89,8 @@ class ShardedWeights(ResidentWeights):
     def expect_backward(self, unit: Any, last: bool) -> None:
         unit.set_requires_gradient_sync(last)
         if self.reduces_late:  # FSDP2 waits for all reductions at the end of a backward pass that is called the last
-            unit.set_is_last_backward(last and unit is self.last_in_backward)
+            final_unit = self.units.embedding if self.units.embedding_trains else self.units.blocks[0]
+            unit.set_is_last_backward(last and unit is final_unit)
 
     def local(self, unit: Any) -> Tensors:
         unit.reshard()  # a gathered copy would go stale if the shard changed

@@ -6,8 +6,7 @@ import torch
 
 from memtune.config.sizes import GiB
 from memtune.engine.units import Units
-from memtune.optim.kinds import OptimizerKind
-from memtune.optim.layout import Piece, state_bytes
+from memtune.optim.layout import BucketLayout
 
 _LARGEST_WINDOW = GiB
 
@@ -20,14 +19,12 @@ class StateQueue:
     cores, it is one bucket.
     """
 
-    def __init__(
-        self, units: Units, buckets: Mapping[str, Sequence[Sequence[Piece]]], kind: OptimizerKind, device: torch.device
-    ) -> None:
+    def __init__(self, units: Units, buckets: Mapping[str, Sequence[BucketLayout]], device: torch.device) -> None:
         self.sizes: list[int] = []  # bytes of state at each place
         self.starts: dict[str, int] = {}  # the place of each unit's first bucket
         largest_block = 0
         for unit in units.backward_order:
-            sizes = [sum(state_bytes(piece, kind) for piece in bucket) for bucket in buckets.get(unit.name, [])]
+            sizes = [bucket.stored_bytes for bucket in buckets.get(unit.name, [])]
             self.starts[unit.name] = len(self.sizes)
             self.sizes += sizes
             if unit in units.blocks:

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 
 from memtune.errors import RunFailed
-from memtune.runtime.link import Link, Transfer
+from memtune.runtime.copy_stream import CopyStream, Transfer
+from memtune.runtime.tensors import Tensors, as_bytes
 
-Tensors = dict[str, torch.Tensor]
 _ALIGN = 512
 DISK_CHUNK = 16 << 20
 
@@ -71,8 +71,8 @@ class _MovingStore(Store):
     Up to `window` bytes of earlier writes, besides the newest, may be under way and so still take device memory.
     """
 
-    def __init__(self, link: Link, window: int) -> None:
-        self.link, self.window = link, window
+    def __init__(self, copy_stream: CopyStream, window: int) -> None:
+        self.copy_stream, self.window = copy_stream, window
         self.entries: dict[Hashable, _Entry] = {}
         self.writes: deque[_Write] = deque()
         self.reads: dict[Hashable, tuple[Transfer, Tensors]] = {}
@@ -115,7 +115,7 @@ class _MovingStore(Store):
                 self.reads[key] = write.transfer, write.tensors
                 del self.writes[index]
                 return
-        entry, device = self.entries[key], self.link.device
+        entry, device = self.entries[key], self.copy_stream.device
         tensors = {
             name: torch.empty(shape, dtype=dtype, device=device) for name, (_, shape, dtype) in entry.layout.items()
         }
@@ -141,13 +141,9 @@ class _MovingStore(Store):
         self.entries.clear()
 
 
-def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.reshape(-1).view(torch.uint8)
-
-
 class HostStore(_MovingStore):
     def _allocate(self, size: int) -> torch.Tensor:
-        return self.link.host_buffer(size)
+        return self.copy_stream.host_buffer(size)
 
     def _move(self, entry: _Entry, tensors: Tensors, outward: bool) -> Transfer:
         if entry.resting is None:
@@ -156,7 +152,7 @@ class HostStore(_MovingStore):
                 for name, (start, shape, dtype) in entry.layout.items()
             }
         targets, sources = (entry.resting, tensors) if outward else (tensors, entry.resting)
-        return self.link.copy([(targets[name], sources[name]) for name in tensors])
+        return self.copy_stream.copy([(targets[name], sources[name]) for name in tensors])
 
 
 class _DiskTransfer(Transfer):
@@ -172,12 +168,12 @@ class _DiskTransfer(Transfer):
 class DiskStore(_MovingStore):
     """One file, served in order by one thread. It has no name, so the system removes it however the process ends."""
 
-    def __init__(self, link: Link, window: int, folder: Path) -> None:
-        super().__init__(link, window)
+    def __init__(self, copy_stream: CopyStream, window: int, folder: Path) -> None:
+        super().__init__(copy_stream, window)
         self.folder, self.size = folder, 0
         self.file = tempfile.TemporaryFile(dir=folder, prefix="memtune-offload-", buffering=0)  # noqa: SIM115
-        self.worker = ThreadPoolExecutor(1, "memtune-disk", link.adopt_thread)
-        self.staging = None if link.device.type == "cpu" else link.host_buffer(DISK_CHUNK)
+        self.worker = ThreadPoolExecutor(1, "memtune-disk", copy_stream.adopt_thread)
+        self.bounce_buffer = None if copy_stream.device.type == "cpu" else copy_stream.host_buffer(DISK_CHUNK)
 
     def _allocate(self, size: int) -> int:
         start = self.size
@@ -186,7 +182,7 @@ class DiskStore(_MovingStore):
 
     def _move(self, entry: _Entry, tensors: Tensors, outward: bool) -> Transfer:
         parts = [(entry.room + entry.layout[name][0], as_bytes(tensor)) for name, tensor in tensors.items()]
-        return _DiskTransfer(self.worker.submit(self._run, parts, outward, self.link.mark()))
+        return _DiskTransfer(self.worker.submit(self._run, parts, outward, self.copy_stream.mark()))
 
     def _run(self, parts: list[tuple[int, torch.Tensor]], outward: bool, ready: Any) -> None:
         unsettled = 0
@@ -207,20 +203,20 @@ class DiskStore(_MovingStore):
             ) from error
 
     def _write(self, offset: int, chunk: torch.Tensor, ready: Any) -> None:
-        if self.staging is not None:
-            self.link.copy([(self.staging[: len(chunk)], chunk)], ready).synchronize()
-            chunk = self.staging[: len(chunk)]
+        if self.bounce_buffer is not None:
+            self.copy_stream.copy([(self.bounce_buffer[: len(chunk)], chunk)], ready).synchronize()
+            chunk = self.bounce_buffer[: len(chunk)]
         data = memoryview(chunk.numpy())
         while data:
             written = os.pwrite(self.file.fileno(), data, offset)
             data, offset = data[written:], offset + written
 
     def _read(self, offset: int, chunk: torch.Tensor, ready: Any) -> None:
-        target = chunk if self.staging is None else self.staging[: len(chunk)]
+        target = chunk if self.bounce_buffer is None else self.bounce_buffer[: len(chunk)]
         if os.preadv(self.file.fileno(), [memoryview(target.numpy())], offset) != len(chunk):
             raise OSError(0, "the file is shorter than what was written")
-        if self.staging is not None:
-            self.link.copy([(chunk, target)], ready).synchronize()
+        if self.bounce_buffer is not None:
+            self.copy_stream.copy([(chunk, target)], ready).synchronize()
 
     def _leave_page_cache(self, written: bool) -> None:
         if hasattr(os, "posix_fadvise"):
@@ -235,8 +231,8 @@ class DiskStore(_MovingStore):
         self.file.close()
 
 
-def open_store(place: str, link: Link, folder: Path, window: int = 0) -> Store:
+def open_store(place: str, copy_stream: CopyStream, folder: Path, window: int = 0) -> Store:
     if place == "disk":
         folder.mkdir(parents=True, exist_ok=True)
-        return DiskStore(link, window, folder)
-    return HostStore(link, window) if place == "host" else Store()
+        return DiskStore(copy_stream, window, folder)
+    return HostStore(copy_stream, window) if place == "host" else Store()

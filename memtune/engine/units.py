@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from memtune.models.staged import Staged
-from memtune.optim.layout import Shard
+from memtune.models.stages import StagedModel
+from memtune.optim.pieces import Shard
 from memtune.runtime.ranks import shard_rows
 
 
@@ -57,11 +57,11 @@ class Unit(nn.Module):
 class Units:
     """A decoder's units. With tied weights, `embedding` and `head` are the same one."""
 
-    def __init__(self, decoder: Staged) -> None:
+    def __init__(self, decoder: StagedModel) -> None:
         start, end = (
             {path: decoder.get_submodule(path) for path in paths} for paths in (decoder.start_paths, decoder.end_paths)
         )
-        first, last = ({id(p): p for module in some.values() for p in module.parameters()} for some in (start, end))
+        first, last = ({id(p): p for module in stage.values() for p in module.parameters()} for stage in (start, end))
         tied = bool(first.keys() & last.keys())
         self.embedding = Unit("embedding", start | end if tied else start)
         self.head = self.embedding if tied else Unit("head", end)
@@ -71,3 +71,8 @@ class Units:
         self.embedding_trains = bool(self.blocks) and any(parameter.requires_grad for parameter in first.values())
         self.all = list(dict.fromkeys([self.embedding, *self.blocks, self.head]))
         self.backward_order = self.all[::-1]  # in which their gradients are complete: a tied head's comes last
+        self.at_head = [self.head]  # those that the head stage uses
+
+    def run_as_one_stage(self) -> None:
+        """The model has given up its blocks after it was loaded. Its units stay, and the head stage uses them all."""
+        self.blocks, self.embedding_trains, self.at_head = [], False, self.backward_order

@@ -1,85 +1,97 @@
-"""Applying the optimizer a bucket at a time, wherever its state rests and whichever processor steps."""
+"""Applying the optimizers a bucket at a time, wherever their state rests and whichever processor steps."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
-from memtune.config.schema import Config
 from memtune.engine.savers import Savers
 from memtune.engine.state_queue import StateQueue
-from memtune.engine.store import Tensors, open_store
+from memtune.engine.store import open_store
 from memtune.engine.units import Unit, Units
 from memtune.optim.bucket import Bucket
-from memtune.optim.kinds import OptimizerKind
-from memtune.optim.layout import Piece, divide
+from memtune.optim.groups import Optimizers
+from memtune.optim.layout import divide
 from memtune.optim.lost_updates import LostUpdates
 from memtune.runtime import ranks
+from memtune.runtime.copy_stream import CopyStream, Transfer
 from memtune.runtime.device import HOST
-from memtune.runtime.link import Link, Transfer
+from memtune.runtime.tensors import Tensors
+
+
+class _Slices(NamedTuple):
+    """A bucket's tensors, with an entry for each of its pieces."""
+
+    weights: list[torch.Tensor]
+    gradients: list[torch.Tensor]
+
+
+def _slices(bucket: Bucket, weights: Tensors, gradients: Tensors) -> _Slices:
+    return _Slices(
+        *([piece.of(tensors[piece.shard.name]) for piece in bucket.pieces] for tensors in (weights, gradients))
+    )
 
 
 class Updates:
     def __init__(
-        self, units: Units, kind: OptimizerKind, config: Config, savers: Savers, link: Link, folder: Path
+        self, units: Units, optimizers: Optimizers, savers: Savers, copy_stream: CopyStream, folder: Path
     ) -> None:
-        self.link = link
-        self.device = HOST if savers.step_on_host else link.device
-        shards = {unit.name: unit.shards(ranks.rank(), ranks.count()) for unit in units.all}
-        divided = divide(shards, kind, config, self.device)
+        self.copy_stream, self.device = copy_stream, optimizers.device
+        layouts = divide({unit.name: unit.shards(ranks.rank(), ranks.world_size()) for unit in units.all}, optimizers)
         self.buckets = {
-            unit: [Bucket(f"{unit}-{index}", pieces, kind, config) for index, pieces in enumerate(some)]
-            for unit, some in divided.items()
+            unit: [Bucket(f"{unit}-{index}", *layout) for index, layout in enumerate(unit_layouts)]
+            for unit, unit_layouts in layouts.items()
         }
-        self.queue = StateQueue(units, divided, kind, self.device)
+        self.queue = StateQueue(units, layouts, self.device)
         self.keys = [bucket.key for unit in units.backward_order for bucket in self.buckets.get(unit.name, [])]
-        state_link = Link(HOST) if savers.step_on_host else link
-        self.store = open_store(savers.state, state_link, folder, window=self.queue.window)
-        self.staging: dict[int, torch.Tensor] = {}
-        self.lost = LostUpdates(config, kind, [piece for bucket in self for piece in bucket.pieces])
+        state_stream = CopyStream(HOST) if savers.step_on_host else copy_stream
+        self.store = open_store(savers.state, state_stream, folder, window=self.queue.window)
+        self.host_buffers: dict[int, torch.Tensor] = {}
+        self.lost = LostUpdates(optimizers.config, list(self))
 
     def __iter__(self) -> Iterator[Bucket]:
-        return (bucket for some in self.buckets.values() for bucket in some)
+        return (bucket for buckets in self.buckets.values() for bucket in buckets)
 
     def prefetch(self, unit: Unit, first: int = 0) -> None:
         """Start reading the state of the unit's bucket number `first`, and of those that are stepped after it."""
         for place in self.queue.read_ahead(self.queue.starts[unit.name] + first):
             self.store.prefetch(self.keys[place])
 
-    def step(self, unit: Unit, weights: Tensors, gradients: Tensors, rate: float, step: int) -> None:
+    def step(self, unit: Unit, weights: Tensors, gradients: Tensors, lr_factor: float, step: int) -> None:
         buckets = self.buckets.get(unit.name, [])
         unused = {piece.shard.name for bucket in buckets for piece in bucket.pieces} - gradients.keys()
         for name in unused:  # a stand-in for the copies; the optimizer skips it, as in a plain loop
             gradients[name] = torch.zeros_like(weights[name])
-        work = [[_slices(bucket.pieces, tensors) for tensors in (weights, gradients)] for bucket in buckets]
-        visiting = bool(work) and work[0][0][0].device != self.device
-        arriving = self._download(0, *work[0]) if visiting else None
+        originals = [_slices(bucket, weights, gradients) for bucket in buckets]
+        goes_to_host = any(weight.device != self.device for weight in weights.values())
+        arriving = self._download(originals, 0) if goes_to_host else None
         for index, bucket in enumerate(buckets):
             self.prefetch(unit, index)
-            own_weights, own_gradients = work[index]
+            slices = originals[index]
             if arriving:
-                transfer, own_weights, own_gradients = arriving
+                transfer, slices = arriving
                 transfer.synchronize()
-                arriving = self._download(index + 1, *work[index + 1]) if index + 1 < len(work) else None
-            with self.lost.around(bucket.pieces, own_weights, own_gradients, rate):
-                state = bucket.step(own_weights, own_gradients, self.store.take(bucket.key), rate, step, unused)
+                arriving = self._download(originals, index + 1)
+            with self.lost.around(bucket, *slices, lr_factor):
+                state = bucket.step(*slices, self.store.take(bucket.key), lr_factor, step, unused)
                 self.store.put(bucket.key, state)
                 del state
-            if visiting:
+            if goes_to_host:
                 # The wait also holds back the next download into this buffer.
-                self.link.copy(list(zip(work[index][0], own_weights, strict=True))).wait()
+                self.copy_stream.copy(list(zip(originals[index].weights, slices.weights, strict=True))).wait()
 
-    def _download(self, index: int, weights: list, gradients: list) -> tuple[Transfer, list, list]:
+    def _download(self, originals: list[_Slices], index: int) -> tuple[Transfer, _Slices] | None:
         """Copy a bucket to one of two host buffers, so that the next one arrives while this one is stepped."""
-        tensors, start, copies = weights + gradients, 0, []
+        if index == len(originals):
+            return None
+        weights, gradients = originals[index]
+        tensors, turn, start, copies = weights + gradients, index % 2, 0, []
         sizes = [-(-tensor.nbytes // 64) * 64 for tensor in tensors]
-        if len(self.staging.get(index % 2, ())) < sum(sizes):
-            self.staging[index % 2] = self.link.host_buffer(sum(sizes))
+        if len(self.host_buffers.get(turn, ())) < sum(sizes):
+            self.host_buffers[turn] = self.copy_stream.host_buffer(sum(sizes))
         for tensor, size in zip(tensors, sizes, strict=True):
-            copies.append(self.staging[index % 2][start : start + tensor.nbytes].view(tensor.dtype))
+            copies.append(self.host_buffers[turn][start : start + tensor.nbytes].view(tensor.dtype))
             start += size
-        return self.link.copy(list(zip(copies, tensors, strict=True))), copies[: len(weights)], copies[len(weights) :]
-
-
-def _slices(pieces: Sequence[Piece], tensors: Tensors) -> list[torch.Tensor]:
-    return [piece.of(tensors[piece.shard.name]) for piece in pieces]
+        transfer = self.copy_stream.copy(list(zip(copies, tensors, strict=True)))
+        return transfer, _Slices(copies[: len(weights)], copies[len(weights) :])

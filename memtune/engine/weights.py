@@ -1,22 +1,28 @@
 """Where a unit's weights are between uses: on the device, or in a store. `sharding.py` adds: spread over ranks."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 
-from memtune.engine.store import Store, Tensors
+from memtune.engine.store import Store
 from memtune.engine.units import Unit, Units
-from memtune.models.tensors import TensorSource
+from memtune.runtime.tensors import Tensors, TensorSource
 
 
 class ResidentWeights:
-    reduces_late = False  # a unit's gradient is still being reduced during the next unit's backward pass
-
     def __init__(self, device: torch.device) -> None:
         self.device = device
+
+    @property
+    def reduces_late(self) -> bool:
+        """Whether a unit's gradient is still being reduced during the next unit's backward pass."""
+        return False
 
     def load(self, unit: Unit, source: TensorSource) -> None:
         unit.bind({name: source.read(name, range(len(t)), t.dtype).to(self.device) for name, t in unit.shapes.items()})
 
-    def finish_loading(self, units: Units) -> None:
+    def finish_loading(self) -> None:
         """Every unit has been loaded."""
 
     def prefetch(self, unit: Unit) -> None:
@@ -65,21 +71,23 @@ class StreamedWeights(ResidentWeights):
     def load(self, unit: Unit, source: TensorSource) -> None:
         super().load(unit, source)
         self.present.add(unit)
-        self.store.put((unit.name, False), {name: unit.parameter(name) for name in unit.shapes.keys() - unit.trained})
+        self.store.put(
+            (unit.name, "frozen"), {name: unit.parameter(name) for name in unit.shapes.keys() - unit.trained}
+        )
         self.release(unit, changed=True)
         self.store.flush()
 
     def prefetch(self, unit: Unit) -> None:
         if unit not in self.present:
             # Frozen and trained tensors have a slot each, so that LoRA writes back only its adapters.
-            self.store.prefetch((unit.name, False))
-            self.store.prefetch((unit.name, True))
+            self.store.prefetch((unit.name, "frozen"))
+            self.store.prefetch((unit.name, "trained"))
 
     prefetch_local = prefetch
 
     def fetch(self, unit: Unit) -> None:
         if unit not in self.present:
-            unit.bind(self.store.take((unit.name, False)) | self.store.take((unit.name, True)))
+            unit.bind(self.store.take((unit.name, "frozen")) | self.store.take((unit.name, "trained")))
             self.present.add(unit)
             for name, gradient in self.gradients.pop(unit, {}).items():
                 unit.parameter(name).grad = gradient
@@ -88,9 +96,31 @@ class StreamedWeights(ResidentWeights):
         if unit in self.present:
             self.gradients[unit] = self.take_gradients(unit)
             if changed:
-                self.store.put((unit.name, True), {name: unit.parameter(name) for name in unit.trained})
+                self.store.put((unit.name, "trained"), {name: unit.parameter(name) for name in unit.trained})
             unit.bind(unit.shapes)
             self.present.remove(unit)
 
     def take_gradients(self, unit: Unit) -> Tensors:
         return super().take_gradients(unit) if unit in self.present else self.gradients.pop(unit, {})
+
+
+@contextlib.contextmanager
+def fetched_on_use(units: Units, weights: ResidentWeights) -> Iterator[None]:
+    """For a while, the model can run in its own order: each unit is fetched when one of its modules is called."""
+    present = units.embedding
+
+    def use(unit: Unit) -> None:
+        nonlocal present
+        if unit is not present:
+            weights.release(present)
+            present = unit
+            weights.fetch(unit)
+
+    weights.fetch(present)
+    with contextlib.ExitStack() as stack:
+        stack.callback(lambda: weights.release(present))
+        for unit in units.all:
+            for module in unit.members:
+                if next(module.parameters(), None) is not None:
+                    stack.enter_context(module.register_forward_pre_hook(lambda *_, unit=unit: use(unit)))
+        yield

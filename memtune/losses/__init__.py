@@ -1,5 +1,7 @@
-"""Losses. A loss takes the final hidden states, the head and the batch, and returns a sum over trained tokens."""
+"""Losses. A loss takes the final hidden states, the head and the batch, and returns a sum."""
 
 from memtune.losses.cross_entropy import CrossEntropy
+from memtune.losses.logprobs import token_logprobs
+from memtune.losses.loss import Loss
 
-__all__ = ["CrossEntropy"]
+__all__ = ["CrossEntropy", "Loss", "token_logprobs"]

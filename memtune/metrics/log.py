@@ -1,14 +1,15 @@
-"""metrics.jsonl, and the loggers that get the same figures."""
+"""metrics.jsonl: a line of figures for each step."""
 
-import dataclasses
 import json
-from importlib.util import find_spec
+import statistics
 from pathlib import Path
 from typing import Any
 
 from memtune.config.schema import Config
-from memtune.errors import UserError
-from memtune.runtime.device import derive_seed
+from memtune.config.sizes import format_size
+from memtune.errors import UserError, counted
+from memtune.metrics.loggers import LOGGERS
+from memtune.runtime.files import replace_text
 
 FILE = "metrics.jsonl"
 
@@ -28,10 +29,14 @@ def warm_speed(lines: list[dict[str, Any]]) -> float:
     return sum(line["tokens"] for line in warm) / sum(line["tokens"] / line["tokens_per_second"] for line in warm)
 
 
-def check_loggers(config: Config) -> None:
-    for name in config.log_to:
-        if not find_spec(name):
-            raise UserError(f"log_to has {name}, which is not installed. Run: pip install {name}")
+def summarize(lines: list[dict[str, Any]], peak_memory: int) -> str:
+    span = max(1, len(lines) // 5)  # one step's loss says more of its rows than of the run
+    first, last = (statistics.fmean(line["loss"] for line in end) for end in (lines[:span], lines[-span:]))
+    means = f" (means of {span} steps)" if span > 1 else ""
+    return (
+        f"{counted(lines[-1]['step'], 'step')}. Loss {first:.3f} -> {last:.3f}{means}, "
+        f"{warm_speed(lines):,.0f} tokens/s, peak memory {format_size(peak_memory)}."
+    )
 
 
 class MetricsLog:
@@ -40,34 +45,18 @@ class MetricsLog:
     def __init__(self, config: Config, steps_done: int, started: str) -> None:
         folder = Path(config.output_dir)
         self.lines = [line for line in read_metrics(folder) if line["step"] <= steps_done]
-        partial = folder / f"{FILE}.partial"
-        partial.write_text("".join(json.dumps(line) + "\n" for line in self.lines), "utf-8")
-        self.file = partial.replace(folder / FILE).open("a", encoding="utf-8", buffering=1)
-        self.board: Any = None
-        self.wandb: Any = None
-        if "tensorboard" in config.log_to:
-            from torch.utils.tensorboard import SummaryWriter
-
-            self.board = SummaryWriter(str(folder / "tensorboard"), purge_step=steps_done + 1)
-        if "wandb" in config.log_to:
-            import wandb
-
-            identity = f"{derive_seed(started):08x}"
-            settings = dataclasses.asdict(config)
-            self.wandb = wandb.init(dir=folder, name=folder.name, id=identity, resume="allow", config=settings)
+        replace_text(folder / FILE, "".join(json.dumps(line) + "\n" for line in self.lines))
+        self.loggers = [LOGGERS[name](config, steps_done, started) for name in dict.fromkeys(config.log_to)]
+        self.file = (folder / FILE).open("a", encoding="utf-8", buffering=1)
 
     def write(self, line: dict[str, Any]) -> None:
         self.lines.append(line)
         self.file.write(json.dumps(line) + "\n")
         figures = {name: value for name, value in line.items() if name != "step" and value is not None}
-        for name, value in figures.items() if self.board else ():
-            self.board.add_scalar(name, value, line["step"])
-        if self.wandb:
-            self.wandb.log(figures, step=line["step"])
+        for logger in self.loggers:
+            logger.write(line["step"], figures)
 
     def close(self) -> None:
         self.file.close()
-        if self.board:
-            self.board.close()
-        if self.wandb:
-            self.wandb.finish()
+        for logger in self.loggers:
+            logger.close()

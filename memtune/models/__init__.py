@@ -1,1 +1,1 @@
-"""The native decoder, the bridge to other models, and their files. Savers are applied from outside, to stages."""
+"""The stages that the engine sees a model as, and the two kinds of model: the native decoder and the bridge."""

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from memtune.data.batch import PackedBatch
+from memtune.models.capped_attention import compiled_capped_attention
 from memtune.runtime.device import has_native_bf16
 
 WINDOW_QUERIES = 512  # masks and capped scores cover this many queries at a time, so they never grow with the square
@@ -22,8 +23,14 @@ class Scores(NamedTuple):
     cap: float | None = None  # scores become cap * tanh(scores / cap), which no fused kernel of torch's does
 
 
-def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, batch: PackedBatch, scores: Scores) -> torch.Tensor:
+def attend(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, batch: PackedBatch, scores: Scores, compile: bool = False
+) -> torch.Tensor:
     """q is [tokens, heads, head_dim]; k and v may have fewer heads."""
+    if compile and q.is_cuda and scores.cap is not None:
+        out = compiled_capped_attention(q, k, v, batch.cu_seqlens, scores.window, scores.scale, scores.cap)
+        if out is not None:
+            return out
     fits_flash = q.dtype == torch.bfloat16 and q.shape[-1] % 8 == 0 and q.shape[-1] <= 256 and scores.cap is None
     if q.is_cuda and has_native_bf16(q.device) and fits_flash:
         return variable_length_attention(q, k, v, batch, scores)
@@ -41,14 +48,14 @@ def variable_length_attention(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, batch: PackedBatch, scores: Scores
 ) -> torch.Tensor:
     """One launch of FlashAttention for the whole batch. It runs outside the compiled code, so lengths may vary."""
-    kernel, knows_groups = _flash_kernel()
+    kernel, supports_gqa = _flash_kernel()
     options: dict[str, Any] = {"window_size": ((scores.window or 0) - 1, 0), "scale": scores.scale}
-    if knows_groups:
+    if supports_gqa:
         options["enable_gqa"] = True
     else:
         k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], dim=1) for t in (k, v))
     longest = max(batch.lengths)
-    return kernel(q, k, v, batch.boundaries, batch.boundaries, longest, longest, **options)
+    return kernel(q, k, v, batch.cu_seqlens, batch.cu_seqlens, longest, longest, **options)
 
 
 def _spans(lengths: tuple[int, ...], scores: Scores) -> Iterator[tuple[slice, slice, Scores]]:
@@ -66,7 +73,7 @@ def _spans(lengths: tuple[int, ...], scores: Scores) -> Iterator[tuple[slice, sl
 
 
 def _heads_first(tensor: torch.Tensor, rows: slice) -> torch.Tensor:
-    """In fp32 unless bf16 is fast: the CPU's kernel is slower in bf16 even where matrix products are not."""
+    """In fp32 unless bf16 is fast: the CPU's kernel is slower in bf16 even where matmuls are not."""
     part = tensor[rows].transpose(0, 1)[None]
     return part if tensor.device.type != "cpu" and has_native_bf16(tensor.device) else part.float()
 
@@ -93,13 +100,13 @@ class _ExampleAttention(torch.autograd.Function):
     def forward(ctx: Any, q: Any, k: Any, v: Any, lengths: tuple[int, ...], scores: Scores) -> torch.Tensor:
         out = q.new_empty(q.shape)
         ctx.spans, ctx.log_sums = list(_spans(lengths, scores)), {}
-        for queries, keys, own in ctx.spans:
+        for queries, keys, span_scores in ctx.spans:
             parts = _heads_first(q, queries), _heads_first(k, keys), _heads_first(v, keys)
-            if q.device.type == "cpu" and own.window is None and own.cap is None:
+            if q.device.type == "cpu" and span_scores.window is None and span_scores.cap is None:
                 kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-                part, ctx.log_sums[queries.start] = kernel(*parts, is_causal=True, scale=own.scale)
+                part, ctx.log_sums[queries.start] = kernel(*parts, is_causal=True, scale=span_scores.scale)
             else:
-                part = attend_to_suffix(*parts, own)
+                part = attend_to_suffix(*parts, span_scores)
             out[queries] = part[0].transpose(0, 1)
         ctx.save_for_backward(q, k, v, out)
         return out
@@ -108,19 +115,19 @@ class _ExampleAttention(torch.autograd.Function):
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
         q, k, v, out = ctx.saved_tensors
         totals = [t.new_zeros(t.shape) for t in (q, k, v)]
-        for queries, keys, own in ctx.spans:
+        for queries, keys, span_scores in ctx.spans:
             parts = _heads_first(q, queries), _heads_first(k, keys), _heads_first(v, keys)
             incoming = _heads_first(gradient, queries)
             if queries.start in ctx.log_sums:
                 kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
                 results = _heads_first(out, queries), ctx.log_sums[queries.start]
-                found = kernel(incoming, *parts, *results, 0.0, True, scale=own.scale)
+                gradients = kernel(incoming, *parts, *results, 0.0, True, scale=span_scores.scale)
             else:
                 with torch.enable_grad():
                     leaves = [part.detach().requires_grad_() for part in parts]
-                    found = torch.autograd.grad(
-                        attend_to_suffix(leaves[0], leaves[1], leaves[2], own), leaves, incoming
+                    gradients = torch.autograd.grad(
+                        attend_to_suffix(leaves[0], leaves[1], leaves[2], span_scores), leaves, incoming
                     )
-            for total, rows, part in zip(totals, (queries, keys, keys), found, strict=True):
+            for total, rows, part in zip(totals, (queries, keys, keys), gradients, strict=True):
                 total[rows].add_(part[0].transpose(0, 1).to(total.dtype))
         return (*totals, None, None)

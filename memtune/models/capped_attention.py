@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from memtune.runtime.compiler import Compiled, with_one_graph
 from memtune.runtime.device import has_small_shared_memory
 
 _TILE = 128  # the kernel skips tiles of this many queries and keys in which nothing is visible
@@ -17,16 +18,16 @@ def at_least_a_tile(tensor: torch.Tensor) -> torch.Tensor:
     return F.pad(tensor, (0, 0, 0, 0, 0, missing)) if missing > 0 else tensor
 
 
-def packed_mask(boundaries: torch.Tensor, window: torch.Tensor, tokens: int) -> BlockMask:
+def packed_mask(cu_seqlens: torch.Tensor, window: torch.Tensor, tokens: int) -> BlockMask:
     """A causal mask for packed examples. A query sees at most `window` keys, its own included.
 
     Each query sees one run of keys, and the runs never move backward. So a tile of queries needs one run of key tiles,
     and the other way round, and no mask of tokens by tokens has to be built to find them.
     """
     # Two spare tiles keep every size above 1, for which the compiler would build another graph. They are never read.
-    tiles = torch.arange(tokens // _TILE + 2, dtype=torch.int32, device=boundaries.device)
-    queries = torch.arange(len(tiles) * _TILE, dtype=torch.int32, device=boundaries.device)
-    starts = boundaries[torch.searchsorted(boundaries, queries, right=True) - 1]
+    tiles = torch.arange(tokens // _TILE + 2, dtype=torch.int32, device=cu_seqlens.device)
+    queries = torch.arange(len(tiles) * _TILE, dtype=torch.int32, device=cu_seqlens.device)
+    starts = cu_seqlens[torch.searchsorted(cu_seqlens, queries, right=True) - 1]
     first_keys = torch.maximum(starts, queries - window + 1)
     first_key_tiles = first_keys[::_TILE] // _TILE
     is_needed = (first_key_tiles[:, None] <= tiles) & (tiles <= tiles[:, None]) & (tiles[:, None] * _TILE < tokens)
@@ -66,7 +67,7 @@ def attend_capped(
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
-    boundaries: torch.Tensor,
+    cu_seqlens: torch.Tensor,
     window: torch.Tensor,
     scale: float | None,
     cap: float,
@@ -76,7 +77,27 @@ def attend_capped(
     def capped(score: torch.Tensor, example: object, head: object, query: object, key: object) -> torch.Tensor:
         return (score / cap).tanh() * cap
 
-    mask = packed_mask(boundaries, window, q.shape[0])
+    mask = packed_mask(cu_seqlens, window, q.shape[0])
     q, k, v = (part.transpose(0, 1)[None] for part in (q, k, v))
     out = flex_attention(q, k, v, capped, mask, scale, enable_gqa=True, kernel_options=_kernel_options(q))
     return out[0].transpose(0, 1).contiguous()
+
+
+_kernel = with_one_graph(Compiled(attend_capped, fallback=lambda *_: None))  # uncompiled, it would build every score
+
+
+def compiled_capped_attention(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    cu_seqlens: torch.Tensor,
+    window: int | None,
+    scale: float | None,
+    cap: float,
+) -> torch.Tensor | None:
+    """`attend_capped` for any number of tokens, or None if it cannot be compiled here."""
+    window_size = torch.full((), window or len(q), dtype=torch.int32, device=q.device)
+    out = _kernel(*map(at_least_a_tile, (q, k, v)), cu_seqlens, window_size, scale, cap)
+    if out is None or len(out) == len(q):
+        return out
+    return out[: len(q)].clone()

@@ -7,9 +7,8 @@ import torch
 
 from memtune.config.schema import Config
 from memtune.errors import listing, notice
-from memtune.optim.bucket import LARGEST_WIDENED
-from memtune.optim.kinds import OptimizerKind
-from memtune.optim.layout import Piece
+from memtune.optim.backends.base import LARGEST_UPCAST
+from memtune.optim.bucket import Bucket
 
 _SAMPLE = 1 << 14
 
@@ -17,32 +16,33 @@ _SAMPLE = 1 << 14
 class LostUpdates:
     """Looks at one step, the first at nearly the full rate: at the start of each bf16 matrix that has a gradient."""
 
-    def __init__(self, config: Config, kind: OptimizerKind, pieces: Sequence[Piece]) -> None:
-        in_bf16 = config.dtype != "fp32"
-        self.watching = in_bf16 and not (config.stochastic_rounding and kind.separable)
-        self.fix = "use dtype=fp32" if config.stochastic_rounding else "set stochastic_rounding=true"
+    def __init__(self, config: Config, buckets: Sequence[Bucket]) -> None:
+        self.config, self.has_looked = config, config.dtype == "fp32"
         self.tallies: list[torch.Tensor] = []
-        huge = [piece.shard.name for piece in pieces if piece.size > LARGEST_WIDENED]
-        if huge and in_bf16 and not self.watching:
-            notice(f"{kind.component.__name__} needs whole tensors, so these round to nearest: {listing(huge)}.")
+        for bucket in buckets:
+            huge = [piece.shard.name for piece in bucket.pieces if piece.size > LARGEST_UPCAST]
+            if huge and config.dtype != "fp32" and not self._rounds_to_nearest(bucket):
+                notice(f"{bucket.backend.name} needs whole tensors, so these round to nearest: {listing(huge)}.")
+
+    def _rounds_to_nearest(self, bucket: Bucket) -> bool:
+        return not (self.config.stochastic_rounding and bucket.backend.separable)
 
     @contextlib.contextmanager
     def around(
-        self, pieces: Sequence[Piece], weights: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor], rate: float
+        self, bucket: Bucket, weights: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor], lr_factor: float
     ) -> Iterator[None]:
-        samples = [
-            (weight[:_SAMPLE], weight[:_SAMPLE].clone(), gradient[:_SAMPLE] != 0)
-            for piece, weight, gradient in zip(pieces, weights, gradients, strict=True)
-            if self.watching and rate > 0.9 and weight.dtype == torch.bfloat16 and len(piece.shard.shape) > 1
-        ]
+        samples = []
+        if not self.has_looked and lr_factor > 0.9 and self._rounds_to_nearest(bucket):
+            for piece, weight, gradient in zip(bucket.pieces, weights, gradients, strict=True):
+                if weight.dtype == torch.bfloat16 and len(piece.shard.shape) > 1:
+                    samples.append((weight[:_SAMPLE], weight[:_SAMPLE].clone(), gradient[:_SAMPLE] != 0))
         yield
         self.tallies += [torch.stack([(due & (now == before)).sum(), due.sum()]) for now, before, due in samples]
 
     def report(self) -> None:
         if self.tallies:
             lost, due = torch.stack(self.tallies).sum(0).tolist()
-            self.watching, self.tallies = False, []
+            self.has_looked, self.tallies = True, []
             if lost > due / 2:
-                notice(
-                    f"{lost / due:.0%} of this step's updates were lost in rounding to bf16. To keep them, {self.fix}."
-                )
+                fix = "use dtype=fp32" if self.config.stochastic_rounding else "set stochastic_rounding=true"
+                notice(f"{lost / due:.0%} of this step's updates were lost in rounding to bf16. To keep them, {fix}.")

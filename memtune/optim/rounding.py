@@ -75,8 +75,8 @@ def round_to(dtype: torch.dtype, value: torch.Tensor, noise: torch.Tensor | None
     return value.to(dtype)
 
 
-def _runs(rows: int, most: int) -> Iterator[slice]:
-    starts = list(range(0, rows - 1, most))  # a last single row joins the run before it
+def _runs(rows: int, max_rows: int) -> Iterator[slice]:
+    starts = list(range(0, rows - 1, max_rows))  # a last single row joins the run before it
     return map(slice, starts, [*starts[1:], rows])
 
 

@@ -10,19 +10,27 @@ class Schedule:
     """`schedule(step)` is the factor on every group's rate at a step, counted from 1. A warm-up starts from 0."""
 
     def __init__(self, config: Config, total_steps: int) -> None:
-        self.settings, self.total_steps = config.lr_scheduler, total_steps
-        if self.settings and self.settings.warmup_steps >= total_steps:
+        self.settings, self.total_steps, self.warmup_steps = config.lr_scheduler, total_steps, 0
+        if self.settings is None:
+            return
+        self.warmup_steps = self.settings.warmup_steps
+        if self.settings.warmup_ratio is not None:
+            self.warmup_steps = math.ceil(total_steps * self.settings.warmup_ratio)
+        if self.warmup_steps >= total_steps:
             notice(
-                f"The run has {total_steps} steps and lr_scheduler.warmup_steps is {self.settings.warmup_steps}, "
-                "so the rate never reaches its full value."
+                f"The run has {total_steps} steps and its warm-up has {self.warmup_steps}, "
+                "so the learning rate never reaches its full value."
             )
+        if self.settings.min_lr_ratio and self.settings.name == "constant":
+            notice("lr_scheduler.min_lr_ratio does nothing here: a constant learning rate does not decay.")
 
     def __call__(self, step: int) -> float:
         if self.settings is None:
             return 1.0
-        done, warmup = step - 1, self.settings.warmup_steps
-        if done < warmup:
-            return done / warmup
-        progress = min(1.0, (done - warmup) / max(1, self.total_steps - warmup))
+        done = step - 1
+        if done < self.warmup_steps:
+            return done / self.warmup_steps
+        progress = min(1.0, (done - self.warmup_steps) / max(1, self.total_steps - self.warmup_steps))
         shapes = {"constant": 1.0, "linear": 1 - progress, "cosine": 0.5 * (1 + math.cos(math.pi * progress))}
-        return shapes[self.settings.name]
+        floor = self.settings.min_lr_ratio
+        return floor + (1 - floor) * shapes[self.settings.name]

@@ -8,11 +8,11 @@ import torch
 
 from memtune.config.schema import LoraConfig
 from memtune.errors import UserError, listing
-from memtune.models.staged import Staged
-from memtune.models.tensors import SafetensorsFiles
-from memtune.peft.lora import LoraLinear
-from memtune.runtime import hub
-from memtune.runtime.description import read_json
+from memtune.hub import download
+from memtune.hub.description import read_json_object
+from memtune.hub.tensor_files import SafetensorsFiles
+from memtune.models.stages import StagedModel
+from memtune.peft.lora import LoraLinear, trained_in_full
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."
@@ -37,14 +37,9 @@ def _shortest(chosen: list[str], among: list[str]) -> list[str]:
     return sorted({name.rpartition(".")[2] if name.rpartition(".")[2] in safe else name for name in chosen})
 
 
-def adapter_settings(decoder: Staged, lora: LoraConfig, base: str) -> dict[str, Any]:
+def adapter_settings(decoder: StagedModel, lora: LoraConfig, base: str) -> dict[str, Any]:
     modules = dict(decoder.named_modules())
     adapted = [name for name, module in modules.items() if isinstance(module, LoraLinear)]
-    in_full = [
-        name
-        for name, module in modules.items()
-        if name not in adapted and any(p.requires_grad for p in module.parameters(recurse=False))
-    ]
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -53,8 +48,9 @@ def adapter_settings(decoder: Staged, lora: LoraConfig, base: str) -> dict[str, 
         "lora_alpha": int(lora.alpha) if float(lora.alpha).is_integer() else lora.alpha,
         "lora_dropout": lora.dropout,
         "use_dora": lora.use_dora,
+        "use_rslora": lora.use_rslora,
         "target_modules": _shortest(adapted, list(modules)),
-        "modules_to_save": _shortest(in_full, list(modules)) or None,
+        "modules_to_save": _shortest(trained_in_full(decoder), list(modules)) or None,
         "fan_in_fan_out": any(modules[name].stored_transposed for name in adapted),
         "bias": "none",
         "inference_mode": True,
@@ -65,28 +61,30 @@ class SavedAdapter:
     """An adapter on disk or on the hub. Its tensors, not its patterns, say which layers it has."""
 
     def __init__(self, source: str) -> None:
-        self.folder: Path = hub.fetch(source, (*hub.DESCRIPTION, *hub.WEIGHTS))
-        self.settings = read_json(self.folder / CONFIG_FILE)
-        odd = [key for key in _UNSUPPORTED if self.settings.get(key)]
+        self.folder: Path = download.fetch(source, (*download.DESCRIPTION, *download.WEIGHTS))
+        self.settings = read_json_object(self.folder / CONFIG_FILE)
+        unsupported = [key for key in _UNSUPPORTED if self.settings.get(key)]
         if self.settings.get("peft_type") != "LORA" or self.settings.get("bias", "none") != "none":
-            odd.append(f"peft_type={self.settings.get('peft_type')} with bias={self.settings.get('bias')}")
+            unsupported.append(f"peft_type={self.settings.get('peft_type')} with bias={self.settings.get('bias')}")
         if re.match("pissa|olora|corda|loftq", str(self.settings.get("init_lora_weights"))):
-            odd.append("an initialisation that changes the base weights")
+            unsupported.append("an initialisation that changes the base weights")
         self.files = SafetensorsFiles([self.folder / WEIGHTS_FILE])
         if any("lora_embedding" in key for key in self.files.shapes):
-            odd.append("an adapter on the embedding")
-        if odd:
-            raise UserError(f"The adapter in {source} uses {listing(odd)}. Merge it with peft and train the result.")
+            unsupported.append("an adapter on the embedding")
+        if unsupported:
+            raise UserError(
+                f"The adapter in {source} uses {listing(unsupported)}. Merge it with peft and train the result."
+            )
 
     def lora(self, quantize_base: bool = False, dropout: float = 0.0) -> LoraConfig:
         names = [key.removeprefix(_PREFIX) for key in self.files.shapes]
         # peft saves a copy of the frozen embedding beside an adapter on the head. That is not a trained module.
         in_full = {name.rpartition(".")[0] for name in names if not re.search("lora_|base_layer", name)}
         endings = tuple(self.settings.get("modules_to_save") or ())
-        rank, alpha = self.settings["r"], self.settings["lora_alpha"]
         return LoraConfig(
-            rank=rank,
-            alpha=float(alpha * rank**0.5 if self.settings.get("use_rslora") else alpha),
+            rank=self.settings["r"],
+            alpha=float(self.settings["lora_alpha"]),
+            use_rslora=bool(self.settings.get("use_rslora")),
             dropout=dropout,
             targets=[name.removesuffix(".lora_A.weight") for name in names if name.endswith(".lora_A.weight")],
             use_dora=bool(self.settings.get("use_dora")),
@@ -94,18 +92,20 @@ class SavedAdapter:
             also_train=sorted(name for name in in_full if name.endswith(endings)),
         )
 
-    def vocabulary(self, decoder: Staged) -> int:
+    def vocab_size(self, decoder: StagedModel) -> int:
         """Rows of the embedding that the adapter carries, or 0."""
-        return self.files.shapes.get(peft_name(decoder.tables[0]), (0,))[0]
+        return self.files.shapes.get(peft_name(decoder.embedding_weight), (0,))[0]
 
-    def check_fits(self, decoder: Staged) -> None:
+    def check_fits(self, decoder: StagedModel) -> None:
         for name, parameter in decoder.named_parameters(remove_duplicate=False):
             stored = self.files.shapes.get(peft_name(name))
             if parameter.requires_grad and stored != tuple(parameter.shape):
                 found = f"has shape {stored}" if stored else "is missing"
                 raise UserError(f"The adapter in {self.folder} does not fit this model: {name} {found}.")
-        if decoder.tied and decoder.get_parameter(decoder.tables[1]).requires_grad:
-            pair = [self.read(name, range(8), torch.float32) for name in decoder.tables]
+        if decoder.tied and decoder.get_parameter(decoder.head_weight).requires_grad:
+            pair = [
+                self.read(name, range(8), torch.float32) for name in (decoder.embedding_weight, decoder.head_weight)
+            ]
             if not torch.equal(*pair):
                 raise UserError(f"The adapter in {self.folder} unties the embedding from the head. Merge it with peft.")
 

@@ -8,13 +8,13 @@ import torch
 
 from memtune.config.schema import SYNTHETIC, Config
 from memtune.config.sizes import GiB, MiB
-from memtune.engine.model import Model
 from memtune.engine.savers import Savers, resolve_savers, step_device
-from memtune.models.decoder import Decoder
-from memtune.optim.kinds import OptimizerKind, describe
-from memtune.plan.bridged import footprint
+from memtune.loading.model import Model
+from memtune.losses.loss import Loss
+from memtune.optim.groups import Optimizers
+from memtune.plan.activations import activations
 from memtune.plan.moments import Breakdown, Job
-from memtune.plan.sizes import Sizes
+from memtune.plan.sizes import Sizes, StateSizes
 
 # Resident memory of the process itself, measured on Linux with the CPU build of torch.
 _PROCESS, _COMPILER, _TOKENIZER_PER_TOKEN, _LIBRARY = 440 * MiB, 110 * MiB, 1000, 30 * MiB
@@ -38,42 +38,74 @@ class Estimate:
 
 
 class Planner:
-    """Estimates for one model and optimizer, under any savers, batch and sequence length."""
+    """Estimates for one model, loss and optimizer, under any savers, batch and sequence length.
 
-    def __init__(self, model: Model, device: torch.device, ranks: int = 1, sharded: bool = False) -> None:
+    `sequences_per_row` is the longest row's tokens over `max_seq_len`. A sample of several sequences can put it above 1.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        device: torch.device,
+        ranks: int = 1,
+        sharded: bool = False,
+        loss: Loss | None = None,
+        sequences_per_row: float = 1,
+    ) -> None:
         self.model, self.device, self.ranks, self.sharded = model, device, ranks, sharded or ranks > 1
-        self._bridged = None if isinstance(model.decoder, Decoder) else footprint(model)  # before it is loaded
-        self._sizes: dict[torch.device, tuple[OptimizerKind, Sizes]] = {}
+        self.loss, self.sequences_per_row = loss or Loss(), sequences_per_row
+        self.sizes = Sizes(model, ranks)
+        self._by_step_device: dict[torch.device, tuple[Optimizers, StateSizes]] = {}
 
-    def sizes(self, config: Config) -> tuple[OptimizerKind, Sizes]:
+    def _optimizers(self, config: Config) -> tuple[Optimizers, StateSizes]:
         where = step_device(config, self.device, self.sharded)
-        if where not in self._sizes:
-            kind = describe(config, where)
-            self._sizes[where] = kind, Sizes(self.model, config, kind, self.ranks, where, self._bridged)
-        return self._sizes[where]
+        if where not in self._by_step_device:
+            optimizers = Optimizers(config, where)
+            self._by_step_device[where] = optimizers, StateSizes(self.sizes.units, optimizers, self.ranks)
+        return self._by_step_device[where]
+
+    def state_sizes(self, config: Config) -> StateSizes:
+        _, state = self._optimizers(config)
+        return state
+
+    def has_low_bit_state(self, config: Config) -> bool:
+        optimizers, _ = self._optimizers(config)
+        return optimizers.default.low_bit
+
+    def _process(self, config: Config, optimizers: Optimizers) -> int:
+        size = _PROCESS
+        if config.compile or any(backend.loads_compiler for backend in optimizers.backends):
+            size += _COMPILER
+        is_quantized = any(weight_format.is_quantized for weight_format in self.sizes.weight_formats)
+        if is_quantized or any(backend.loads_library for backend in optimizers.backends):
+            size += _LIBRARY
+        if config.dataset.source != SYNTHETIC:
+            size += _TOKENIZER_PER_TOKEN * self.sizes.vocab_size
+        return size
 
     def estimate(self, config: Config, tokens: int | None = None) -> Estimate:
         """`tokens` is the most in a micro-batch. By default the rows are full."""
-        kind, sizes = self.sizes(config)
-        savers = resolve_savers(config, self.device, self.model.decoder, kind, self.sharded)
-        tokens = tokens or config.batch_size * config.dataset.max_seq_len
-        job = Job(config, kind, sizes, savers, self.device, self.sharded, tokens)
+        sizes, (optimizers, state) = self.sizes, self._optimizers(config)
+        savers = resolve_savers(config, self.device, self.model.decoder, optimizers, self.sharded)
+        row = round(config.dataset.max_seq_len * max(1, self.sequences_per_row))
+        each = activations(sizes, self.loss, config, self.device, tokens or config.batch_size * row)
+        job = Job(config, sizes, state, each, savers, self.device, self.sharded)
         peak = max(job.moments(), key=lambda moment: moment.total)
-        peak = dataclasses.replace(peak, workspace=peak.workspace + sizes.noise * (not savers.step_on_host))
-        process = _PROCESS + _COMPILER * (config.compile or kind.library == "torchao")
-        process += _LIBRARY * (
-            kind.library in ("torchao", "bitsandbytes") or bool(config.lora and config.lora.quantize_base)
-        )
-        process += _TOKENIZER_PER_TOKEN * sizes.vocabulary * (config.dataset.source != SYNTHETIC)
-        offloaded = job.resting("host")
+        workspace, process = peak.workspace, self._process(config, optimizers)
+        if not savers.step_on_host:
+            workspace += state.noise
+        disk = sum(job.resting("disk").values())
         if self.device.type == "cpu":
-            peak = dataclasses.replace(peak, workspace=peak.workspace + process)
-            return Estimate(peak, {}, peak.total, sum(job.resting("disk").values()), savers)
+            peak = dataclasses.replace(peak, workspace=workspace + process)
+            return Estimate(peak, {}, peak.total, disk, savers)
         if self.device.type == "cuda":
-            peak = dataclasses.replace(peak, workspace=peak.workspace + _CUDA_WORKSPACE)
+            workspace += _CUDA_WORKSPACE
+        offloaded = job.resting("host")
         passing = max(sizes.head.weights, sizes.embedding.weights)  # a tensor on its way from or to a file
-        host = sum(offloaded.values()) + process + _CUDA_PROCESS + passing + sizes.step_workspace * savers.step_on_host
-        return Estimate(peak, offloaded, host, sum(job.resting("disk").values()), savers)
+        host = sum(offloaded.values()) + process + _CUDA_PROCESS + passing
+        if savers.step_on_host:
+            host += state.workspace
+        return Estimate(dataclasses.replace(peak, workspace=workspace), offloaded, host, disk, savers)
 
     @property
     def local_ranks(self) -> int:

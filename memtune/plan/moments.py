@@ -7,9 +7,8 @@ import torch
 
 from memtune.config.schema import Config
 from memtune.engine.savers import Savers, overlaps_reductions
-from memtune.optim.kinds import OptimizerKind
-from memtune.plan.activations import activations
-from memtune.plan.sizes import Sizes, UnitSizes, compiles
+from memtune.plan.activations import Activations
+from memtune.plan.sizes import Sizes, StateSizes, UnitSizes
 
 
 @dataclass(frozen=True)
@@ -29,66 +28,69 @@ class Job:
     def __init__(
         self,
         config: Config,
-        kind: OptimizerKind,
         sizes: Sizes,
+        state: StateSizes,
+        each: Activations,
         savers: Savers,
         device: torch.device,
         sharded: bool,
-        tokens: int,
     ) -> None:
-        self.config, self.kind, self.sizes, self.savers = config, kind, sizes, savers
+        self.config, self.sizes, self.state, self.each, self.savers = config, sizes, state, each, savers
         self.device, self.sharded = device, sharded
-        self.each = activations(sizes, config, self.device, tokens)
         self.accumulating = config.gradient_accumulation_steps > 1
         self.group = config.gradient_accumulation_steps if savers.layer_major else 1
         # Hidden states, or their gradients, between two stages.
-        self.flow = self.group * (self.each.hidden + self.each.context)
+        self.between_stages = self.group * (each.hidden + each.context)
         self.revisits = self.accumulating and not savers.layer_major  # all gradients exist from the second visit on
         self.shards_away = self.sharded and savers.weights == "host" and self.device.type != "cpu"
         self.streamed, self.at_once = savers.streamed, savers.at_once
-        self.state_place = "host" if savers.state == "none" and (savers.step_on_host or kind.paged) else savers.state
+        self.state_place = "host" if savers.state == "none" and savers.step_on_host else savers.state
 
     def resting(self, place: str) -> dict[str, int]:
+        """The bytes of each kind of tensor that are offloaded to `place`."""
         savers, total = self.savers, self.sizes.total
+        growth = self.sizes.pinned_growth if self.shards_away and place == "host" else 1
+        gradients_place = "host" if self.shards_away and not self.at_once else savers.parked_gradients
         amounts = {
-            "weights": (savers.weights, total.shard_weights),
-            "gradients": (
-                "host" if self.shards_away and not self.at_once else savers.parked_gradients,
-                total.shard_gradients,
-            ),
-            "optimizer_state": (self.state_place, self.sizes.state),
+            "weights": (savers.weights, int(total.shard_weights * growth)),
+            "gradients": (gradients_place, int(total.shard_gradients * growth)),
+            "optimizer_state": (self.state_place, self.state.stored),
             "activations": (savers.inputs, savers.recomputed_blocks * self.group * self.each.hidden),
         }
-        found = {name: size for name, (where, size) in amounts.items() if where == place}
-        for name in found.keys() & {"weights", "gradients"} if self.shards_away and place == "host" else ():
-            found[name] = int(found[name] * self.sizes.pinned_growth)
+        resting = {name: size for name, (where, size) in amounts.items() if where == place}
+        if place == "host" and self.state.paged:
+            resting["optimizer_state"] = resting.get("optimizer_state", 0) + self.state.paged
         if place == "host" and savers.step_on_host and not self.sharded:
-            found["workspace"] = self.sizes.staging
-        return found
+            resting["workspace"] = self.state.host_step_buffers
+        return resting
 
     def _weights(self, *present: UnitSizes) -> int:
         total = self.sizes.total
         resident = 0 if self.streamed or self.shards_away else total.shard_weights
         if self.sharded and not self.config.fsdp_reshard_after_forward:
             return resident + total.weights
-        return resident + sum(unit.weights for unit in present) * (self.streamed or self.sharded)
+        if self.streamed or self.sharded:
+            return resident + sum(unit.weights for unit in present)
+        return resident
+
+    def _being_written(self, unit: UnitSizes) -> int:
+        """The trained weights of a streamed unit that was stepped just before, on their way back to their store."""
+        return unit.gradients if self.streamed and self.at_once else 0
 
     def _state(self, in_flight: int) -> int:
         """On the device: all of it, or the bytes that are on their way in and out if it is offloaded."""
         if self.state_place == "none":
-            return self.sizes.state
-        if self.savers.step_on_host or self.kind.paged:
-            return self.sizes.never_paged * self.kind.paged
-        return in_flight
+            return self.state.stored
+        return 0 if self.savers.step_on_host else in_flight
 
-    def _state_in_backward(self, unit: str) -> int:
-        return self._state(self.sizes.state_at.get(unit, 0) if self.at_once else 0)
+    def _state_in_backward(self, in_flight: int) -> int:
+        return self._state(in_flight if self.at_once else 0)
 
-    def _kept(self, blocks: int) -> int:
-        """What the first `blocks` blocks hold for the backward pass."""
+    def _saved(self, blocks: int) -> int:
+        """What the first `blocks` blocks hold for the backward pass, and what passes between stages."""
         recomputed = min(blocks, self.savers.recomputed_blocks)
-        inputs = recomputed * self.each.hidden * (self.savers.inputs == "none")
-        return self.group * (inputs + (blocks - recomputed) * self.each.kept)
+        inputs = recomputed * self.each.hidden if self.savers.inputs == "none" else 0
+        return self.group * (inputs + (blocks - recomputed) * self.each.saved) + self.between_stages
 
     def _finished_gradients(self, blocks_done: int) -> int:
         """Gradients on the device while a block runs backward, besides that block's own."""
@@ -111,75 +113,93 @@ class Job:
 
     def moments(self) -> list[Breakdown]:
         count, recomputed = self.sizes.blocks, self.savers.recomputed_blocks
-        # Activations fall and gradients rise on the way back, so the peak is at an end of a run of like blocks.
-        ends = {count - 1, max(0, count - 2), min(recomputed, count - 1), max(0, recomputed - 1), 0}
-        in_blocks = [moment for index in sorted(ends) if count for moment in self._in_block(index)]
-        return [*self._at_head(), *in_blocks, *self._at_embedding(), *self._stepping()]
+        moments = list(self._at_head())
+        if count:
+            # Activations fall and gradients rise on the way back, so the peak is at an end of a run of like blocks.
+            for index in sorted({count - 1, max(0, count - 2), min(recomputed, count - 1), max(0, recomputed - 1), 0}):
+                moments += self._in_block(index)
+        return [*moments, *self._at_embedding(), *self._stepping()]
 
     def _at_head(self) -> Iterator[Breakdown]:
         sizes, head = self.sizes, self.sizes.head
-        weights, state = self._weights(head, sizes.block), self._state_in_backward("head")
-        kept = self._kept(sizes.blocks) + self.flow
-        earlier = sizes.total.gradients if self.revisits else head.gradients * self.accumulating
-        gradients = earlier + head.gradients * (1 if sizes.head_is_plain else 2)
-        yield Breakdown(weights, gradients, state, kept, self.each.loss + self.each.conversion)
+        weights, state = self._weights(head, sizes.block), self._state_in_backward(self.state.at_head)
+        saved = self._saved(sizes.blocks)
+        gradients = head.gradients if sizes.head_is_plain else 2 * head.gradients
+        if self.revisits:
+            gradients += sizes.total.gradients
+        elif self.accumulating:
+            gradients += head.gradients
+        yield Breakdown(weights, gradients, state, saved, self.each.loss + self.each.conversion)
         if self.sharded:  # gathering and reducing each pass a unit through one more buffer of its size
             passing = head.weights if sizes.tied or not head.gradients else 2 * head.gradients
-            yield Breakdown(weights, 0, state, kept, passing)
+            yield Breakdown(weights, 0, state, saved, passing)
 
     def _in_block(self, index: int) -> Iterator[Breakdown]:
         """At the fullest point of the block's backward pass, and when its gradient is complete."""
         sizes, each, savers, block = self.sizes, self.each, self.savers, self.sizes.block
         done = sizes.blocks - 1 - index
-        following = [block] if index else [sizes.embedding] * bool(sizes.embedding.gradients)
-        being_written = (block if done or sizes.tied else sizes.head).gradients * (self.streamed and self.at_once)
-        weights = self._weights(block, *following) + being_written
-        state, finished = self._state_in_backward(f"block-{index}"), self._finished_gradients(done)
+        previous = block if done or sizes.tied else sizes.head
+        present = [block]
+        if index:
+            present.append(block)
+        elif sizes.embedding.gradients:
+            present.append(sizes.embedding)
+        weights = self._weights(*present) + self._being_written(previous)
+        state, finished = self._state_in_backward(self.state.at_blocks[index]), self._finished_gradients(done)
+        reducing = self._still_reducing(previous)
 
-        kept = self._kept(index + 1) + self.flow + each.hidden
+        saved = self._saved(index + 1) + each.hidden
         if index < savers.recomputed_blocks:
-            kept += each.kept - each.hidden + 2 * each.hidden * (savers.inputs != "none")
-        # Compiled code builds the MLP's three gradients before it frees that half's activations; eager code, one.
-        mlp_width = sizes.shape.mlp_width if sizes.shape else 4 * sizes.width
-        mlp = block.gradients * 3 * mlp_width // (3 * mlp_width + 2 * sizes.width)
-        own = (mlp if sizes.shape and compiles(self.config, self.device) else mlp // 3) + block.gradients * (
-            self.group > 1
-        )
-        reducing = self._still_reducing(block if done or sizes.tied else sizes.head)
-        workspace = each.running + each.conversion + block.weights * self.sharded + reducing
-        yield Breakdown(weights, finished + own, state, kept, workspace)
+            saved += each.saved - each.hidden
+            if savers.inputs != "none":  # its own input, and the next one that is on its way
+                saved += 2 * each.hidden
+        gradients = int(block.gradients * each.early_gradients)
+        if self.group > 1:
+            gradients += block.gradients
+        workspace = each.backward + each.conversion + reducing
+        if self.sharded:
+            workspace += block.weights
+        yield Breakdown(weights, finished + gradients, state, saved, workspace)
 
-        workspace = max(self._step_workspace() * self.at_once, block.gradients * self.sharded + reducing)
-        own = 0 if self.revisits else block.gradients
-        yield Breakdown(weights, finished + own, state, self._kept(index) + self.flow, workspace)
+        workspace = block.gradients + reducing if self.sharded else 0
+        if self.at_once:
+            workspace = max(workspace, self._step_workspace())
+        gradients = 0 if self.revisits else block.gradients
+        yield Breakdown(weights, finished + gradients, state, self._saved(index), workspace)
 
     def _at_embedding(self) -> Iterator[Breakdown]:
         sizes, embedding = self.sizes, self.sizes.embedding
-        if embedding.gradients and sizes.blocks:
-            own = 0 if sizes.tied or self.revisits else embedding.gradients
-            weights = self._weights(embedding) + sizes.block.gradients * (self.streamed and self.at_once)
-            # A reduce-scatter has an input and an output. gloo, on a CPU, also works on a copy of the input.
-            reducing = embedding.gradients * (2 if self.device.type == "cpu" else 1) + embedding.shard_gradients
-            # Outside the native decoder, a lookup builds a table of gradients of its own, to be added to the earlier one.
-            second = sizes.table_gradient * (sizes.bridged is not None and (sizes.tied or self.accumulating))
-            workspace = max(self.each.embedding + second, reducing * self.sharded)
-            gradients = self._finished_gradients(sizes.blocks) + own
-            yield Breakdown(weights, gradients, self._state_in_backward("embedding"), self.flow, workspace)
+        if not (embedding.gradients and sizes.blocks):
+            return
+        weights = self._weights(embedding) + self._being_written(sizes.block)
+        gradients = self._finished_gradients(sizes.blocks)
+        if not (sizes.tied or self.revisits):
+            gradients += embedding.gradients
+        workspace = self.each.embedding
+        if sizes.tied or self.accumulating:
+            workspace += sizes.lookup_gradient
+        if self.sharded:  # a reduce-scatter has an input and an output. gloo, on a CPU, also copies the input.
+            copies = 2 if self.device.type == "cpu" else 1
+            workspace = max(workspace, copies * embedding.gradients + embedding.shard_gradients)
+        yield Breakdown(
+            weights, gradients, self._state_in_backward(self.state.at_embedding), self.between_stages, workspace
+        )
 
     def _step_workspace(self) -> int:
-        return 0 if self.savers.step_on_host else self.sizes.step_workspace
+        return 0 if self.savers.step_on_host else self.state.workspace
 
     def _stepping(self) -> Iterator[Breakdown]:
         """While the optimizer steps the largest unit."""
+        if self.shards_away:
+            return
         sizes = self.sizes
-        large = max(sizes.head, sizes.block, key=lambda unit: unit.gradients)
-        gradients, kept = sizes.total.shard_gradients, 0
+        largest = max(sizes.head, sizes.block, key=lambda unit: unit.gradients)
+        gradients, saved = sizes.total.shard_gradients, 0
         if self.at_once:
-            gradients, kept = large.shard_gradients, self._kept(sizes.blocks) * (not sizes.tied) + self.flow
+            gradients, saved = largest.shard_gradients, self._saved(0 if sizes.tied else sizes.blocks)
         elif self.savers.parked_gradients != "none":
-            gradients = large.shard_gradients + sizes.block.shard_gradients
-        if not self.shards_away:
-            weights = self._weights(*([large, sizes.block] if self.streamed else []))
-            if self.streamed and not self.at_once:  # the block before it is still being written back
-                weights += sizes.block.gradients
-            yield Breakdown(weights, gradients, self._state(sizes.most_state_in_flight), kept, self._step_workspace())
+            gradients = largest.shard_gradients + sizes.block.shard_gradients
+        weights = self._weights(largest, sizes.block) if self.streamed else self._weights()
+        if self.streamed and not self.at_once:  # the block before it is still being written back
+            weights += sizes.block.gradients
+        yield Breakdown(weights, gradients, self._state(self.state.most_in_flight), saved, self._step_workspace())

@@ -4,24 +4,21 @@ import dataclasses
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from memtune.config.schema import Config, LoraConfig, LossConfig
-from memtune.engine.model import Model
-from memtune.engine.savers import Savers
 from memtune.errors import UserError
+from memtune.loading.model import Model
 from memtune.plan.estimate import Estimate, Planner
+from memtune.plan.timing import SMALL_CHUNK, relative_time
 
 Changes = dict[str, Any]
 SAVERS = (
     "optimizer_in_bwd", "enable_activation_checkpointing", "checkpoint_blocks", "enable_activation_offloading",
     "mlp_tile_tokens", "offload_optimizer", "offload_weights",
 )  # fmt: skip
-# Round figures, good enough to rank settings: arithmetic a second, and bytes a second to each place.
-_FLOPS = {"cpu": 2e11, "other": 1e14}
-_BANDWIDTH = {"none": float("inf"), "host": 1.5e10, "disk": 1e9}
 _CLEARLY_FASTER = 1.05
-_TILE, _SMALL_CHUNK, _LONGEST = 1024, 128, 1 << 21
+_TILE, _LONGEST = 1024, 1 << 21
 
 
 @dataclass(frozen=True)
@@ -34,6 +31,11 @@ class Budget:
         return host_fits and estimate.device_needs(planner.device) <= self.device
 
 
+class Offer(NamedTuple):
+    changes: Changes
+    estimate: Estimate
+
+
 def changed(config: Config, changes: Changes) -> Config:
     changes = dict(changes)
     if "loss.chunk_tokens" in changes:
@@ -43,16 +45,19 @@ def changed(config: Config, changes: Changes) -> Config:
     return dataclasses.replace(config, **changes)
 
 
+def _as_yaml(value: Any) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return "null" if value is None else str(value)
+
+
 def as_overrides(changes: Changes) -> list[str]:
-    return [
-        f"{key}={str(value).lower() if isinstance(value, bool) else 'null' if value is None else value}"
-        for key, value in changes.items()
-    ]
+    return [f"{key}={_as_yaml(value)}" for key, value in changes.items()]
 
 
 def _options(planner: Planner, config: Config, lean: bool) -> Iterator[Changes]:
     """Every mix of the savers that the config leaves unset. `lean` keeps only those that can be the smallest."""
-    on_cpu, blocks = planner.device.type == "cpu", planner.sizes(config)[1].blocks
+    on_cpu, blocks = planner.device.type == "cpu", planner.sizes.blocks
     places = ["disk"] if on_cpu else ["host", "disk"]
     rows = config.batch_size * config.gradient_accumulation_steps
     sizes = [1] if lean else [size for size in range(1, rows + 1) if rows % size == 0]
@@ -65,59 +70,28 @@ def _options(planner: Planner, config: Config, lean: bool) -> Iterator[Changes]:
         ]
     ]
 
-    def offer(key: str, values: list[Any], may_skip: bool = True) -> None:
-        if getattr(config, key) is None and values:
-            axes.append([{}] * may_skip + [{key: value} for value in values])
+    def offer(key: str, values: list[Any], always: bool = False) -> None:
+        if getattr(config, key) is None:
+            choices = [{key: value} for value in values]
+            axes.append(choices if always else [{}, *choices])
 
     offer("optimizer_in_bwd", [True])
     offer("offload_optimizer", places)
     offer("offload_weights", places)
-    offer("enable_activation_offloading", [] if on_cpu else [True])
-    offer("mlp_tile_tokens", [_TILE] if planner.sizes(config)[1].shape else [], not lean)
+    if not on_cpu:
+        offer("enable_activation_offloading", [True])
+    if planner.sizes.can_tile_mlp:
+        offer("mlp_tile_tokens", [_TILE], always=lean)
     if config.enable_activation_checkpointing is not False and config.checkpoint_blocks is None:
         everything = {} if config.enable_activation_checkpointing else {"enable_activation_checkpointing": True}
         # Eighths are enough to rank the mixes. `_least_recompute` finds the exact count for the best one.
-        some = [everything | {"checkpoint_blocks": count} for count in sorted({blocks * i // 8 for i in range(8)})]
-        axes.append([everything] if lean else [{}, everything, *some])
+        partly = [everything | {"checkpoint_blocks": count} for count in sorted({blocks * i // 8 for i in range(8)})]
+        axes.append([everything] if lean else [{}, everything, *partly])
     if config.loss.chunk_tokens == "auto":
-        axes.append([{}] * (not lean) + [{"loss.chunk_tokens": _SMALL_CHUNK}])
+        small_chunks = {"loss.chunk_tokens": SMALL_CHUNK}
+        axes.append([small_chunks] if lean else [{}, small_chunks])
     for parts in itertools.product(*axes):
         yield {key: value for part in parts for key, value in part.items()}
-
-
-def _state_seconds(size: int, savers: Savers, backward_seconds: float) -> float:
-    """What offloading the optimizer's state adds to a step."""
-    one_way = size / _BANDWIDTH[savers.state]
-    if savers.state == "disk":  # reads and writes take turns
-        return one_way if savers.at_once else 2 * one_way
-    if savers.at_once:  # both directions run beside the backward pass, but for the head's and the embedding's share
-        return max(0.1 * one_way, one_way - backward_seconds)
-    return one_way
-
-
-def _relative_time(planner: Planner, config: Config, estimate: Estimate) -> float:
-    """What the savers add to a step, as a share of the time that its arithmetic needs."""
-    savers, sizes = estimate.savers, planner.sizes(config)[1]
-    tokens = config.batch_size * config.dataset.max_seq_len
-    seconds = (
-        6
-        * sizes.parameters
-        * tokens
-        * config.gradient_accumulation_steps
-        / _FLOPS.get(planner.device.type, _FLOPS["other"])
-    )
-    total = sizes.total
-    moving = (
-        _state_seconds(sizes.state, savers, backward_seconds=seconds * 2 / 3)
-        + (2 * total.shard_weights + total.shard_gradients) / _BANDWIDTH[savers.weights]
-        + 2 * total.shard_gradients / _BANDWIDTH[savers.parked_gradients]
-    )
-    recomputed = savers.recomputed_blocks / max(1, sizes.blocks)
-    slowdown = recomputed * (0.33 + 0.03 * (savers.inputs != "none")) + 64 / tokens
-    slowdown += (0.03 + 0.25 * (1 - recomputed)) * bool(config.mlp_tile_tokens) + 0.05 * (
-        config.loss.chunk_tokens == _SMALL_CHUNK
-    )
-    return slowdown + moving / seconds
 
 
 def _estimates(planner: Planner, config: Config, lean: bool) -> Iterator[tuple[Changes, Config, Estimate]]:
@@ -131,7 +105,7 @@ def _estimates(planner: Planner, config: Config, lean: bool) -> Iterator[tuple[C
 
 def fastest_fit(planner: Planner, config: Config, budget: Budget) -> Changes | None:
     ranked = [
-        (_relative_time(planner, candidate, estimate) + 1e-3 * len(changes), order, changes)
+        (relative_time(planner, candidate, estimate) + 1e-3 * len(changes), order, changes)
         for order, (changes, candidate, estimate) in enumerate(_estimates(planner, config, lean=False))
         if budget.admits(estimate, planner)
     ]
@@ -157,7 +131,7 @@ def faster_settings(planner: Planner, config: Config, budget: Budget, tokens: in
 
     def step_time(changes: Changes) -> float:
         candidate = changed(config, changes)
-        return 1 + _relative_time(planner, candidate, planner.estimate(candidate, tokens))
+        return 1 + relative_time(planner, candidate, planner.estimate(candidate, tokens))
 
     off = {"offload_weights": "none", "offload_optimizer": "none", "mlp_tile_tokens": None}
     in_use = [key for key in off if getattr(config, key) not in (None, "none")]
@@ -177,7 +151,10 @@ def longest_sequence(planner: Planner, config: Config, budget: Budget) -> int:
     while low < high:
         middle = (low + high + 1) // 2
         candidates = _estimates(planner, changed(config, {"dataset.max_seq_len": middle * 64}), lean=True)
-        low, high = (middle, high) if any(budget.admits(e, planner) for *_, e in candidates) else (low, middle - 1)
+        if any(budget.admits(estimate, planner) for *_, estimate in candidates):
+            low = middle
+        else:
+            high = middle - 1
     return low * 64
 
 
@@ -191,14 +168,21 @@ def alternatives(planner: Planner, config: Config, budget: Budget) -> list[str]:
     eight_bit = {**config.optimizer, "_component_": "memtune.optim.AdamW8bit"}
     lossy: list[tuple[str, str, Changes, bool]] = [
         ("8-bit state", "optimizer=memtune.optim.AdamW8bit",
-         {"optimizer": {k: v for k, v in eight_bit.items() if k in ("_component_", "lr")}}, not planner.sizes(config)[0].low_bit),
+         {"optimizer": {k: v for k, v in eight_bit.items() if k in ("_component_", "lr")}}, not planner.has_low_bit_state(config)),
         ("LoRA", f"lora.rank={lora.rank}", {"lora": lora}, not config.lora),
         ("QLoRA", "lora.quantize_base=true", {"lora": dataclasses.replace(lora, quantize_base=True)}, not lora.quantize_base),
     ]  # fmt: skip
     for name, override, change, applies in lossy:
         if applies:
             other = changed(config, change)
-            its_planner = Planner(Model(other, shape_only=True), planner.device, planner.ranks, planner.sharded)
+            its_planner = Planner(
+                Model(other, shape_only=True),
+                planner.device,
+                planner.ranks,
+                planner.sharded,
+                planner.loss,
+                planner.sequences_per_row,
+            )
             if (changes := fastest_fit(its_planner, other, budget)) is not None:
                 found.append(f"{name}: {' '.join([override, *as_overrides(changes)])}")
     if longest := longest_sequence(planner, config, budget):
@@ -207,7 +191,7 @@ def alternatives(planner: Planner, config: Config, budget: Budget) -> list[str]:
     return found
 
 
-def further_savers(planner: Planner, config: Config, tokens: int | None = None) -> list[tuple[Changes, Estimate]]:
+def further_savers(planner: Planner, config: Config, tokens: int | None = None) -> list[Offer]:
     """Each exact saver that would lower the peak if it alone were added, best first."""
     on_cpu = planner.device.type == "cpu"
     rows = config.batch_size * config.gradient_accumulation_steps
@@ -217,7 +201,7 @@ def further_savers(planner: Planner, config: Config, tokens: int | None = None) 
         {"optimizer_in_bwd": True},
         {"enable_activation_offloading": True},
         {"mlp_tile_tokens": _TILE},
-        {"loss.chunk_tokens": _SMALL_CHUNK},
+        {"loss.chunk_tokens": SMALL_CHUNK},
         {"offload_optimizer": "disk" if on_cpu else "host"},
         {"offload_weights": "disk" if on_cpu else "host"},
     ]
@@ -230,5 +214,5 @@ def further_savers(planner: Planner, config: Config, tokens: int | None = None) 
         except UserError:
             continue
         if estimate.device.total < 0.995 * now:
-            found.append((changes, estimate))
-    return sorted(found, key=lambda offer: offer[1].device.total)
+            found.append(Offer(changes, estimate))
+    return sorted(found, key=lambda offer: offer.estimate.device.total)

@@ -1,123 +1,109 @@
 """The sizes of a job that no saver changes. They come from the engine's own units and buckets, on the meta device."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 
 from memtune.config.schema import Config
-from memtune.engine.model import Model
 from memtune.engine.state_queue import StateQueue
 from memtune.engine.units import Unit, Units
-from memtune.models.decoder import Decoder
-from memtune.models.linear import Linear
-from memtune.optim.bucket import is_widened
-from memtune.optim.kinds import OptimizerKind
-from memtune.optim.layout import Piece, divide, state_bytes
-from memtune.optim.rounding import BLOCK, NOISE_BYTES, TUNING_ROWS, rows_at_once
-from memtune.peft.lora import LoraLinear
-from memtune.plan.bridged import Footprint
-from memtune.runtime.compiler import obstacle
+from memtune.loading.model import Model
+from memtune.models.stages import Footprint, Workload
+from memtune.optim.groups import Optimizers
+from memtune.optim.layout import BucketLayout, divide
+from memtune.optim.rounding import NOISE_BYTES
+from memtune.quant.linear import Linear
+from memtune.runtime.compiler import why_cannot_compile
 from memtune.runtime.device import is_present
-from memtune.runtime.ranks import shard_rows
-
-# Measured bytes of temporaries for each element that a library steps at once, uncompiled or on a CPU.
-_TEMPORARIES = {"memtune": 28, "bitsandbytes": 30, "torchao": 12, "other": 8}
-_SMALLEST_PAGED = 100_000
+from memtune.runtime.pinning import pinned_by_torch
+from memtune.runtime.ranks import largest_shard_bytes
 
 
-@dataclass(frozen=True)
-class UnitSizes:
-    weights: int
-    gradients: int
-    shard_weights: int  # on the first rank, which holds the most
-    shard_gradients: int
+class UnitSizes(NamedTuple):
+    weights: int = 0
+    gradients: int = 0
+    shard_weights: int = 0  # on the first rank, which holds the most
+    shard_gradients: int = 0
 
 
 def compiles(config: Config, device: torch.device) -> bool:
     """A GPU that is not here to ask is taken to be Ampere or newer."""
-    return config.compile and not (is_present(device) and obstacle(device))
+    return config.compile and not (is_present(device) and why_cannot_compile(device))
+
+
+def _measure(units: Iterable[Unit], ranks: int) -> UnitSizes:
+    weights = [shape for unit in units for shape in unit.shapes.values()]
+    trained = [shape for shape in weights if shape.requires_grad]
+    return UnitSizes(
+        weights=sum(shape.nbytes for shape in weights),
+        gradients=sum(shape.nbytes for shape in trained),
+        shard_weights=sum(largest_shard_bytes(shape, ranks) for shape in weights),
+        shard_gradients=sum(largest_shard_bytes(shape, ranks) for shape in trained),
+    )
+
+
+def _host_step_buffers(layouts: Mapping[str, Sequence[BucketLayout]]) -> int:
+    """A unit's buckets take turns in two buffers, each as large as the largest weights and gradients that it has held."""
+    largest = [0, 0]
+    for buckets in layouts.values():
+        for index, bucket in enumerate(buckets):
+            size = 2 * sum(piece.size * piece.shard.dtype.itemsize for piece in bucket.pieces)
+            largest[index % 2] = max(largest[index % 2], size)
+    return sum(largest)
+
+
+class StateSizes:
+    """Those of the optimizers, on the first rank."""
+
+    def __init__(self, units: Units, optimizers: Optimizers, ranks: int) -> None:
+        layouts = divide({unit.name: unit.shards(0, ranks) for unit in units.all}, optimizers)
+        buckets = [bucket for unit_buckets in layouts.values() for bucket in unit_buckets]
+        queue = StateQueue(units, layouts, optimizers.device)
+        self.stored, self.paged = sum(queue.sizes), sum(bucket.paged_bytes for bucket in buckets)
+        # If the stored state is offloaded, this much is on the device: in each unit's backward pass, and at most.
+        in_flight = {unit: queue.bytes_in_flight(queue.starts[unit.name]) for unit in units.all}
+        self.at_embedding, self.at_head = in_flight[units.embedding], in_flight[units.head]
+        self.at_blocks = [in_flight[unit] for unit in units.blocks]
+        self.most_in_flight = max(map(queue.bytes_in_flight, range(len(queue.sizes))))
+        self.host_step_buffers = _host_step_buffers(layouts)
+        rounds = any(backend.rounds_by_itself or any(map(backend.upcasts, pieces)) for backend, pieces in buckets)
+        self.noise = NOISE_BYTES if rounds else 0
+        compiled = compiles(optimizers.config, optimizers.device)
+        self.workspace = max(backend.step_workspace(pieces, compiled) for backend, pieces in buckets)
 
 
 class Sizes:
-    def __init__(
-        self,
-        model: Model,
-        config: Config,
-        kind: OptimizerKind,
-        ranks: int,
-        step_device: torch.device,
-        bridged: Footprint | None,
-    ) -> None:
-        units, decoder = Units(model.decoder), model.decoder
-        self.lora, self.item, self.tied = model.lora, decoder.dtype.itemsize, units.head is units.embedding
-        self.width, self.vocabulary = decoder.width, decoder.vocabulary
-        self.shape = decoder.shape if isinstance(decoder, Decoder) else None
-        self.bridged = bridged
-        buckets = divide({unit.name: unit.shards(0, ranks) for unit in units.all}, kind, config, step_device)
+    """Those of the model. They must be taken before it is loaded."""
 
-        def measure(unit: Unit) -> UnitSizes:
-            whole = {name: shape.nbytes for name, shape in unit.shapes.items()}
-            shard = {name: whole[name] // len(t) * len(shard_rows(len(t), 0, ranks)) for name, t in unit.shapes.items()}
-            totals = [sum(sizes[name] for name in names) for sizes in (whole, shard) for names in (whole, unit.trained)]
-            return UnitSizes(totals[0], totals[1], totals[2], totals[3])
-
-        measured = {unit: measure(unit) for unit in units.all}
-        self.embedding, self.head = measured[units.embedding], measured[units.head]
-        blocks = [measured[unit] for unit in units.blocks] or [UnitSizes(0, 0, 0, 0)]
-        self.block = max(blocks, key=lambda sizes: sizes.weights + sizes.gradients)
-        self.parameters = sum(parameter.numel() for parameter in model.stored.parameters())
-        self.blocks = len(units.blocks)
-        self.total = UnitSizes(
-            sum(sizes.weights for sizes in measured.values()),
-            sum(sizes.gradients for sizes in measured.values()),
-            sum(sizes.shard_weights for sizes in measured.values()),
-            sum(sizes.shard_gradients for sizes in measured.values()),
+    def __init__(self, model: Model, ranks: int) -> None:
+        decoder = model.decoder
+        self.units = units = Units(decoder)
+        self.footprint: Callable[[Workload], Footprint] = decoder.footprint()
+        self.itemsize, self.hidden_size, self.vocab_size = (
+            decoder.dtype.itemsize,
+            decoder.hidden_size,
+            decoder.vocab_size,
         )
-        queue = StateQueue(units, buckets, kind, step_device)
-        self.state = sum(queue.sizes)
-        # If that state is offloaded, this much is on the device: in each unit's backward pass, and at most.
-        self.state_at = {name: queue.bytes_in_flight(place) for name, place in queue.starts.items()}
-        self.most_state_in_flight = max(map(queue.bytes_in_flight, range(len(queue.sizes))))
-        head = decoder.logits_head()
-        self.head_is_plain = head.is_plain
-        self.table_gradient = (table := model.shapes[decoder.tables[0]]).nbytes * table.requires_grad
-        self.shapes_logits = head.cap is not None or head.scale != 1
+        self.blocks, self.tied, self.can_tile_mlp = (
+            len(units.blocks),
+            units.head is units.embedding,
+            decoder.can_tile_mlp,
+        )
+        self.parameters = sum(parameter.numel() for parameter in model.stored.parameters())
+
+        self.total = _measure(units.all, ranks)
+        self.embedding, self.head = _measure([units.embedding], ranks), _measure([units.head], ranks)
+        blocks = [_measure([unit], ranks) for unit in units.blocks]
+        self.block = max(blocks, key=lambda sizes: sizes.weights + sizes.gradients, default=UnitSizes())
+        # FSDP2 pins each shard on its own.
+        shards = [largest_shard_bytes(shape, ranks) for shape in model.shapes.values()]
+        self.pinned_growth = sum(map(pinned_by_torch, shards)) / sum(shards)
+
+        head, table = decoder.head(), model.shapes[decoder.embedding_weight]
+        self.head_is_plain, self.rescales_logits = head.is_plain, head.rescales_logits
+        # A lookup may build a gradient of the whole table, to be added to the one that is there.
+        self.lookup_gradient = table.nbytes if table.requires_grad and not decoder.accumulates_embedding_gradient else 0
         layers = [module for module in (units.blocks or units.all)[-1].modules() if isinstance(module, Linear)]
         self.largest_layer = max((layer.in_features * layer.out_features for layer in layers), default=0)
-        adapted = [layer for layer in layers if isinstance(layer, LoraLinear)]
-        self.adapted_inputs = sum(layer.in_features for layer in adapted)
-        self.adapted_outputs = sum(layer.out_features for layer in adapted)
-        self.adapted_layers = len(adapted)
-        pieces = [piece for some in buckets.values() for bucket in some for piece in bucket]
-        self.largest_bucket = max(sum(p.size for p in bucket) for some in buckets.values() for bucket in some)
-        # A host step's two staging buffers take turns, each as large as the largest bucket that it has held.
-        turns = [[b for some in buckets.values() for b in some[first::2]] for first in (0, 1)]
-        self.staging = sum(
-            max((2 * sum(p.size * p.shard.dtype.itemsize for p in b) for b in some), default=0) for some in turns
-        )
-        # Of paged state, the blocks' scales and the whole of small tensors stay on the card.
-        self.never_paged = sum(
-            state_bytes(piece, kind) if piece.size < _SMALLEST_PAGED else piece.size // 64 * kind.moments * kind.low_bit
-            for piece in pieces
-        )
-        # FSDP2 pins each shard on its own, and torch rounds every pinned buffer up to a power of two.
-        shards = [t.nbytes // len(t) * -(-len(t) // ranks) for unit in units.all for t in unit.shapes.values()]
-        self.pinned_growth = sum(1 << (size - 1).bit_length() for size in shards) / sum(shards)
-        rounds = kind.library == "memtune" or any(is_widened(piece, kind, config) for piece in pieces)
-        self.noise = NOISE_BYTES * rounds
-        self.step_workspace = self._step_workspace(max(pieces, key=lambda piece: piece.size), kind, config, step_device)
-
-    def _step_workspace(self, largest: Piece, kind: OptimizerKind, config: Config, device: torch.device) -> int:
-        widened = 0
-        if is_widened(largest, kind, config):  # weights, gradients and resting bf16 moments, each in fp32
-            widened = self.largest_bucket * (8 + (0 if kind.bits else 4 * kind.moments))
-        at_once = largest.size
-        if kind.library == "memtune":
-            compiled = compiles(config, device)
-            if compiled and device.type == "cuda":  # the kernel has no temporaries, but is tuned on scratch tensors
-                return TUNING_ROWS * BLOCK * 6 * self.item
-            at_once = min(at_once, rows_at_once(device, compiled) * BLOCK)
-            return at_once * (12 if compiled else _TEMPORARIES["memtune"])
-        if kind.arguments.get("fused") or (kind.library == "bitsandbytes" and device.type == "cuda"):
-            at_once = 0
-        return widened + at_once * _TEMPORARIES[kind.library]
+        self.weight_formats = {module.weight_format for module in decoder.modules() if isinstance(module, Linear)}

@@ -1,1 +1,1 @@
-"""What surrounds the loop: the run's folder, checks before it starts, signals, logging, saving and export."""
+"""What surrounds the loop: setting a run up, its folder, when to stop and save, and what it reports."""

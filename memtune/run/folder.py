@@ -1,14 +1,13 @@
-"""Claiming `output_dir` without overwriting anything."""
+"""A run's folder. Nothing in it is overwritten unless the config says so."""
 
+import contextlib
 import datetime
-import fcntl
-import glob
 import json
-import os
+from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
 
-from memtune.checkpoint.files import replace_text
+import filelock
+
 from memtune.checkpoint.saved import (
     FORMAT_VERSION,
     RUN_FILE,
@@ -18,89 +17,96 @@ from memtune.checkpoint.saved import (
     list_checkpoints,
 )
 from memtune.config import Config, to_yaml
-from memtune.config.schema import SYNTHETIC
 from memtune.errors import UserError, notice
 from memtune.metrics.log import read_metrics
+from memtune.runtime.files import discard, replace_text
+
+_RESULTS = ("model", "adapter")
+# What a run leaves in its folder, besides run.json.
+_WRITTEN = (*_RESULTS, "checkpoints", "tensorboard", "config.yaml", "metrics.jsonl", "report.html", "trace-step-*.json")
 
 
-def anchor_paths(config: Config) -> None:
-    """Make paths absolute, so that the saved config runs, resumes and exports from any folder."""
+def _written(folder: Path) -> list[Path]:
+    return [path for pattern in _WRITTEN for path in folder.glob(pattern)]
 
-    def anchored(name: str) -> str:
-        path = Path(name).expanduser()
-        return (
-            os.path.abspath(path)
-            if name not in ("demo", SYNTHETIC) and (path.exists() or glob.has_magic(name))
-            else name
-        )
 
-    def absolute(name: Any) -> Any:
-        return name and os.path.abspath(Path(name).expanduser())
-
-    if not config.output_dir:
-        raise UserError("output_dir is not set. Make the config with load_config, which checks it and names a folder.")
-    config.output_dir, config.offload_dir = absolute(config.output_dir), absolute(config.offload_dir)
-    config.model.source = anchored(config.model.source)
-    config.dataset.source = config.dataset.source and anchored(config.dataset.source)
-    config.dataset.image_dir = absolute(config.dataset.image_dir)
-    for entry in config.dataset.mix:
-        entry["source"] = entry.get("source") and anchored(str(entry["source"]))
-        if entry.get("image_dir"):
-            entry["image_dir"] = absolute(str(entry["image_dir"]))
-    if (template := config.dataset.chat_template) and os.path.exists(template):
-        config.dataset.chat_template = os.path.abspath(template)
-    if config.validation and config.validation.source:
-        config.validation.source = anchored(config.validation.source)
-    if config.lora and config.lora.init_from:
-        config.lora.init_from = anchored(config.lora.init_from)
+def _refuse_to_write_over_inputs(config: Config, folder: Path) -> None:
+    models = [config.model.source, config.lora.init_from if config.lora else None]
+    for source in (Path(name).resolve() for name in models if name and Path(name).is_dir()):
+        if source in (folder.resolve(), *((folder / name).resolve() for name in _RESULTS)):
+            raise UserError(f"output_dir {folder} is where the model being trained is read from. Choose another.")
+    if config.overwrite:
+        data = [config.dataset.source, *(entry.get("source") for entry in config.dataset.mix)]
+        for name in filter(None, [*models, *data, config.validation.source if config.validation else None]):
+            if any(Path(name).resolve().is_relative_to(path.resolve()) for path in _written(folder)):
+                raise UserError(f"overwrite=true would remove {name}, which this run reads. Choose another output_dir.")
 
 
 def find_start(config: Config) -> Checkpoint | None:
     """The checkpoint to resume from, or None for a fresh start. Refuses a folder that holds something to lose."""
     folder = Path(config.output_dir)
-    inputs = [config.model.source, *([config.lora.init_from] if config.lora and config.lora.init_from else [])]
-    for source in (Path(name) for name in inputs if Path(name).is_dir()):
-        if source.resolve() in (folder.resolve(), (folder / "model").resolve(), (folder / "adapter").resolve()):
-            raise UserError(f"output_dir {folder} is where the model being trained is read from. Choose another.")
+    _refuse_to_write_over_inputs(config, folder)
     if folder.exists() and not folder.is_dir():
         raise UserError(f"output_dir {folder} is a file. Choose a folder.")
-    if (folder / RUN_FILE).is_file():
+    is_a_run = (folder / RUN_FILE).is_file()
+    if is_a_run:
         check_version(folder / RUN_FILE)
     elif foreign := [name for name in ("config.yaml", "metrics.jsonl", "checkpoints") if (folder / name).exists()]:
         raise UserError(f"output_dir {folder} already holds a {foreign[0]} that a run would overwrite. Choose another.")
     checkpoints = list_checkpoints(folder)
-    finished = (folder / "model").exists() or (folder / "adapter").exists()
-    if finished and finished_step(folder) > max(checkpoints, default=0):
+    if config.overwrite and is_a_run and not (config.resume_from_checkpoint and checkpoints):
+        return None
+    has_result = any((folder / name).exists() for name in _RESULTS)
+    ways_out = (
+        "Choose another output_dir, or replace it with overwrite=true" if is_a_run else "Choose another output_dir"
+    )
+    if has_result and finished_step(folder) > max(checkpoints, default=0):
         raise UserError(
             f"output_dir {folder} holds another run, which finished at step {finished_step(folder)} with no checkpoint "
-            "there to resume from. Choose another output_dir or remove it."
+            f"there to resume from. {ways_out}."
         )
     if config.resume_from_checkpoint and checkpoints:
+        if config.overwrite:
+            notice("overwrite does nothing here: resume_from_checkpoint=true has a checkpoint to go on from.")
         return Checkpoint(checkpoints[max(checkpoints)])
-    if finished or checkpoints or (read_metrics(folder) and not config.resume_from_checkpoint):
+    if has_result or checkpoints or (read_metrics(folder) and not config.resume_from_checkpoint):
         resumable = ", or continue it with resume_from_checkpoint=true" if checkpoints else ""
-        raise UserError(f"output_dir {folder} holds another run. Choose another output_dir or remove it{resumable}.")
+        raise UserError(f"output_dir {folder} holds another run. {ways_out}{resumable}.")
     if config.resume_from_checkpoint:
         notice(f"{folder} has no checkpoint yet, so the run starts from the beginning.")
     return None
 
 
-def claim(config: Config) -> IO[str]:
-    """Create the folder and lock it. The lock lasts until the returned file is closed, or the process ends."""
+@contextlib.contextmanager
+def claim(config: Config) -> Iterator[None]:
+    """Create the folder, and keep other runs out of it until the end, or until the process dies."""
     folder = Path(config.output_dir)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / ".lock").open("w")
+        (folder / ".lock").touch()
     except OSError as error:
         raise UserError(f"Cannot write to output_dir {folder}: {error.strerror}. Choose another.") from error
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError as error:
-        lock.close()
-        raise UserError(f"Another run is using output_dir {folder} right now. Choose another.") from error
-    except OSError:
-        pass  # some network file systems have no locks
-    return lock
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(filelock.FileLock(folder / ".lock", blocking=False, thread_local=False))
+        except filelock.Timeout as error:
+            raise UserError(f"Another run is using output_dir {folder} right now. Choose another.") from error
+        except OSError:
+            pass  # some network file systems have no locks
+        yield
+
+
+def remove_run(config: Config) -> None:
+    """Remove what an earlier run wrote, and nothing else. Its run.json goes last, so a second try still knows it."""
+    folder = Path(config.output_dir)
+    if (folder / RUN_FILE).is_file():
+        for path in _written(folder):
+            if path.is_dir() and not path.is_symlink():
+                discard(path)
+            else:
+                path.unlink()
+        (folder / RUN_FILE).unlink()
+        notice(f"overwrite=true: the run that was in {folder} is replaced.")
 
 
 def record(config: Config) -> str:

@@ -1,6 +1,5 @@
 """Checks that take a moment before the weights load, instead of failing an hour in."""
 
-import dataclasses
 import os
 import shutil
 from pathlib import Path
@@ -9,14 +8,13 @@ import torch
 
 from memtune.checkpoint.saved import list_checkpoints
 from memtune.config import Config
-from memtune.config.sizes import format_size, parse_size
+from memtune.config.sizes import format_size
 from memtune.data.loader import Data
 from memtune.engine.engine import offload_folder
-from memtune.engine.model import Model
 from memtune.errors import UserError, notice
+from memtune.loading.model import Model
 from memtune.plan import search, text
 from memtune.plan.estimate import Estimate, Planner
-from memtune.runtime import ranks
 from memtune.runtime.memory import device_capacity, host_capacity
 
 _INSIST = "check_memory=false runs it anyway."
@@ -24,35 +22,6 @@ _INSIST = "check_memory=false runs it anyway."
 
 def will_export(config: Config) -> bool:
     return not config.model.random_weights if config.export is None else config.export
-
-
-def _least(value: int) -> int:
-    """All ranks must come to the same decision."""
-    return -ranks.largest(-value)
-
-
-def apply_budget(planner: Planner, config: Config) -> None:
-    """Set the config's unset savers to the fastest that fit `memory_budget`."""
-    if config.memory_budget is None:
-        return
-    host = _least(host_capacity())
-    if config.memory_budget != "auto":
-        device = parse_size(config.memory_budget, "memory_budget")
-    else:
-        device = (
-            host // planner.local_ranks
-            if planner.device.type == "cpu"
-            else _least(device_capacity(planner.device) or 0)
-        )
-    budget = search.Budget(device, host)
-    if (changes := search.fastest_fit(planner, config, budget)) is None:
-        others = search.alternatives(planner, config, budget)
-        lines = [f"Nothing that keeps this result fits {format_size(device)}, with {format_size(host)} of host memory."]
-        raise UserError("\n  ".join([*lines, *(f"This would: {other}" for other in others)]))
-    chosen = search.changed(config, changes)
-    for field in dataclasses.fields(config):
-        setattr(config, field.name, getattr(chosen, field.name))
-    notice(f"To fit {format_size(device)}: {' '.join(search.as_overrides(changes)) or 'the config as it is'}.")
 
 
 def check_memory(planner: Planner, config: Config, estimate: Estimate, tokens: int) -> None:
@@ -84,16 +53,23 @@ def offer_spare_memory(planner: Planner, config: Config, estimate: Estimate, tok
         )
 
 
+def _checkpoints_to_come(config: Config) -> int:
+    """The most that will be on the disk at once, besides those that are there."""
+    keeps_best = config.validation and config.validation.keep_best
+    if not (config.save_every_n_steps or keeps_best):
+        return 0
+    kept = config.keep_last_n_checkpoints + (1 if keeps_best else 0)
+    count = max(1, kept + 1 - len(list_checkpoints(Path(config.output_dir))))  # one more exists during a save
+    if config.max_steps and config.save_every_n_steps and not keeps_best:
+        return min(count, -(-config.max_steps // config.save_every_n_steps))
+    return count
+
+
 def check_disk(planner: Planner, config: Config, estimate: Estimate) -> None:
-    sizes, output = planner.sizes(config)[1], Path(config.output_dir)
-    checkpoints = 0
-    keeps_best = bool(config.validation and config.validation.keep_best)
-    if config.save_every_n_steps or keeps_best:  # one more than are kept exists during a save
-        checkpoints = max(1, config.keep_last_n_checkpoints + keeps_best + 1 - len(list_checkpoints(output)))
-        if config.max_steps and not keeps_best:
-            checkpoints = min(checkpoints, -(-config.max_steps // (config.save_every_n_steps or 1)))
-    exported = sizes.total.gradients if config.lora else sizes.total.weights
-    results = exported * will_export(config) + checkpoints * (sizes.total.gradients + sizes.state * planner.ranks)
+    total, state, output = planner.sizes.total, planner.state_sizes(config), Path(config.output_dir)
+    results = _checkpoints_to_come(config) * (total.gradients + (state.stored + state.paged) * planner.ranks)
+    if will_export(config):
+        results += total.gradients if config.lora else total.weights
     needs = [(output, results, "output_dir")]
     if estimate.disk:
         offload = offload_folder(config)
@@ -101,8 +77,8 @@ def check_disk(planner: Planner, config: Config, estimate: Estimate) -> None:
             offload.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise UserError(f"Cannot create offload_dir {offload}: {error.strerror}. Choose another.") from error
-        shared = os.stat(offload).st_dev == os.stat(output).st_dev
-        needs.append((offload, estimate.disk * planner.local_ranks + results * shared, "offload_dir"))
+        on_same_disk = results if os.stat(offload).st_dev == os.stat(output).st_dev else 0
+        needs.append((offload, estimate.disk * planner.local_ranks + on_same_disk, "offload_dir"))
     for folder, size, setting in needs:
         if size > (free := shutil.disk_usage(folder).free):
             raise UserError(
@@ -113,18 +89,18 @@ def check_disk(planner: Planner, config: Config, estimate: Estimate) -> None:
 
 def check_end_token(model: Model, data: Data) -> None:
     """With a frozen embedding, a model cannot learn to write a token that its pre-training never used."""
-    embedding, head = model.decoder.tables
+    embedding, head = model.decoder.embedding_weight, model.decoder.head_weight
     if not data.end_token or head in model.trained_names or not model.lora or model.config.model.random_weights:
         return
     token, source = data.tokenizer.convert_tokens_to_ids(data.end_token), model.tensors()
-    size = model.decoder.vocabulary
+    size = model.decoder.vocab_size
     near = range(max(0, token - 16), min(size, token + 16))
     rows = source.read(embedding, near, torch.float32)
     usual = source.read(embedding, range(size // 2, min(size, size // 2 + 256)), torch.float32)
-    own = rows[token - near.start]
-    twins = int((torch.cosine_similarity(rows, own[None]) > 0.999).sum()) > 1  # rows that nothing ever told apart
+    row = rows[token - near.start]
+    twins = int((torch.cosine_similarity(rows, row[None]) > 0.999).sum()) > 1  # rows that nothing ever told apart
     tables = ",".join(name.split(".")[-2] for name in (embedding, head))
-    if own.norm() < 0.05 * usual.norm(dim=1).median() or twins:
+    if row.norm() < 0.05 * usual.norm(dim=1).median() or twins:
         notice(
             f"The end-of-turn token {data.end_token} looks untrained in this model, and LoRA leaves its row frozen, "
             f"so answers may never stop. Add lora.also_train=[{tables}], or use an instruct model."

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import sys
 import threading
 from types import FrameType
 from typing import Any
@@ -19,6 +20,8 @@ class StopRequests:
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if self.received and number == signal.SIGINT:
+            if hasattr(sys, "ps1"):  # a notebook or a prompt, which must outlive the run
+                raise KeyboardInterrupt
             os._exit(130)
         first, self.received = not self.received, True
         if first and ranks.rank() == 0:
@@ -26,7 +29,7 @@ class StopRequests:
                 os.write(2, b"\nStopping: finishing this step, then saving. Press Ctrl-C again to exit at once.\n")
 
     def on_any_rank(self) -> bool:
-        return bool(ranks.largest(self.received))
+        return bool(ranks.all_max(self.received))
 
     def close(self) -> None:
         for number, handler in self.previous.items():

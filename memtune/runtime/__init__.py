@@ -1,1 +1,1 @@
-"""Devices, number types, transfers, memory readings and the process group: the only place that says `torch.cuda`."""
+"""Devices, copy streams, the compiler, the process group and the disk: the only place that says `torch.cuda`."""

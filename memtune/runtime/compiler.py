@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from memtune.errors import first_line, notice
 from memtune.runtime.device import has_native_bf16
@@ -23,7 +24,7 @@ _failures: set[str] = set()
 
 
 @functools.cache
-def obstacle(device: torch.device) -> str | None:
+def why_cannot_compile(device: torch.device) -> str | None:
     """Why nothing can be compiled for this device, if that is known without trying."""
     if device.type == "cpu":
         compilers = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++"]
@@ -50,7 +51,7 @@ class Compiled:
         self.compiled: Callable[..., Any] | None = None
 
     def usable(self, device: torch.device) -> bool:
-        if reason := obstacle(device):
+        if reason := why_cannot_compile(device):
             notice(f"compile=true does nothing here: {reason}. {_UNCOMPILED}")
         elif self.failure:
             notice(f"Compiling failed ({self.failure}). {_UNCOMPILED}")
@@ -81,6 +82,27 @@ class Compiled:
         return Compiled.__call__(self, *arguments)  # which now says so, and falls back
 
 
+def with_one_graph(compiled: Compiled) -> Callable[..., Any]:
+    """Use one compiled graph for training, checkpointing and validation alike.
+
+    Without gradients it runs the training graph and drops what that saved. A second graph would take as long to
+    compile, and might round differently from the recompute.
+    """
+
+    def as_leaf(argument: Any) -> Any:
+        if isinstance(argument, torch.Tensor) and argument.is_floating_point():
+            return argument.detach().requires_grad_()
+        return argument
+
+    def run(*arguments: Any) -> Any:
+        if torch.is_grad_enabled():
+            return compiled(*arguments)
+        with torch.enable_grad():
+            return tree_map_only(torch.Tensor, torch.Tensor.detach, compiled(*map(as_leaf, arguments)))
+
+    return run
+
+
 @Compiled
 def _probe(tensor: torch.Tensor) -> tuple[torch.Tensor, bool]:
     return tensor + 1, torch.compiler.is_compiling()
@@ -89,7 +111,7 @@ def _probe(tensor: torch.Tensor) -> tuple[torch.Tensor, bool]:
 def why_uncompiled(device: torch.device) -> str | None:
     """Why some of what this process was asked to compile has run uncompiled, or None if all of it has run compiled."""
     _, is_compiled = _probe(torch.zeros(2, device=device))
-    if reason := obstacle(device) or min(_failures, default=None):
+    if reason := why_cannot_compile(device) or min(_failures, default=None):
         return reason
     return None if is_compiled else "torch's compiler is turned off"
 

@@ -1,11 +1,13 @@
 """Choosing the device, and asking what it is good at."""
 
+import contextlib
 import functools
 import hashlib
 import os
 import re
 import shutil
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -106,7 +108,7 @@ def _native_bf16(device: torch.device) -> bool:
 
 @torch.compiler.assume_constant_result
 def has_native_bf16(device: torch.device) -> bool:
-    """Whether bf16 matrix products run in hardware. Emulated ones are 10 to 100 times slower than fp32."""
+    """Whether bf16 matmuls run in hardware. Emulated ones are 10 to 100 times slower than fp32."""
     return _native_bf16(device)
 
 
@@ -147,6 +149,14 @@ def reseed(device: torch.device, seed: int) -> None:
         torch.cuda.manual_seed(seed)
 
 
+@contextlib.contextmanager
+def seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """For a while, random numbers follow this seed. Afterwards they go on from where they were."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        reseed(device, seed)
+        yield
+
+
 def read_back(scalar: torch.Tensor) -> Any:
     """A tensor's one value. On CUDA, `item` needs pinned memory, and the system may have no more to give."""
     return scalar.cpu().item()
@@ -154,4 +164,8 @@ def read_back(scalar: torch.Tensor) -> Any:
 
 def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Copy a small host tensor to the device without making the host wait."""
-    return (pinned(tensor) if device.type == "cuda" else tensor).to(device, non_blocking=True)
+    if device.type == "cpu":
+        return tensor.to(device)
+    if device.type == "cuda" and tensor.device.type == "cpu":
+        tensor = pinned(tensor)
+    return tensor.to(device, non_blocking=True)

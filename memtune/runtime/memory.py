@@ -1,5 +1,6 @@
 """Readings of memory in use and memory free."""
 
+import contextlib
 import resource
 import sys
 from pathlib import Path
@@ -26,6 +27,14 @@ def peak_memory(device: torch.device) -> dict[str, int]:
             "peak_reserved_bytes": torch.cuda.max_memory_reserved(device),
         }
     return {"peak_memory_bytes": peak_resident_bytes()}
+
+
+def reset_peak_memory(device: torch.device) -> None:
+    """So that a run does not report the peak of an earlier one in the same process."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    with contextlib.suppress(OSError):  # only Linux has this
+        Path("/proc/self/clear_refs").write_text("5")
 
 
 def host_capacity() -> int:

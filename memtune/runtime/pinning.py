@@ -43,6 +43,11 @@ def host_buffer(size: int, device: torch.device) -> torch.Tensor:
     return buffer
 
 
+def pinned_by_torch(size: int) -> int:
+    """What torch's own allocator pins for a buffer of this size: the next power of two."""
+    return 1 << (size - 1).bit_length()
+
+
 def can_pin(size: int, device: torch.device) -> bool:
     """Whether this many bytes can be pinned, for callers that hand the pinning to a library which cannot fall back."""
     return host_buffer(size, device).is_pinned()

@@ -20,9 +20,13 @@ def join(device: torch.device) -> None:
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
 
 
+def usable_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def _core_count() -> int:
     """Physical cores, or fewer if this process is confined to fewer."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    allowed = usable_cpus()
     return min(allowed, psutil.cpu_count(logical=False) or allowed)
 
 
@@ -38,45 +42,54 @@ def share_cores() -> None:
 
 
 def leave() -> None:
-    if joined():
+    if is_distributed():
         dist.destroy_process_group()
 
 
-def joined() -> bool:
+def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
 def rank() -> int:
-    return dist.get_rank() if joined() else 0
+    return dist.get_rank() if is_distributed() else 0
 
 
-def count() -> int:
-    return dist.get_world_size() if joined() else 1
+def world_size() -> int:
+    return dist.get_world_size() if is_distributed() else 1
 
 
-def total(tensor: torch.Tensor) -> torch.Tensor:
+def all_sum(tensor: torch.Tensor) -> torch.Tensor:
     """Sum over the ranks, in place."""
-    if count() > 1:
+    if world_size() > 1:
         dist.all_reduce(tensor)
     return tensor
 
 
-def largest(value: int) -> int:
+def all_max(value: int) -> int:
     tensor = torch.tensor(value)
-    if count() > 1:
+    if world_size() > 1:
         dist.all_reduce(tensor, dist.ReduceOp.MAX)
     return int(tensor)
 
 
+def all_min(value: int) -> int:
+    return -all_max(-value)
+
+
 def barrier() -> None:
-    largest(0)
+    all_max(0)
 
 
 def shard_rows(rows: int, of_rank: int | None = None, of_count: int | None = None) -> range:
     """The rows of a tensor that a rank holds, as FSDP2 divides them. Late ranks may hold none."""
-    each = -(-rows // (of_count or count()))
+    each = -(-rows // (of_count or world_size()))
     start = each * (rank() if of_rank is None else of_rank)
     return range(min(start, rows), min(start + each, rows))
+
+
+def largest_shard_bytes(tensor: torch.Tensor, of_count: int) -> int:
+    """The bytes of a tensor that the first rank holds. No rank holds more."""
+    return tensor.nbytes // len(tensor) * len(shard_rows(len(tensor), 0, of_count))
 
 
 def local(tensor: Any) -> torch.Tensor:
@@ -85,6 +98,6 @@ def local(tensor: Any) -> torch.Tensor:
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
-def launched() -> int:
+def launched_processes() -> int:
     """How many processes torchrun started, whether or not this one has joined them."""
     return int(os.environ.get("WORLD_SIZE", 1))

@@ -1,7 +1,5 @@
 import errno
-import itertools
 import json
-import multiprocessing
 import os
 import random
 import shutil
@@ -17,11 +15,13 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from memtune import Engine, UserError, load_config
-from memtune.checkpoint import export, save
-from memtune.checkpoint.results import open_result
+from memtune.checkpoint import save
 from memtune.checkpoint.saved import list_checkpoints
 from memtune.errors import RunFailed
-from tests.support.training import LORA, exported, metrics, recipe
+from memtune.export import huggingface
+from memtune.export.results import open_result
+from tests.support.processes import exit_status
+from tests.support.training import LORA, exported, metrics, recipe, train_until_signalled
 
 RESUME = "resume_from_checkpoint=true"
 JOB = ["dtype=bf16", "max_steps=9", "lr_scheduler={warmup_steps: 2}", "batch_size=3", "clip_grad_norm=1"]
@@ -79,36 +79,16 @@ def test_a_signal_finishes_the_step_and_a_resume_with_other_savers_ends_bit_iden
         assert_identical(resumed, bench.train(*JOB, *job))
 
 
-def _train_until_signalled(config, part, calls, signals):
-    """Sends itself `signals` at that many calls into files whose path holds `part`: any moment, and a repeatable one."""
-    counter = itertools.count(1)
-
-    def watch(frame, event, _):
-        if event == "call" and part in frame.f_code.co_filename and next(counter) == calls:
-            sys.setprofile(None)
-            for number in signals:
-                signal.raise_signal(number)
-
-    sys.setprofile(watch)
-    recipe()(config)
-
-
-def exit_status(*arguments):
-    """Forked from a server that has imported everything once, so that each start takes a moment."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.support.training", "memtune.run.run"])
-    (process := context.Process(target=_train_until_signalled, args=arguments)).start()
-    process.join()
-    return process.exitcode
-
-
 @pytest.mark.parametrize("dtype", ["bf16", "fp32"])
 def test_runs_killed_at_random_moments_end_bit_identical(bench, dtype):
     job = [*JOB, f"dtype={dtype}", "max_steps=24", "optimizer=memtune.optim.AdamW8bit", "save_every_n_steps=2", RESUME]
     config, draw, torn = bench.config(*job), random.Random(dtype), 0
     folder = Path(config.output_dir)
-    for part, most in [("engine/passes.py", 400), ("checkpoint/files.py", 150)] * 3:
-        assert exit_status(config, part, draw.randint(20, most), [signal.SIGKILL]) == -signal.SIGKILL
+    for part, most in [("engine/passes.py", 400), ("runtime/tensors.py", 150)] * 3:
+        assert (
+            exit_status(train_until_signalled, config, part, draw.randint(20, most), [signal.SIGKILL])
+            == -signal.SIGKILL
+        )
         torn += any(folder.glob("checkpoints/*.partial"))
     assert torn and list_checkpoints(folder)
     recipe()(config)
@@ -118,7 +98,7 @@ def test_runs_killed_at_random_moments_end_bit_identical(bench, dtype):
 
 def test_a_second_ctrl_c_exits_at_once(bench):
     config = bench.config()
-    assert exit_status(config, "engine/passes.py", 60, [signal.SIGINT] * 2) == 130
+    assert exit_status(train_until_signalled, config, "engine/passes.py", 60, [signal.SIGINT] * 2) == 130
     assert not list_checkpoints(Path(config.output_dir))
 
 
@@ -191,7 +171,7 @@ def test_an_export_has_the_right_tie_dtype_template_and_stop_tokens_in_shards_to
     bench, command, tmp_path, model, monkeypatch
 ):
     config = bench.train(bench.model(model), "dtype=bf16", "save_every_n_steps=4")
-    monkeypatch.setattr(export, "SHARD_BYTES", 60_000)
+    monkeypatch.setattr(huggingface, "SHARD_BYTES", 60_000)
     assert command("export", f"{config.output_dir}/checkpoints/step-4", "--to", tmp_path / "shards")[0] == 0
     assert len(list((tmp_path / "shards").glob("*.safetensors"))) > 2
     assert exported(config).keys() == load_file(bench.assets / model / "model.safetensors").keys()

@@ -1,6 +1,7 @@
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -74,7 +75,7 @@ def test_a_users_mistake_is_one_line_with_status_2(command, arguments, message):
 
 @pytest.mark.parametrize("name", catalog.configs())
 def test_every_built_in_config_trains_with_no_download(command, tmp_path, name, monkeypatch):
-    monkeypatch.delattr("memtune.runtime.hub._download")
+    monkeypatch.delattr("memtune.hub.download._download")
     small = {"num_hidden_layers": 1, "hidden_size": 192, "intermediate_size": 64, "num_attention_heads": 4}
     small |= {"num_key_value_heads": 2, "vocab_size": 256, "pad_token_id": 0}
     if "vision" in name:
@@ -160,10 +161,11 @@ def test_a_report_is_self_contained_and_shows_what_differs(bench, command, tmp_p
     ]
     assert command("report", *runs, "--to", tmp_path / "page.html")[0] == 0
     page = (tmp_path / "page.html").read_text()
-    assert (
-        page.count("<svg") == 4 and page.count("<polyline") == 8 and "optimizer.lr" in page and "batch_size" not in page
-    )
-    assert not any(outside in page for outside in ("<script", "src=", "href=", "url("))
+    assert page.count("<svg") == 4 and "optimizer.lr" in page and "batch_size" not in page
+    for colour in ("#0072b2", "#d55e00"):  # each run has a curve in each chart
+        assert page.count(f"fill: none; stroke: {colour}") == 4
+    references = re.findall(r'(?:href="|url\()(.)', page)
+    assert "<script" not in page and "src=" not in page and set(references) == {"#"}
 
 
 def test_doctor_passes_here_and_fails_when_a_saver_is_wrong(command, monkeypatch, tmp_path):
@@ -182,10 +184,10 @@ def test_doctor_checks_adapters_and_compiled_code_and_writes_what_it_prints(comm
 
 
 def test_doctor_fails_when_attention_gives_its_queries_no_gradient(command, monkeypatch):
-    def attend(q, *rest):
-        return attention.attend(q.detach() + 0 * q, *rest)
+    def attend(q, *rest, **options):
+        return attention.attend(q.detach() + 0 * q if q.dtype == torch.bfloat16 else q, *rest, **options)
 
-    monkeypatch.setattr("memtune.engine.halves.attend", attend)
+    monkeypatch.setattr("memtune.doctor.kernels.attend", attend)
     status, out, _ = command("doctor", "--device=cpu", "--only", "kernel: attention")
     assert status == 1 and out.count("FAILED  1.0e+00") == 2
 

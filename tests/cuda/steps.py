@@ -57,7 +57,7 @@ def last_step(name, *overrides, blocks=BLOCKS, loss=None):
     with tempfile.TemporaryDirectory(dir=".", prefix=".test-cuda-") as folder:
         config = short_config(name, f"output_dir={folder}", *overrides, blocks=blocks)
         model = ThrowawayModel(config)
-        plan = Planner(model, claim_device("cuda"), ranks.count()).estimate(config)
+        plan = Planner(model, claim_device("cuda"), ranks.world_size()).estimate(config)
         with contextlib.closing(Engine(model, config)) as engine:
             for step in Data(config):
                 work = work_of(engine.train_step, step.batches, loss or CrossEntropy(config))

@@ -1,8 +1,9 @@
+import functools
+
 import pytest
 import torch
 
 from memtune import PackedBatch
-from memtune.engine.halves import halves
 from memtune.models.attention import Scores, attend
 from memtune.runtime.compiler import why_uncompiled
 from memtune.runtime.device import claim_device
@@ -28,7 +29,7 @@ def test_capped_attention_is_one_graph_and_a_few_launches_for_any_examples_and_w
     """With Gemma 2 9B's heads, whose tiles only just fit a consumer card's shared memory."""
     if not compiles_here():
         pytest.skip("nothing compiles on this card")
-    _, attention, _ = halves(compile=True, tile_tokens=None, seed=None, replay=False)
+    attention = functools.partial(attend, compile=True)
     forward_and_backward(attention, *inputs([1024, 1000], 256), Scores(None, 0.0625, 50.0))
     graphs = graphs_so_far()
     for lengths, window in (([64] * 64, None), ([64] * 64, 4096), ([700, 1, 300], 200), ([20], 9)):

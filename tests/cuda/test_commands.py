@@ -15,7 +15,7 @@ from memtune.checkpoint.saved import list_checkpoints
 from memtune.config.sizes import GiB
 from memtune.doctor import checks, speed
 from memtune.doctor.speed import ThrowawayModel
-from memtune.engine.model import Model
+from memtune.loading.model import Model
 from memtune.metrics.log import read_metrics
 from tests import null_gpu
 from tests.cuda.steps import RANDOM, last_step

@@ -8,7 +8,7 @@ import torch
 from torch.cuda import _gpu_trace, _sanitizer
 
 from memtune.optim import layout
-from memtune.runtime import link
+from memtune.runtime import copy_stream
 from memtune.runtime.reduction import Reduction
 from tests import null_gpu
 from tests.cuda.steps import first_of_ranks
@@ -101,18 +101,18 @@ def test_sharding_has_no_race(races, savers):
 
 @pytest.mark.parametrize(("caller", "savers"), [("take", STREAMED), ("_finish_writes", STREAMED), ("step", ON_HOST)])
 def test_removing_a_wait_for_a_copy_is_caught(races, monkeypatch, caller, savers):
-    wait = link._CudaTransfer.wait
+    wait = copy_stream._CudaTransfer.wait
 
     def unless_removed(transfer):
         if sys._getframe(1).f_code.co_name != caller:
             wait(transfer)
 
-    monkeypatch.setattr(link._CudaTransfer, "wait", unless_removed)
+    monkeypatch.setattr(copy_stream._CudaTransfer, "wait", unless_removed)
     assert races(*savers)
 
 
 def test_removing_a_copys_wait_for_the_main_stream_is_caught(races, monkeypatch):
-    monkeypatch.setattr(link.CudaLink, "mark", lambda self: self.to_host.record_event())
+    monkeypatch.setattr(copy_stream.CudaCopyStream, "mark", lambda self: self.to_host.record_event())
     assert races(*STREAMED)
 
 

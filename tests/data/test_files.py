@@ -9,10 +9,11 @@ import pytest
 
 from memtune import UserError
 from memtune.config.schema import DatasetConfig
-from memtune.data import json_files
 from memtune.data.examples import Encoder
 from memtune.data.forms import read_row
-from memtune.data.sources import Source
+from memtune.data.inputs import open_inputs
+from memtune.data.readers import json_files
+from memtune.data.readers.sources import Source
 from tests.support.libraries import Optional
 from tests.support.tiny import exchange, make_tokenizer, write_rows
 
@@ -29,9 +30,14 @@ def table(delimiter=",", header=("instruction", "input", "output")):
     return text.getvalue()
 
 
+def rows_of(settings):
+    with open_inputs(settings, None, None, None) as inputs:
+        return list(inputs.rows)
+
+
 def read(source, **options):
     settings = DatasetConfig(str(source), **options)
-    return [read_row(row.value, settings.columns, "auto")[1].messages for row in Source(settings).rows()]
+    return [read_row(row.value, settings.columns, "auto")[1].messages for row in rows_of(settings)]
 
 
 TEXTS = {
@@ -93,7 +99,7 @@ def test_a_hub_id_goes_to_datasets_with_its_name_and_split(tmp_path, monkeypatch
     monkeypatch.setattr("datasets.load_dataset", local_hub)
     options = {"name": "small", "split": "dev", "streaming": streaming, "max_rows": 2}
     assert read("org/set", **options) == [exchange(*pair) for pair in PAIRS[:2]]
-    assert len({Source(DatasetConfig("org/set", **options)).fingerprint() for _ in range(2)}) == 1
+    assert len({Source(DatasetConfig("org/set", **options), None).fingerprint() for _ in range(2)}) == 1
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
@@ -116,7 +122,7 @@ def test_rows_of_differing_shapes_are_read_as_written(tmp_path, suffix):
 
 def test_a_single_column_is_never_split_and_a_tsv_may_hold_bare_quotes(tmp_path):
     (tmp_path / "one.csv").write_text('text\na, b; c\n"d\ne"\n')
-    assert [row.value for row in Source(DatasetConfig(str(tmp_path / "one.csv"))).rows()] == [
+    assert [row.value for row in rows_of(DatasetConfig(str(tmp_path / "one.csv")))] == [
         {"text": "a, b; c"},
         {"text": "d\ne"},
     ]
@@ -147,11 +153,11 @@ BAD_ROWS = {
 @pytest.mark.parametrize("line", BAD_ROWS, ids=lambda line: line[:40])
 def test_a_bad_row_is_named_with_its_file_line_and_reason_or_skipped_and_counted(tmp_path, line):
     (path := tmp_path / "rows.jsonl").write_text(f"{GOOD}\n{line}\n{GOOD}")
-    rows = list(Source(DatasetConfig(str(path))).rows())
+    rows = rows_of(DatasetConfig(str(path)))
     with pytest.raises(UserError, match=f"rows.jsonl, line 3: .*{BAD_ROWS[line]}.*skip_bad_rows"):
         Encoder(make_tokenizer(), DatasetConfig()).encode(rows)
     examples, tally = Encoder(make_tokenizer(), DatasetConfig(skip_bad_rows=True)).encode(rows)
-    assert [len(some) for some, _ in examples] == [1, 0, 1] and tally.counts["skipped"] == 1
+    assert [len(row.examples) for row in examples] == [1, 0, 1] and tally.counts["skipped"] == 1
 
 
 @pytest.mark.parametrize(

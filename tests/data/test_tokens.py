@@ -53,7 +53,7 @@ CHAT = [*exchange("tea", "one two"), *exchange("one two", "sky blue")]
 def encode(row, template=CHATML, tokenizer=None, **options):
     """For each example: its text, and the text of each run of trained tokens."""
     tokenizer = tokenizer or make_tokenizer(template)
-    ((examples, _),), _ = Encoder(tokenizer, DatasetConfig(**options)).encode([Row("here", row)])
+    ((examples, *_),), _ = Encoder(tokenizer, DatasetConfig(**options)).encode([Row("here", row)])
     runs = [
         itertools.groupby(zip(ids.tolist(), trained, strict=True), lambda pair: pair[1]) for ids, trained in examples
     ]
@@ -62,7 +62,7 @@ def encode(row, template=CHATML, tokenizer=None, **options):
 
 
 def assert_tokens_are_the_templates(tokenizer, answer):
-    [([(ids, _)], _)], _ = Encoder(tokenizer, DatasetConfig()).encode([Row("here", {"messages": CHAT})])
+    [([(ids, _)], *_)], _ = Encoder(tokenizer, DatasetConfig()).encode([Row("here", {"messages": CHAT})])
     assert ids.tolist() == tokenizer.apply_chat_template(CHAT, return_dict=False)
     assert encode({"messages": CHAT}, tokenizer=tokenizer)[0][1] == [
         answer.format("one two"),
@@ -206,7 +206,7 @@ def test_the_cache_is_reused_and_is_rebuilt_when_the_file_tokenizer_or_template_
 
 
 def test_workers_keep_the_files_order_and_report_a_late_bad_row(bench, tmp_path, monkeypatch):
-    monkeypatch.setattr("memtune.data.cache._CHUNK_ROWS", 3)
+    monkeypatch.setattr("memtune.data.workers._CHUNK_ROWS", 3)
     path = write_rows(tmp_path / "rows.jsonl", [{"text": str(number)} for number in range(50)])
     data = Data(bench.config(f"dataset.source={path}"))
     assert [data.tokenizer.decode(data.training.corpus[i][0][1:-1]) for i in range(50)] == list(map(str, range(50)))

@@ -1,7 +1,6 @@
-import subprocess
-import sys
-
 import pytest
+
+from tests.support.processes import on_second_device
 
 
 @pytest.mark.parametrize(
@@ -14,8 +13,5 @@ import pytest
         "the_planner_agrees_with_counted_bytes",
     ],
 )
-def test_on_the_second_device(check, assets, tmp_path):
-    done = subprocess.run(
-        [sys.executable, "-m", "tests.support.on_card", check, assets, tmp_path], capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+def test_on_the_second_device(check, bench):
+    on_second_device(check, bench)

@@ -10,15 +10,15 @@ import torch
 from memtune import UserError
 from memtune.engine.store import DiskStore, open_store
 from memtune.errors import RunFailed
-from memtune.runtime.link import Link, open_link
+from memtune.runtime.copy_stream import CopyStream, open_copy_stream
 from memtune.runtime.memory import is_in_memory
 
-HOST = Link(torch.device("cpu"))
+HOST = CopyStream(torch.device("cpu"))
 
 
 @pytest.mark.parametrize("place", ["none", "host", "disk"])
 def test_a_store_returns_what_was_last_put_whatever_its_size_and_type(place, device, tmp_path):
-    store = open_store(place, open_link(torch.device(device)), tmp_path)
+    store = open_store(place, open_copy_stream(torch.device(device)), tmp_path)
     for rows in (3, 700, 0, 5):
         tensors = {
             "a": torch.randn(rows, 7, device=device).bfloat16(),

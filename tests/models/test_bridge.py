@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from memtune import Data, Engine, Model, PackedBatch, UserError
-from memtune.checkpoint import export
+from memtune.export import huggingface
+from memtune.hub import download
 from memtune.models.bridge import layouts
-from memtune.runtime import hub
 from tests.support.libraries import Optional
 from tests.support.tiny import SHAPE, make_model, make_tokenizer, write_rows
 from tests.support.training import (
@@ -116,7 +116,7 @@ def test_adapters_match_peft_and_merge(bench, tmp_path, command, family, more):
 
 
 def test_a_router_loss_is_the_same_when_examples_are_padded(bench, tmp_path, monkeypatch):
-    monkeypatch.setattr(layouts, "worth_trying", lambda *_: [layouts.BY_LENGTH, layouts.ALONE])
+    monkeypatch.setattr(layouts, "candidates", lambda *_: [layouts.BY_LENGTH, layouts.ALONE])
     assert_model_matches(bench.train(source(tmp_path, "mixtral"), *JOB))
 
 
@@ -136,7 +136,7 @@ def test_layers_that_mix_tokens_outside_attention_are_never_packed(bench, tmp_pa
     job = [source(tmp_path, "lfm2", layer_types=["conv", "full_attention", "conv"], pad_token_id=3), *JOB]
     assert Model(bench.config(*job)).decoder.layout == layouts.BY_LENGTH
     # Nor does one slip through the check with real weights.
-    monkeypatch.setattr(layouts, "worth_trying", lambda *_: [layouts.PACKED, layouts.BY_LENGTH, layouts.ALONE])
+    monkeypatch.setattr(layouts, "candidates", lambda *_: [layouts.PACKED, layouts.BY_LENGTH, layouts.ALONE])
     assert_model_matches(bench.train(*job))
     assert any("like length" in notice for notice in notices)
 
@@ -173,18 +173,18 @@ def test_remote_code_runs_only_if_trusted_and_as_one_stage_if_it_must(bench, tmp
     with pytest.raises(UserError, match=r"model\.trust_remote_code=true"):
         bench.train(*job)
     if reason == "share weights":
-        assert reason in Model(bench.config(*job, "model.trust_remote_code=true")).decoder.unsplittable
+        assert reason in Model(bench.config(*job, "model.trust_remote_code=true")).decoder.one_stage_reason
         return
     for savers in ([], SAVERS):
         config = bench.train(*job, *savers, "model.trust_remote_code=true")
         assert_model_matches(config, trust_remote_code=True)
-    assert [reason in notice for notice in notices if "one stage" in notice] == [True] * bool(reason)
+    assert [reason in notice for notice in notices if "one stage" in notice] == ([True, True] if reason else [])
     assert command("generate", config.output_dir, "tea", "--max-new-tokens=2")[0] == 2
     assert command("generate", config.output_dir, "tea", "--max-new-tokens=2", "--trust-remote-code")[0] == 0
 
 
 def test_an_export_keeps_the_sources_names_in_shards_and_grows_for_new_tokens(bench, tmp_path, monkeypatch):
-    monkeypatch.setattr(export, "SHARD_BYTES", 200_000)
+    monkeypatch.setattr(huggingface, "SHARD_BYTES", 200_000)
     job, path = [source(tmp_path, "gpt2", vocab_size=300), *JOB], tmp_path / "source/model.safetensors"
     save_file({key.removeprefix("transformer."): t for key, t in load_file(path).items()}, path, {"format": "pt"})
     folder = Path(bench.train(*job, "dataset.special_tokens=[<new>]").output_dir) / "model"
@@ -234,7 +234,7 @@ def test_a_missing_expert_is_named(bench, tmp_path):
 
 def test_the_real_distilgpt2_fine_tunes_and_reloads(bench):
     try:
-        hub.fetch(name := "distilbert/distilgpt2", (*hub.DESCRIPTION, *hub.WEIGHTS))
+        download.fetch(name := "distilbert/distilgpt2", (*download.DESCRIPTION, *download.WEIGHTS))
     except UserError as error:
         pytest.skip(str(error))
     config = bench.train(f"model.source={name}", *SGD, "optimizer.lr=3e-3", "dataset.max_rows=2", "max_steps=3")

@@ -8,9 +8,10 @@ from torch.nn.attention.flex_attention import create_mask
 from transformers import AutoModelForCausalLM
 
 from memtune import Engine, Model, PackedBatch, UserError
-from memtune.models import attention, capped_attention, linear
-from memtune.models.decoder import Decoder
-from memtune.runtime import hub, matmul
+from memtune.hub import download
+from memtune.models import attention, capped_attention
+from memtune.models.native.decoder import Decoder
+from memtune.quant import formats, matmul, operators
 from tests.support.tiny import make_model
 
 LLAMA3 = {
@@ -91,13 +92,13 @@ def test_the_old_spelling_of_rope_settings_gives_the_same_model(bench, tmp_path)
 def test_the_real_smollm2_gives_the_logits_of_transformers(bench):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:
-        folder = hub.fetch(name, (*hub.DESCRIPTION, *hub.WEIGHTS))
+        folder = download.fetch(name, (*download.DESCRIPTION, *download.WEIGHTS))
     except UserError as error:
         pytest.skip(str(error))
     with torch.no_grad():
         assert_same_logits(load(bench, name), AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32))
     shipped = Model(bench.config(f"model.source={name}", "model.random_weights=true"))
-    assert shipped.decoder.shape == Model(bench.config(f"model.source={folder}")).decoder.shape
+    assert shipped.decoder.architecture == Model(bench.config(f"model.source={folder}")).decoder.architecture
 
 
 @pytest.mark.parametrize(
@@ -191,10 +192,10 @@ def test_the_gpus_capped_attention_has_the_right_values_and_skips_only_empty_til
     batch, tokens = PackedBatch.from_examples([([1] * n, [1] * n) for n in lengths]), sum(lengths)
     q, k, v = (torch.randn(tokens, heads, 16) for heads in (4, 2, 2))
     padded = map(capped_attention.at_least_a_tile, (q, k, v))
-    ours = capped_attention.attend_capped(*padded, batch.boundaries, torch.tensor(window), 0.4, 1.5)[:tokens]
+    ours = capped_attention.attend_capped(*padded, batch.cu_seqlens, torch.tensor(window), 0.4, 1.5)[:tokens]
     torch.testing.assert_close(ours, attention.attend(q, k, v, batch, attention.Scores(window, 0.4, 1.5)))
     # Uncompiled, FlexAttention ignores the lists of tiles. So they are held to those that torch finds by brute force.
-    mask = capped_attention.packed_mask(batch.boundaries, torch.tensor(window), tokens)
+    mask = capped_attention.packed_mask(batch.cu_seqlens, torch.tensor(window), tokens)
     dense = create_mask(mask.mask_mod, 1, 1, tokens, tokens, "cpu")[0, 0]
     needed = torch.nn.functional.max_pool2d(dense[None].float(), 128, ceil_mode=True)[0]
     for counts, indices, wanted in (
@@ -207,12 +208,12 @@ def test_the_gpus_capped_attention_has_the_right_values_and_skips_only_empty_til
 
 
 def test_a_weight_converted_in_tiles_gives_the_plain_product_and_keeps_no_wide_copy(monkeypatch):
-    monkeypatch.setitem(linear.TILE_ELEMENTS, "cpu", 1)
+    monkeypatch.setitem(formats.TILE_ELEMENTS, "cpu", 1)
     monkeypatch.setattr(matmul, "has_native_bf16", lambda device: False)
     x, weight = (torch.randn(rows, 256).bfloat16().requires_grad_() for rows in (7, 150))
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.dtype) or t, lambda t: t):
-        ours = linear.linear(x, weight, 150)
+        ours = operators.linear(x, weight, 150)
     plain = (x.float() @ weight.float().T).bfloat16()
     torch.testing.assert_close(*([y, *torch.autograd.grad(y, (x, weight), plain.detach())] for y in (ours, plain)))
     assert saved == [torch.bfloat16] * 2
@@ -222,5 +223,5 @@ def test_a_weight_converted_in_tiles_gives_the_plain_product_and_keeps_no_wide_c
 def test_the_fp16_product_for_older_gpus_neither_overflows_nor_underflows(size, device):
     left, right = (torch.randn(9, 64, device=device) * size).bfloat16(), torch.randn(64, 5, device=device).bfloat16()
     torch.testing.assert_close(
-        matmul.scaled_fp16_product(left, right), left.float() @ right.float(), atol=size * 1e-4, rtol=1e-4
+        matmul.scaled_fp16_matmul(left, right), left.float() @ right.float(), atol=size * 1e-4, rtol=1e-4
     )

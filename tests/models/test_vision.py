@@ -6,10 +6,12 @@ import torch
 from transformers import AutoProcessor
 
 from memtune import Data, UserError, load_config
-from tests.engine.test_sharding import on_one_device, on_ranks
+from tests.engine.test_sharding import on_one_device
 from tests.models.test_bridge import SAVERS, assert_model_matches, reloaded, source
+from tests.support import on_ranks as checks
 from tests.support import vision
 from tests.support.libraries import Optional
+from tests.support.processes import on_ranks
 from tests.support.tiny import exchange, write_rows
 from tests.support.training import LORA, SGD, assert_matches, exported, metrics, plain_loop
 
@@ -122,7 +124,7 @@ def test_a_bad_image_is_found_before_training(bench, seeing, tmp_path, question,
 @pytest.mark.needs("torchao", "bitsandbytes")
 def test_two_ranks_train_bridged_models_and_a_1601_row_table_in_8_bits(bench, seeing, tmp_path):
     source(tmp_path, "mixtral")
-    on_ranks(2, "bridged", bench)
+    on_ranks(2, checks.bridged, bench.from_the_start())
     assert_model_matches(load_config(bench.folder / "run-1/config.yaml", ["gradient_accumulation_steps=2"]))
     assert_model_matches(on_one_device(bench, 2, 2))
     assert_matches(on_one_device(bench, 3, 2))

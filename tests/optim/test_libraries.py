@@ -12,7 +12,8 @@ from memtune import Data, Engine, Model, UserError
 from memtune.checkpoint.saved import Checkpoint
 from memtune.optim import layout
 from memtune.optim.bucket import Bucket
-from memtune.optim.kinds import describe
+from memtune.optim.groups import Optimizers
+from memtune.optim.pieces import Shard
 from tests.support.training import assert_matches, exported, plain_loop
 
 BITSANDBYTES = [
@@ -33,10 +34,14 @@ def uncompiled():
         yield
 
 
+def buckets_for(config, rows, dtype=torch.float32):
+    layouts = layout.divide({"unit": [Shard("weight", (rows, 64), dtype, range(rows))]}, Optimizers(config, HOST))
+    return [Bucket("key", *bucket) for bucket in layouts["unit"]]
+
+
 def bucket_for(config, size=8192, dtype=torch.float32):
-    kind = describe(config, HOST)
-    pieces = layout.divide({"unit": [layout.Shard("weight", (size // 64, 64), dtype, range(size // 64))]}, kind, config)
-    return Bucket("key", pieces["unit"][0], kind, config)
+    (bucket,) = buckets_for(config, size // 64, dtype)
+    return bucket
 
 
 @pytest.mark.parametrize("savers", [[], SAVERS], ids=["plain", "savers"])
@@ -66,12 +71,9 @@ def test_on_the_same_gradients_slices_give_exactly_what_the_class_gives_for_the_
 ):
     monkeypatch.setattr(layout, "BUCKET_ELEMENTS", 1 << 15)
     config, rows = bench.config(f"optimizer={path}"), 1100
-    kind, whole = describe(config, HOST), torch.nn.Parameter(torch.randn(rows, 64))
-    sliced, plain = whole.detach().clone(), kind.component([("weight", whole)], **kind.arguments)
-    pieces = layout.divide({"unit": [layout.Shard("weight", (rows, 64), torch.float32, range(rows))]}, kind, config)[
-        "unit"
-    ]
-    states = {Bucket("key", some, kind, config): {} for some in pieces}
+    backend, whole = Optimizers(config, HOST).default, torch.nn.Parameter(torch.randn(rows, 64))
+    sliced, plain = whole.detach().clone(), backend.component([("weight", whole)], **backend.arguments)
+    states = {bucket: {} for bucket in buckets_for(config, rows)}
     assert len(states) == 3
     for step in (1, 2, 3):
         whole.grad = torch.randn(rows, 64)
@@ -90,7 +92,7 @@ def test_pieces_joined_as_on_a_gpu_give_the_same_weights_and_the_same_checkpoint
 
     def train(joined, *overrides):
         with monkeypatch.context() as patch:
-            patch.setattr(layout, "_bucket_capacity", lambda *_: 4096 * (4 if joined else 1))
+            patch.setattr(layout, "_capacity", lambda *_: 4096 * (4 if joined else 1))
             return bench.train(*job, *overrides)
 
     def saved_state(config):
@@ -189,7 +191,7 @@ def test_other_spellings_are_accepted_with_a_notice(bench, notices):
         "host",
         True,
     )
-    assert describe(bench.config(f"optimizer={BITSANDBYTES[4]}"), HOST).component.__name__ == "AdEMAMix8bit"
+    assert Optimizers(bench.config(f"optimizer={BITSANDBYTES[4]}"), HOST).default.name == "AdEMAMix8bit"
     assert [said.split()[1] for said in notices] == ["has", "selects", "needs"]
 
 
@@ -228,4 +230,4 @@ def test_fp8_state_is_refused_on_a_gpu_that_cannot_write_it(bench, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 6))
     with pytest.raises(UserError, match="Ada"):
-        describe(bench.config("optimizer=torchao.optim.AdamWFp8"), torch.device("cuda"))
+        Optimizers(bench.config("optimizer=torchao.optim.AdamWFp8"), torch.device("cuda"))

@@ -7,8 +7,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from memtune import Engine, Model, PackedBatch, UserError
-from memtune.checkpoint.results import open_result
-from memtune.models import linear, nf4
+from memtune.export.results import open_result
+from memtune.quant import formats, nf4, operators
 from tests.support.libraries import Optional
 from tests.support.tiny import exchange, make_model, write_rows
 from tests.support.training import LORA, SGD, assert_matches, exported, metrics, plain_loop, through_nf4
@@ -98,7 +98,7 @@ def test_nf4_takes_at_most_0_53_bytes_a_weight_and_backward_keeps_no_16_bit_copy
     config = bench.config(
         *LORA, *JOBS["qlora"], "dtype=bf16", "model.random_weights=true", "model.overrides={hidden_size: 256}"
     )
-    layer = Engine(Model(config), config).model.decoder.model.layers[0].mlp["up_proj"]
+    layer = Engine(Model(config), config).model.decoder.model.layers[0].mlp.up_proj
     assert layer.weight.untyped_storage().nbytes() / (256 * 96) <= 0.53
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.nbytes) or t, lambda t: t):
@@ -108,11 +108,15 @@ def test_nf4_takes_at_most_0_53_bytes_a_weight_and_backward_keeps_no_16_bit_copy
 
 @pytest.mark.parametrize("shape", [(96, 64), (700, 96), (4500, 256), (33, 50)])
 def test_nf4_in_tiles_equals_bitsandbytes_on_the_whole(shape, monkeypatch):
-    monkeypatch.setitem(linear.TILE_ELEMENTS, "cpu", 1)
+    monkeypatch.setitem(formats.TILE_ELEMENTS, "cpu", 1)
     weight = torch.randn(shape)
     codes, state = bnb.quantize_4bit(weight, quant_type="nf4", compress_statistics=True)
-    ours = linear.linear(torch.eye(shape[1]), nf4.quantize(weight), shape[0]).T
-    torch.testing.assert_close(ours, bnb.dequantize_4bit(codes, state))
+    ours = operators.linear(torch.eye(shape[1]), nf4.quantize(weight), shape[0], "nf4").T
+    # Decoded here, since on some CPUs its own kernel is wrong for rows that are no multiple of a block.
+    values = state.code[torch.stack([codes >> 4, codes & 15], -1).flatten().long()][: weight.numel()]
+    scales = bnb.dequantize_blockwise(state.absmax, state.state2) + state.offset
+    torch.testing.assert_close(ours, (values * scales.repeat_interleave(64)[: len(values)]).view(shape))
+    assert (ours - weight).norm() < 0.1 * weight.norm()
 
 
 @pytest.mark.parametrize("double", [True, False])

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from memtune import Engine, Run, UserError, load_config
+from memtune import Data, Engine, Model, Run, UserError, load_config
 from memtune.checkpoint.saved import Checkpoint, list_checkpoints
 from memtune.errors import RunFailed
 from tests.support.libraries import Optional
@@ -31,7 +31,7 @@ def test_an_output_dir_that_cannot_be_used_is_refused_before_training(bench, tmp
     (tmp_path / "file").touch()
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine/config.yaml").write_text("precious")
-    monkeypatch.delattr("memtune.run.run.Engine")
+    monkeypatch.delattr("memtune.run.setup.Engine")
     for folder, message in {
         taken: "holds another run",
         bench.assets / "untied": "model being trained",
@@ -116,9 +116,12 @@ def test_a_memory_budget_picks_savers_that_are_recorded_and_leave_the_result_alo
     config = bench.train(
         *job, f"memory_budget={(free['peak_memory_bytes'] - free['breakdown']['activations'] // 2) >> 10}KiB"
     )
-    assert load_config(f"{config.output_dir}/config.yaml") == config
-    plain = bench.train(*job)
-    assert dataclasses.replace(config, memory_budget=None, output_dir=plain.output_dir) != plain
+    recorded, plain = load_config(f"{config.output_dir}/config.yaml"), bench.train(*job)
+    assert dataclasses.replace(recorded, memory_budget=None, output_dir=plain.output_dir) != plain
+    assert dataclasses.replace(config, memory_budget=None, output_dir=plain.output_dir) == plain  # the caller's own
+    with Run(dataclasses.replace(config, output_dir=f"{config.output_dir}-again")) as run:
+        engine = run.load(Model(config), Data(config))
+        assert engine.config == run.config == load_config(f"{run.config.output_dir}/config.yaml")
     torch.testing.assert_close(exported(config), exported(plain))
     with pytest.raises(UserError, match="Nothing that keeps this result fits"):
         bench.train(*job, "memory_budget=1MiB")

@@ -30,7 +30,7 @@ def test_expandable_segments_are_set_unless_the_user_set_the_allocator(own, monk
 @pytest.mark.falls_back
 def test_with_no_compiler_training_says_so_once_and_runs_uncompiled(bench, monkeypatch, notices):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    monkeypatch.setattr(compiler, "obstacle", compiler.obstacle.__wrapped__)
+    monkeypatch.setattr(compiler, "why_cannot_compile", compiler.why_cannot_compile.__wrapped__)
     assert_matches(bench.train(*SGD, "compile=true"))
     assert sum("no C++ compiler" in said for said in notices) == 1
 

@@ -1,10 +1,9 @@
-"""Checks that need the second device. Run as `python -m tests.support.on_card CHECK ASSETS FOLDER`."""
+"""Checks that need the second device. Each is run in a process of its own, by `processes.on_second_device`."""
 
 import dataclasses
 import gc
 import random
 import re
-import sys
 from pathlib import Path
 
 import pytest
@@ -14,14 +13,14 @@ import memtune
 from memtune import CrossEntropy, Data, Engine, Model
 from memtune.optim import layout, rounding
 from memtune.plan.estimate import Planner
-from tests.support.second_device import CARD, LateLink, Meter, OnCard
-from tests.support.training import LORA, SGD, Bench, assert_matches, distance, draw_job, draw_savers, plain_loop
+from tests.support.second_device import CARD, LateCopyStream, Meter, OnCard
+from tests.support.training import LORA, SGD, assert_matches, distance, draw_job, draw_savers, plain_loop
 
 
 def train(bench, *overrides):
     with OnCard():
         config = bench.train("device=card", *overrides)
-    assert not any(transfer.uses_device for transfer in LateLink.last.queue), "a copy outlived the run"
+    assert not any(transfer.uses_device for transfer in LateCopyStream.last.queue), "a copy outlived the run"
     return config
 
 
@@ -51,12 +50,12 @@ def every_wait_is_needed(bench):
     mixes = [["offload_weights=host"], ["offload_optimizer=disk"], ["optimizer_step_on=host"]]
     oracle, needed_by = plain_loop(bench.config(*job)), {}
     for mix in mixes:
-        LateLink.sites.clear()
+        LateCopyStream.sites.clear()
         assert_matches(train(bench, *job, *mix), oracle)
-        needed_by = dict.fromkeys(LateLink.sites, mix) | needed_by
+        needed_by = dict.fromkeys(LateCopyStream.sites, mix) | needed_by
     assert needed_by.keys() == _waits()
-    for LateLink.removed, mix in needed_by.items():
-        print(LateLink.removed)
+    for LateCopyStream.removed, mix in needed_by.items():
+        print(LateCopyStream.removed)
         with pytest.raises((AssertionError, memtune.errors.RunFailed)):
             assert_matches(train(bench, *job, *mix), oracle)
 
@@ -131,7 +130,3 @@ def the_planner_agrees_with_counted_bytes(bench):
         if estimate.device.total != pytest.approx(peak, rel=0.05) or predicted_host != pytest.approx(host, rel=0.05):
             failures.append(savers)
     assert not failures
-
-
-if __name__ == "__main__":
-    globals()[sys.argv[1]](Bench(*sys.argv[2:]))

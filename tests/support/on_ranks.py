@@ -1,7 +1,6 @@
-"""Checks that need several ranks. Run under torchrun as `-m tests.support.on_ranks CHECK ASSETS FOLDER`."""
+"""Checks that need several ranks. `processes.on_ranks` runs them."""
 
 import random
-import sys
 from collections import Counter
 
 import pytest
@@ -10,11 +9,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from memtune import CrossEntropy, Data, Engine, Model, PackedBatch, UserError
 from memtune.engine import sharding
-from memtune.models.tensors import SafetensorsFiles
+from memtune.hub.tensor_files import SafetensorsFiles
 from memtune.optim import layout
 from memtune.runtime import ranks
 from memtune.runtime.compiler import why_uncompiled
-from tests.support.training import LORA, SGD, Bench, draw_job, draw_savers, recipe, stock_model, summed_loss
+from tests.support.training import LORA, SGD, draw_job, draw_savers, recipe, stock_model, summed_loss
 from tests.support.vision import make_image_data
 
 EIGHT_BIT = [f"{library}.optim.AdamW8bit" for library in ("memtune", "torchao", "bitsandbytes")]
@@ -35,7 +34,7 @@ def drawn_mixes(bench):
     """The caller holds each run to the plain loop."""
     layout.BUCKET_ELEMENTS = 8192
     for seed in range(8):
-        draw = random.Random(10 * ranks.count() + seed)
+        draw = random.Random(10 * ranks.world_size() + seed)
         own = [
             f"fsdp_reshard_after_forward={draw.choice([True, False])}",
             f"fsdp_cpu_offload={draw.choice([True, False])}",
@@ -48,7 +47,7 @@ def drawn_mixes(bench):
         train(bench, *draw_job(draw, bench), *draw_savers(draw, places=["none"]), *own)
     seven = [*SGD, "dataset.packed=false", "dataset.max_rows=7", "~max_steps"]  # only one rank has a row at the end
     train(bench, *seven, *LORA, "lora.quantize_base=true", "lora.use_dora=true", "optimizer_in_bwd=true")
-    train(bench, *seven, "compile=true", "gradient_accumulation_steps=3" if ranks.count() == 2 else "batch_size=2")
+    train(bench, *seven, "compile=true", "gradient_accumulation_steps=3" if ranks.world_size() == 2 else "batch_size=2")
     assert why_uncompiled(torch.device("cpu")) is None
     for setting, message in (
         ("optimizer=torch.optim.Adafactor", "needs whole tensors"),
@@ -64,12 +63,6 @@ def late_reductions(bench):
     sharding.overlaps_reductions = lambda device: True
     for job in LATE_REDUCTIONS:
         train(bench, *SGD, "max_steps=3", *(bench.model(word) if word == "tied" else word for word in job))
-
-
-def threads_for_a_step_on_the_host(bench):
-    ranks._core_count = lambda: 8
-    train(bench, "fsdp_cpu_offload=true", "max_steps=1")
-    (bench.folder / f"threads-{ranks.rank()}").write_text(str(torch.get_num_threads()))
 
 
 def awkward_job(bench, path):
@@ -191,15 +184,9 @@ def collectives_and_shards(bench):
     for step in (data := Data(config)):
         seen += torch.tensor([sum(b.tokens for b in step.batches), sum(len(b.lengths) for b in step.batches)])
     assert abs(seen[0] / data.training.tokens.sum() - 0.5) < 0.1
-    assert ranks.total(seen).tolist() == [data.training.tokens.sum(), 23]
+    assert ranks.all_sum(seen).tolist() == [data.training.tokens.sum(), 23]
 
     engine, ids = Engine(Model(config), config), list(range(9, 30))
     batch = PackedBatch.from_examples([(ids, [-100] * len(ids) if ranks.rank() else ids)])
     expected = summed_loss(stock_model(config.model.source), torch.tensor(ids), torch.tensor(ids)) / (len(ids) - 1)
     assert engine.train_step([batch], CrossEntropy(config)).loss == pytest.approx(expected.item(), abs=1e-5)
-
-
-if __name__ == "__main__":
-    ranks.join(torch.device("cpu"))
-    globals()[sys.argv[1]](Bench(*sys.argv[2:]))
-    ranks.leave()

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from memtune.runtime import link
+from memtune.runtime import copy_stream
 
 _setup_privateuseone_for_python_backend(rename="card")
 CARD = torch.device("card", 0)
@@ -91,10 +91,10 @@ class OnCard(TorchDispatchMode):
         return _run(op, args, kwargs or {})
 
 
-class LateTransfer(link.Transfer):
+class LateTransfer(copy_stream.Transfer):
     def __init__(self, owner, copies):
         self.owner = owner
-        # A device tensor that its owner lets go of may be reused at once, so the link must not keep it alive.
+        # A device tensor that its owner lets go of may be reused at once, so the copy_stream must not keep it alive.
         self.copies = [tuple(_Watched(t) if isinstance(t, CardTensor) else t for t in pair) for pair in copies]
         self.uploads, self.waited = any(isinstance(target, _Watched) for target, _ in self.copies), False
         # It follows the copies in its own direction, and those in the other that the device has waited for.
@@ -103,9 +103,9 @@ class LateTransfer(link.Transfer):
     def _finish(self, host_too):
         caller = sys._getframe(2)
         site = f"{Path(caller.f_code.co_filename).name}:{caller.f_lineno}"
-        LateLink.sites.add(site)
+        LateCopyStream.sites.add(site)
         with self.owner.lock, _disable_current_modes(), torch.no_grad():
-            if site != LateLink.removed:
+            if site != LateCopyStream.removed:
                 self._advance(completely=host_too or self.uploads)
 
     @property
@@ -146,7 +146,7 @@ class _Watched:
         return torch.empty(0, dtype=self.dtype).set_(self.storage(), *self.layout)
 
 
-class LateLink(link.Link):
+class LateCopyStream(copy_stream.CopyStream):
     """Copies happen in order within each direction, and as late as the waits allow. Until then their targets read NaN."""
 
     sites, removed, last = set(), None, None
@@ -154,7 +154,7 @@ class LateLink(link.Link):
     def __init__(self, device):
         super().__init__(device)
         self.queue, self.lock = [], threading.RLock()
-        LateLink.last = self
+        LateCopyStream.last = self
 
     def host_buffer(self, size):
         Meter.host += size
@@ -178,4 +178,4 @@ class LateLink(link.Link):
             return self.queue[-1]
 
 
-link.LINKS["card"] = LateLink
+copy_stream.COPY_STREAMS["card"] = LateCopyStream

@@ -1,7 +1,10 @@
 """Running the real recipe, and the oracle that it is held to: a plain loop over `transformers` and `peft`."""
 
 import functools
+import itertools
 import runpy
+import signal
+import sys
 from pathlib import Path
 
 import torch
@@ -35,6 +38,10 @@ class Bench:
     def __init__(self, assets, folder):
         self.assets, self.folder, self.count = Path(assets), Path(folder), 0
 
+    def from_the_start(self):
+        """A bench in the same folder, whose next run is run-1."""
+        return Bench(self.assets, self.folder)
+
     def arguments(self, *overrides):
         self.count += 1
         return ["--config", str(self.assets / "base.yaml"), f"output_dir={self.folder}/run-{self.count}", *overrides]
@@ -50,6 +57,20 @@ class Bench:
 
     def model(self, name):
         return f"model.source={self.assets / name}"
+
+
+def train_until_signalled(config, part, calls, signals):
+    """Sends itself `signals` at that many calls into files whose path holds `part`: any moment, and a repeatable one."""
+    counter = itertools.count(1)
+
+    def watch(frame, event, _):
+        if event == "call" and part in frame.f_code.co_filename and next(counter) == calls:
+            sys.setprofile(None)
+            for number in signals:
+                signal.raise_signal(number)
+
+    sys.setprofile(watch)
+    recipe()(config)
 
 
 def metrics(config):
@@ -88,9 +109,9 @@ def _trained(model, config):
 def through_nf4(model):
     for name, parameter in model.named_parameters():
         if name.endswith("proj.weight"):
-            parameter.data = bnb.dequantize_4bit(
-                *bnb.quantize_4bit(parameter.data, quant_type="nf4", compress_statistics=True)
-            )
+            blocks = parameter.data.view(-1, 64)  # with rows of other widths, bitsandbytes is wrong on some CPUs
+            quantized = bnb.quantize_4bit(blocks, quant_type="nf4", compress_statistics=True)
+            parameter.data = bnb.dequantize_4bit(*quantized).view(parameter.shape)
 
 
 def examples_of(batch):

@@ -13,7 +13,8 @@ import torch
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from memtune.models.staged import Part, Tensors
+from memtune.models.stages import FileMapping
+from memtune.runtime.tensors import Tensors
 
 
 def _transposed(model: Any, name: str) -> bool:
@@ -21,12 +22,12 @@ def _transposed(model: Any, name: str) -> bool:
     return kind == "weight" and getattr(model.get_submodule(path), "stored_transposed", False)
 
 
-def _single(model: Any, key: str, name: str, shape: Sequence[int], known: bool) -> Part:
+def _single(model: Any, key: str, name: str, shape: Sequence[int], known: bool) -> FileMapping:
     if known and _transposed(model, name):
-        return Part((key,), (name,), lambda stored: {name: stored[key].T}, lambda own: {key: own[name].T})
+        return FileMapping((key,), (name,), lambda stored: {name: stored[key].T}, lambda held: {key: held[name].T})
     if not shape:
-        return Part((key,), (name,), lambda stored: {name: stored[key][None]}, lambda own: {key: own[name][0]})
-    return Part((key,), (name,))
+        return FileMapping((key,), (name,), lambda stored: {name: stored[key][None]}, lambda held: {key: held[name][0]})
+    return FileMapping((key,), (name,))
 
 
 def _convert(model: Any, rule: Any, first_name: str, patterns: dict[str, str], stored: Tensors) -> Tensors:
@@ -43,9 +44,9 @@ def _revert(model: Any, keys: tuple[str, ...], tensors: Tensors) -> Tensors:
     return dict(zip(keys, (reverted[key] for key in sorted(reverted, key=loading.dot_natural_key)), strict=True))
 
 
-def file_parts(model: Any, stored: Mapping[str, Sequence[int]], text_only: bool = False) -> list[Part]:
+def file_mappings(model: Any, stored: Mapping[str, Sequence[int]], text_only: bool = False) -> list[FileMapping]:
     """`text_only`: the model is the language part of the one in the files, so their other tensors are no mistake."""
-    rules, own = get_model_conversion_mapping(model), model.state_dict()
+    rules, state_dict = get_model_conversion_mapping(model), model.state_dict()
     renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
     ignored = [
@@ -54,15 +55,17 @@ def file_parts(model: Any, stored: Mapping[str, Sequence[int]], text_only: bool 
         r"\.(masked_bias|position_ids)$",
     ]
     constants = {name for name, _ in model.named_buffers()}  # older files hold some of them
-    parts, converted = [], dict[str, dict[str, str]]()
+    mappings, converted = [], dict[str, dict[str, str]]()
     for key in sorted(stored, key=loading.dot_natural_key):
-        name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, own)
-        if name not in own and key in own:
+        name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, state_dict)
+        if name not in state_dict and key in state_dict:
             name, pattern = key, None
-        if name in own and pattern:
+        if name in state_dict and pattern:
             converted.setdefault(name, {})[key] = pattern
-        elif name in own or not (text_only or name in constants or any(re.search(rule, name) for rule in ignored)):
-            parts.append(_single(model, key, name, stored[key], name in own))
+        elif name in state_dict or not (
+            text_only or name in constants or any(re.search(rule, name) for rule in ignored)
+        ):
+            mappings.append(_single(model, key, name, stored[key], name in state_dict))
     for name, patterns in converted.items():
         rule = next(rule for rule in converters if next(iter(patterns.values())) in rule.source_patterns)
         load = functools.partial(_convert, model, rule, name, patterns)
@@ -70,11 +73,11 @@ def file_parts(model: Any, stored: Mapping[str, Sequence[int]], text_only: bool 
             names = tuple(load({key: torch.empty(stored[key], device="meta") for key in patterns}))
         except RuntimeError:  # some of its tensors are missing or misshapen, so it is reported as missing
             continue
-        parts.append(Part(tuple(patterns), names, load, functools.partial(_revert, model, tuple(patterns))))
-    return parts
+        mappings.append(FileMapping(tuple(patterns), names, load, functools.partial(_revert, model, tuple(patterns))))
+    return mappings
 
 
-def usual_parts(model: Any, names: Collection[str]) -> list[Part]:
+def default_mappings(model: Any, names: Collection[str]) -> list[FileMapping]:
     shapes = {name: model.get_parameter(name).detach() for name in names}
     shapes = {name: shape.T if _transposed(model, name) else shape for name, shape in shapes.items()}
-    return file_parts(model, {key: t.shape for key, t in loading.revert_weight_conversion(model, shapes).items()})
+    return file_mappings(model, {key: t.shape for key, t in loading.revert_weight_conversion(model, shapes).items()})

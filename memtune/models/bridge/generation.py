@@ -14,10 +14,14 @@ class _Streamer(queue.SimpleQueue):
 
 
 def stream(
-    model: Any, inputs: dict[str, Any], stop_ids: Collection[int], most: int, temperature: float
+    model: Any, inputs: dict[str, Any], stop_ids: Collection[int], max_new_tokens: int, temperature: float
 ) -> Iterator[int]:
     streamer, stops = _Streamer(), list(stop_ids)
-    options: dict[str, Any] = {"max_new_tokens": most, "eos_token_id": stops or None, "pad_token_id": [*stops, 0][0]}
+    options: dict[str, Any] = {
+        "max_new_tokens": max_new_tokens,
+        "eos_token_id": stops or None,
+        "pad_token_id": [*stops, 0][0],
+    }
     options |= {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {"do_sample": False}
 
     def work() -> None:

@@ -12,7 +12,7 @@ from memtune.runtime.device import send
 
 PACKED, BY_LENGTH, ALONE = "packed", "by length", "alone"
 ATTENTION = "memtune"  # the name that transformers knows memtune's attention by
-MOST_PADDING = 1.15
+MAX_PADDING = 1.15
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 
 
@@ -45,13 +45,13 @@ def register_attention() -> None:
     AttentionMaskInterface.register(ATTENTION, _mask)
 
 
-def worth_trying(model: Any, longest: int) -> list[str]:
+def candidates(model: Any, longest: int) -> list[str]:
     """Fastest first. Examples are packed only if attention, which memtune then runs, is all that mixes tokens."""
     config = model.config.get_text_config()
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") in ("dynamic", "longrope"):  # past this length, RoPE follows the batch's longest example
-        own = rope.get("original_max_position_embeddings") if rope["rope_type"] == "longrope" else None
-        if longest > (own or config.max_position_embeddings):
+        original = rope.get("original_max_position_embeddings") if rope["rope_type"] == "longrope" else None
+        if longest > (original or config.max_position_embeddings):
             return [ALONE]
     only_attention = (
         model.is_backend_compatible()
@@ -61,18 +61,17 @@ def worth_trying(model: Any, longest: int) -> list[str]:
         and not hasattr(config, "cross_attention_layers")
         and not any(isinstance(module, nn.Conv1d) for module in model.get_decoder().modules())
     )
-    return [PACKED] * only_attention + [BY_LENGTH, ALONE]
+    return [PACKED, BY_LENGTH, ALONE] if only_attention else [BY_LENGTH, ALONE]
 
 
 def _groups(batch: PackedBatch, layout: str) -> list[list[int]]:
     """Longest first, a group takes examples while little of it is padding. An example with images stays alone."""
+    has_images = [bool(inputs) for inputs in batch.images] or [False] * len(batch.lengths)
     groups: list[list[int]] = []
-    for index in sorted(
-        range(len(batch.lengths)), key=lambda i: (bool(batch.images and batch.images[i]), -batch.lengths[i])
-    ):
+    for index in sorted(range(len(batch.lengths)), key=lambda i: (has_images[i], -batch.lengths[i])):
         lengths = [batch.lengths[i] for i in (*groups[-1], index)] if groups else []
-        alone = layout == ALONE or (batch.images and batch.images[index])
-        if lengths and not alone and len(lengths) * lengths[0] <= MOST_PADDING * sum(lengths):
+        alone = layout == ALONE or has_images[index]
+        if lengths and not alone and len(lengths) * lengths[0] <= MAX_PADDING * sum(lengths):
             groups[-1].append(index)
         else:
             groups.append([index])
@@ -85,9 +84,8 @@ def arrange(batch: PackedBatch, layout: str) -> tuple[list[dict[str, Any]], torc
     Padding comes after an example, where no real token of a causal model can see it, so it needs no mask.
     """
     if layout == PACKED:
-        return [
-            {"input_ids": batch.input_ids[None], "position_ids": batch.positions[None], "packed_batch": batch}
-        ], None
+        packed = {"input_ids": batch.input_ids[None], "position_ids": batch.positions[None], "packed_batch": batch}
+        return [packed], None
     examples, inputs, total = batch.input_ids.split(batch.lengths), [], 0
     starts: dict[int, int] = {}
     for group in _groups(batch, layout):

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,11 +11,12 @@ from torch.utils.checkpoint import checkpoint
 
 from memtune.data.batch import PackedBatch
 from memtune.errors import UserError, first_line, notice
-from memtune.models.bridge import files, generation, layouts, routing
-from memtune.models.bridge.shell import bare_options, build, standing_in, zero_weights
-from memtune.models.bridge.survey import Call, Unsplittable, block_result, path_of, survey
-from memtune.models.staged import Part, Staged
-from memtune.runtime.description import sees_images
+from memtune.hub.description import sees_images
+from memtune.models.bridge import files, footprint, generation, layouts, routing, verification
+from memtune.models.bridge.building import build
+from memtune.models.bridge.stubs import bare_options, stubbed
+from memtune.models.bridge.tracing import Call, Unsplittable, block_result, path_of, trace_stages
+from memtune.models.stages import BlockRunner, FileMapping, Footprint, StagedModel, Workload
 
 
 class _Context(NamedTuple):
@@ -32,64 +33,71 @@ def _joined(parts: Sequence[torch.Tensor]) -> torch.Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(list(parts))
 
 
-class Bridge(Staged):
-    """`unsplittable` is a reason, if one is known already, to run the model as one stage."""
+class Bridge(StagedModel):
+    """`longest` is the most tokens that an example will have."""
 
     original: Any
     has_dropout = True  # or it may have: any of its modules can draw random numbers
+    may_skip_parameters = converts_files = True
 
-    def __init__(
-        self, config: Any, dtype: torch.dtype, longest: int, trust_remote_code: bool, unsplittable: str | None = None
-    ) -> None:
+    def __init__(self, config: Any, dtype: torch.dtype, longest: int, trust_remote_code: bool) -> None:
         super().__init__()
         original = build(config, dtype, trust_remote_code).eval()
         # One tree of modules under two roots, so that parameters keep their names.
         self.__dict__.update(original=original, _modules=original._modules, _parameters=original._parameters)
         self.text_only, config = type(original.config) is not type(config), original.config
         self.constants = [(m, name, t) for m in original.modules() for name, t in m.named_buffers(recurse=False)]
-        tables = [
-            path_of(original, table) for table in (original.get_input_embeddings(), original.get_output_embeddings())
-        ]
-        if not (tables[0] and tables[1]):
+        embedding_path = path_of(original, original.get_input_embeddings())
+        head_path = path_of(original, original.get_output_embeddings())
+        if not (embedding_path and head_path):
             raise UserError(f"This {config.model_type} model does not say which layers are its embedding and its head.")
-        self.embedding_path, self.head_path = tables[0], tables[1]
-        self.dtype, self.width = dtype, self.get_parameter(self.tables[0]).shape[1]
-        self.start_paths, self.block_paths, self.end_paths = [""], [], [""]
+        self.embedding_path, self.head_path = embedding_path, head_path
+        self.dtype, self.hidden_size = dtype, self.get_parameter(self.embedding_weight).shape[1]
         self.has_router_loss = routing.has_router_loss(original)
         if routing.router_loss_weight(original) and not self.has_router_loss:
             notice(
                 "The model's config.json leaves its router loss off. model.overrides.output_router_logits=true adds it."
             )
-        self.own_attention = {"": config._attn_implementation} | {
+        self.original_attention = {"": config._attn_implementation} | {
             name: part._attn_implementation for name in config.sub_configs if (part := getattr(config, name))
         }
-        self.layout, self.layouts, self.unsplittable = layouts.ALONE, [layouts.ALONE], unsplittable
-        if not unsplittable:
-            try:
-                self._split(longest)
-            except Exception as error:  # a model that breaks the bridge's assumptions fails in many ways
-                self.unsplittable = str(error) if isinstance(error, Unsplittable) else f"it said '{first_line(error)}'"
+        self.layout = layouts.ALONE
+        try:
+            self._split(longest)
+        except Unsplittable as error:
+            self.run_as_one_stage(str(error))
+        except Exception as error:  # a model that breaks the bridge's assumptions fails in many ways
+            self.run_as_one_stage(f"it said '{first_line(error)}'")
 
     def _split(self, longest: int) -> None:
-        stages = survey(self.original, self.head_path)
-        self.start_paths, self.block_paths, self.end_paths, self.width, self.extra_results = stages[:5]
+        stages = trace_stages(self.original, self.head_path)
+        self.start_paths, self.block_paths, self.end_paths = stages.start, stages.blocks, stages.end
+        self.hidden_size, self.extra_results = stages.hidden_size, stages.extra_results
         self.logit_scale, self.logit_cap = stages.logit_scale, stages.logit_cap
         if self.original.config.sub_configs and not sees_images({"model_type": self.original.config.model_type}):
             for path in stages.idle:  # the towers of a model that is given text alone
                 self.get_submodule(path).requires_grad_(False)
-        self.layouts = layouts.worth_trying(self.original, longest)
+        self.layouts = layouts.candidates(self.original, longest)
         if layouts.PACKED in self.layouts:
             try:
                 self.use_layout(layouts.PACKED)
-                self.kept_bytes(4)
+                footprint.saved_by_a_block(self, tokens=4)
             except Exception:  # it does not hand memtune's attention what that needs, or hands it more
                 self.layouts.remove(layouts.PACKED)
         self.use_layout(self.layouts[0])
 
+    def run_as_one_stage(self, reason: str) -> None:
+        self.start_paths, self.block_paths, self.end_paths = [""], [], [""]
+        self.logit_scale, self.logit_cap = 1.0, None  # its own `forward` applies them
+        self.one_stage_reason, self.layouts = reason, [layouts.ALONE]
+        self.use_layout(layouts.ALONE)
+
     def use_layout(self, layout: str) -> None:
         if (layout == layouts.PACKED) != (self.layout == layouts.PACKED):
             layouts.register_attention()
-            self.original.set_attn_implementation(layouts.ATTENTION if layout == layouts.PACKED else self.own_attention)
+            self.original.set_attn_implementation(
+                layouts.ATTENTION if layout == layouts.PACKED else self.original_attention
+            )
         self.layout = layout
 
     def train(self, mode: bool = True) -> "Bridge":
@@ -125,7 +133,7 @@ class Bridge(Staged):
 
         functions = {path: functools.partial(block, index) for index, path in enumerate(self.block_paths)}
         with (
-            standing_in(self, {**functions, **self._towers(), self.end_paths[0]: end}),
+            stubbed(self, {**functions, **self._towers(), self.end_paths[0]: end}),
             contextlib.suppress(_ReachedEnd),
         ):
             self.original(**inputs, **bare_options(self.original))
@@ -138,16 +146,18 @@ class Bridge(Staged):
         starts, calls = zip(*map(self._record, inputs), strict=True)
         return _joined(starts), _Context(inputs, list(calls), rows)
 
-    def run_block(self, index: int, x: torch.Tensor, context: _Context, *halves: Any) -> tuple[torch.Tensor, ...]:
+    def run_block(
+        self, index: int, x: torch.Tensor, context: _Context, runner: BlockRunner
+    ) -> tuple[torch.Tensor, ...]:
         block, outputs, routed = self.get_submodule(self.block_paths[index]), [], []
         shapes = [inputs["input_ids"].shape for inputs in context.inputs]
         for part, shape, calls in zip(x.split([shape.numel() for shape in shapes]), shapes, context.calls, strict=True):
             part = part.unflatten(0, shape).clone()  # a block may change its input in place
             if (call := calls.get(index)) is not None:
-                with routing.router_logits(self.original, block) as found:
+                with routing.router_logits(self.original, block) as logits:
                     part = block(part, *call.arguments, **call.options)
                 part = part if self.extra_results is None else part[0]
-                routed.append(found)
+                routed.append(logits)
             outputs.append(part.flatten(0, 1))
         return _joined(outputs), *(_joined(logits) for logits in zip(*routed, strict=True))
 
@@ -172,32 +182,22 @@ class Bridge(Staged):
         weight = routing.router_loss_weight(self.original)
         return output.logits.flatten(0, 1), weight * output.aux_loss if self.has_router_loss else None
 
-    def kept_bytes(self, tokens: int) -> int:
-        """What the first block keeps for its backward pass, for one example. The model must not be loaded."""
-        kept: dict[int, int] = {}
+    def footprint(self) -> Callable[[Workload], Footprint]:
+        return footprint.measure(self, self.original.config)
 
-        def count(tensor: torch.Tensor) -> torch.Tensor:
-            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-            return tensor.detach()
+    def verify(self, device: torch.device, weights_at_hand: Callable[[], contextlib.AbstractContextManager]) -> None:
+        if self.block_paths:
+            verification.verify(self, device, weights_at_hand)
 
-        try:
-            with zero_weights(self.train()), torch.enable_grad():
-                x, context = self.embed(PackedBatch.from_examples([([1] * tokens, [1] * tokens)]))
-                with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-                    outputs = self.run_block(0, x.detach().requires_grad_(), context)
-                kept.pop(next(self.parameters()).untyped_storage().data_ptr(), None)
-        finally:
-            self.eval()
-        return sum(kept.values()) + outputs[0].nbytes
-
-    def generate(self, prompt: PackedBatch, stop_ids: Collection[int], most: int, temperature: float) -> Iterator[int]:
+    def generate(
+        self, prompt: PackedBatch, stop_ids: Collection[int], max_new_tokens: int, temperature: float
+    ) -> Iterator[int]:
         self.use_layout(layouts.ALONE)
-        return generation.stream(
-            self.original, layouts.arrange(prompt, layouts.ALONE)[0][0], stop_ids, most, temperature
-        )
+        (inputs,), _ = layouts.arrange(prompt, layouts.ALONE)
+        return generation.stream(self.original, inputs, stop_ids, max_new_tokens, temperature)
 
-    def file_parts(self, stored: Mapping[str, Sequence[int]]) -> list[Part]:
-        return files.file_parts(self.original, stored, self.text_only)
+    def file_mappings(self, stored: Mapping[str, Sequence[int]]) -> list[FileMapping]:
+        return files.file_mappings(self.original, stored, self.text_only)
 
-    def usual_parts(self, names: Collection[str]) -> list[Part]:
-        return files.usual_parts(self.original, names)
+    def default_mappings(self, names: Collection[str]) -> list[FileMapping]:
+        return files.default_mappings(self.original, names)

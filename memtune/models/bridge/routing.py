@@ -14,28 +14,34 @@ def has_router_loss(model: Any) -> bool:
 
 
 def router_loss_weight(model: Any) -> float:
-    return getattr(model, "router_aux_loss_coef", 0) or getattr(
-        model.config.get_text_config(), "router_aux_loss_coef", 0
-    )
+    in_config = getattr(model.config.get_text_config(), "router_aux_loss_coef", 0)
+    return getattr(model, "router_aux_loss_coef", 0) or in_config
+
+
+def _recorders(model: Any) -> list[Any]:
+    """How `transformers` finds the routers in this model, if they have a loss."""
+    if not has_router_loss(model):
+        return []
+    stated = (model.get_decoder()._can_record_outputs or {}).get("router_logits", [])
+    return stated if isinstance(stated, list) else [stated]
 
 
 @contextlib.contextmanager
 def router_logits(model: Any, block: nn.Module) -> Iterator[list[torch.Tensor]]:
     """Collects the logits of the block's routers, each [tokens, experts], if they have a loss."""
-    found: list[torch.Tensor] = []
-    stated = (model.get_decoder()._can_record_outputs or {}).get("router_logits", []) if has_router_loss(model) else []
+    logits: list[torch.Tensor] = []
     with contextlib.ExitStack() as hooks:
-        for where in stated if isinstance(stated, list) else [stated]:
+        for recorder in _recorders(model):
 
-            def keep(module: nn.Module, inputs: Any, output: Any, index: int = getattr(where, "index", 0)) -> None:
-                found.append((output[index] if isinstance(output, tuple) else output).flatten(0, -2))
+            def keep(module: nn.Module, inputs: Any, output: Any, index: int = getattr(recorder, "index", 0)) -> None:
+                logits.append((output[index] if isinstance(output, tuple) else output).flatten(0, -2))
 
-            kind: Any = getattr(where, "target_class", where)
-            name = (getattr(where, "layer_name", None) or "").strip(".")
+            router_class: Any = getattr(recorder, "target_class", recorder)
+            name = (getattr(recorder, "layer_name", None) or "").strip(".")
             for path, module in block.named_modules():
-                if isinstance(module, kind) and (not name or f".{name}." in f".{path}."):
+                if isinstance(module, router_class) and (not name or f".{name}." in f".{path}."):
                     hooks.enter_context(module.register_forward_hook(keep))
-        yield found
+        yield logits
 
 
 def router_loss(model: Any, logits: Sequence[torch.Tensor]) -> torch.Tensor:

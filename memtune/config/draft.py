@@ -1,0 +1,155 @@
+"""Laying files, mappings and overrides over one another."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from memtune.config import fields, syntax, torchtune
+from memtune.config.catalog import find_config
+from memtune.config.python_values import plain_value
+from memtune.errors import UserError, listing, notice
+
+Overrides = Sequence[str] | Mapping[str, Any]  # `key=value` texts, or values by dotted key
+
+
+class Draft:
+    """Settings as written, while files and overrides are laid over one another."""
+
+    def __init__(self) -> None:
+        self.values: dict[str, Any] = {}
+        self.inherited: set[str] = set()  # optimizer arguments that were written for an earlier class
+        self.name_is_from_file = False  # whether dataset.name was written for data that an override may replace
+        self.report: list[str] = []  # of what became of a torchtune config
+
+    def add_file(self, path: Path, overrides: Overrides = (), children: tuple[Path, ...] = ()) -> None:
+        if path.resolve() in children:
+            raise UserError(f"{path} extends itself, through {listing(map(str, children))}. Remove one `extends:`.")
+        values = syntax.read_file(path)
+        if parent := values.pop("extends", None):
+            self.add_file(find_config(str(parent), beside=path), children=(*children, path.resolve()))
+        try:
+            overrides = self._add_layer(values, overrides)
+        except UserError as error:
+            raise UserError(f"{path}: {error}") from error
+        self._add_overrides(overrides)
+
+    def add_mapping(self, settings: Mapping[str, Any], overrides: Overrides = ()) -> None:
+        """`settings` is what a file would hold."""
+        values = plain_value(settings, "")
+        if parent := values.pop("extends", None):
+            self.add_file(find_config(str(parent)))
+        self._add_overrides(self._add_layer(values, overrides))
+
+    def _add_layer(self, values: dict[str, Any], overrides: Overrides) -> Overrides:
+        """Returns the overrides that are still to be applied. Those in torchtune's terms go into its translation."""
+        if torchtune.is_torchtune(values):
+            self._merge({"recipe": values.pop("recipe")} if "recipe" in values else {})
+            translation = torchtune.translate(values, _as_texts(overrides))
+            values, overrides, self.report = translation.values, translation.overrides, translation.report()
+        self._merge(values)
+        self.name_is_from_file = True
+        return overrides
+
+    def _add_overrides(self, overrides: Overrides) -> None:
+        if not isinstance(overrides, Mapping):
+            for text in overrides:
+                self.add_override(text)
+            return
+        for key, value in overrides.items():
+            if key.startswith("~"):
+                self._remove(key[1:])
+            else:
+                self._set(key, plain_value(value, key))
+
+    def add_override(self, text: str) -> None:
+        key, equals, written = text.partition("=")
+        if key.startswith("~") and not equals:
+            return self._remove(key[1:])
+        if not equals or not key:
+            raise UserError(f"'{text}' is not an override. Write key=value, or ~key to reset a key.")
+        kind = fields.type_of(key)
+        value: Any
+        if written.strip() in ("null", "None"):
+            value = None
+        elif kind is str or key.startswith("dataset.template."):  # text is kept whole, whatever YAML would make of it
+            value = written[1:-1] if re.fullmatch(r"'[^']*'|\"[^\"]*\"", written) else written
+        elif kind is list and not written.lstrip().startswith(("[", "{")):
+            value = [item.strip() for item in written.split(",") if item.strip()]
+        else:
+            value = syntax.parse(written, f"The override {key}")
+        self._set(key, value)
+
+    def _set(self, key: str, value: Any) -> None:
+        fields.type_of(key)  # so that an unknown key is refused by its whole name
+        for name in reversed(key.split(".")):
+            value = {name: value}
+        self._merge(value)
+
+    def _remove(self, key: str) -> None:
+        free = fields.type_of(key) is Any and key not in fields.FIELDS
+        *parents, name = key.split(".")
+        section = self.values
+        for parent in parents:
+            section = section[parent] if isinstance(section.get(parent), dict) else {}
+        if free and name not in section:
+            raise UserError(f"~{key} removes nothing: that key is not set.")
+        section.pop(name, None)
+
+    def _merge(self, values: dict[str, Any]) -> None:
+        if isinstance(values.get("optimizer"), str):
+            values["optimizer"] = {"_component_": values["optimizer"]}
+        if isinstance(values.get("lr_scheduler"), str):
+            values["lr_scheduler"] = {"name": values["lr_scheduler"]}
+        _refuse_list_items(values)
+        fields.check_keys(values)
+        optimizer = values.get("optimizer") or {}
+        if "_component_" in optimizer:
+            self.inherited |= set(self.values.get("optimizer") or {}) | {"lr"}
+        self.inherited -= set(optimizer)
+        self._replace_data(values.get("dataset") or {}, self.values.get("dataset") or {})
+        self._replace_warmup(values.get("lr_scheduler") or {}, self.values.get("lr_scheduler") or {})
+        _overlay(self.values, values)
+
+    def _replace_warmup(self, new: dict[str, Any], old: dict[str, Any]) -> None:
+        """A warm-up that is given one way replaces the parent's, which may be given the other way."""
+        for key, other in (("warmup_ratio", "warmup_steps"), ("warmup_steps", "warmup_ratio")):
+            if new.get(key) is not None and other not in new and old.get(other):
+                notice(f"lr_scheduler.{key} replaces lr_scheduler.{other}={old.pop(other)}.")
+
+    def _replace_data(self, new: dict[str, Any], old: dict[str, Any]) -> None:
+        """Naming the data replaces the parent's data."""
+        if "name" in new or not (old.get("source") or old.get("mix")):
+            self.name_is_from_file = False
+        for key, other in (("source", "mix"), ("mix", "source")):
+            if new.get(key) and other not in new:
+                old.pop(other, None)
+            if new.get(key, old.get(key)) != old.get(key) and self.name_is_from_file and old.get("name"):
+                notice(f"Dropped dataset.name={old.pop('name')}, which was written for other data.")
+
+
+def _as_texts(overrides: Overrides) -> Sequence[str]:
+    if not isinstance(overrides, Mapping):
+        return overrides
+    texts = []
+    for key, value in plain_value(overrides, "").items():
+        written = value if isinstance(value, str) else json.dumps(value)
+        texts.append(key if key.startswith("~") else f"{key}={written}")
+    return texts
+
+
+def _refuse_list_items(values: dict[str, Any], prefix: str = "") -> None:
+    for name, value in values.items():
+        if isinstance(value, dict) and f"{prefix}{name}" in fields.FIELDS:
+            if fields.type_of(f"{prefix}{name}") is list and any(str(key).isdigit() for key in value):
+                raise UserError(f"{prefix}{name} is a list. Override it whole, as in {prefix}{name}=[a,b].")
+            _refuse_list_items(value, f"{prefix}{name}.")
+
+
+def _overlay(base: dict[str, Any], top: dict[str, Any]) -> None:
+    for key, value in top.items():
+        if isinstance(value, dict) and isinstance(base.get(key), dict):
+            _overlay(base[key], value)
+        else:
+            base[key] = value

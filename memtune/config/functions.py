@@ -1,0 +1,42 @@
+"""Functions that a config names, as `my_file.py:function` or `module:function`."""
+
+import importlib
+import os
+import runpy
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from memtune.errors import UserError, first_line, suggestion
+
+
+def _run_file(path: Path) -> dict[str, Any]:
+    """As `python` would run it, so that it can import the files beside it."""
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    return runpy.run_path(str(path), run_name=path.stem)
+
+
+def load_function(reference: str, setting: str) -> Callable[..., Any]:
+    """A file is run afresh each time, so that an edit takes effect in a process that has loaded it before."""
+    place, _, name = reference.rpartition(":")
+    if not place or not name.isidentifier():
+        raise UserError(f"{setting} is '{reference}'. Write my_file.py:function, or module:function.")
+    path = Path(place).expanduser().absolute()
+    if place.endswith(".py") and not path.is_file():
+        raise UserError(f"{setting}: the file {place} does not exist (looked from {Path.cwd()}).")
+    if os.getcwd() not in sys.path:  # the `memtune` command does not look for modules there by itself
+        sys.path.append(os.getcwd())
+    try:
+        names = _run_file(path) if place.endswith(".py") else vars(importlib.import_module(place))
+    except Exception as error:
+        raise UserError(f"{setting}: cannot load {place}. {type(error).__name__}: {first_line(error)}") from error
+    if not callable(names.get(name)):
+        raise UserError(f"{setting}: {place} has no function '{name}'.{suggestion(name, names)}")
+    return names[name]
+
+
+def with_absolute_path(reference: str) -> str:
+    place, _, name = reference.rpartition(":")
+    return f"{os.path.abspath(Path(place).expanduser())}:{name}" if place.endswith(".py") else reference

@@ -1,0 +1,33 @@
+"""torchtune's settings for the loop: the batch, the schedule, the loss, logging and profiling."""
+
+from typing import Any
+
+from memtune.config.torchtune.keys import SAME, Keys
+
+
+def translate_training(keys: Keys) -> dict[str, Any]:
+    values = {key: value for key in SAME if (value := keys.take(key)) is not None}
+    values["dtype"] = keys.take("dtype", "fp32")
+    if "seed" not in values:
+        keys.result.differences.append("seed is not set, so it is 0: runs repeat exactly.")
+    if keys.component("lr_scheduler", ("get_cosine_schedule_with_warmup",)):
+        values["lr_scheduler"] = {"name": "cosine", "warmup_steps": keys.take("lr_scheduler.num_warmup_steps", 0)}
+        keys.only("lr_scheduler.num_cycles", 0.5, "memtune's cosine falls once")
+    keys.component("loss", ("CEWithChunkedOutputLoss", "LinearCrossEntropyLoss", "CrossEntropyLoss"))
+    keys.only("loss.ignore_index", -100, "memtune marks untrained tokens itself")
+    keys.only("tensor_parallel_dim", 1, "memtune has no tensor parallelism; it shards with FSDP2")
+    if keys.take("fsdp.cpu_offload"):
+        values["fsdp_cpu_offload"] = True
+    if keys.take("ac_mode"):
+        values["enable_activation_checkpointing"] = True
+    keys.needless("checkpoint_blocks says how many blocks recompute", "ac_option")
+    logger = keys.component("metric_logger", ("DiskLogger", "StdoutLogger", "TensorBoardLogger", "WandBLogger"))
+    if logger in ("TensorBoardLogger", "WandBLogger"):
+        values["log_to"] = [logger.removesuffix("Logger").lower()]
+    if logger == "WandBLogger":
+        wandb = [f"metric_logger.{name}" for name in ("project", "entity", "group", "name")]
+        keys.needless("wandb reads WANDB_PROJECT and its like from the environment", *wandb)
+    if keys.take("profiler.enabled"):
+        values["profile_step"] = keys.take("profiler.wait_steps", 5) + keys.take("profiler.warmup_steps", 5) + 1
+    keys.needless("profile_step writes a trace of one step", "profiler")
+    return values

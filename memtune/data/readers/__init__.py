@@ -1,0 +1,1 @@
+"""Reading rows from files, from the hub and from Python objects."""

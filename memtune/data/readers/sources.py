@@ -1,0 +1,181 @@
+"""A source of rows: files, folders, globs, saved `datasets` folders, hub ids, and rows from Python."""
+
+import glob
+import gzip
+import hashlib
+import io
+import itertools
+import json
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from memtune.config.encoding import detect_encoding
+from memtune.config.schema import PYTHON_ROWS, DatasetConfig
+from memtune.data.readers.arrow import dataset_rows, read_parquet
+from memtune.data.readers.json_files import read_json
+from memtune.data.readers.python_rows import read_python_rows
+from memtune.data.readers.tables import IsHeader, read_delimited, read_workbook
+from memtune.data.rows import Row
+from memtune.errors import UserError, first_line, listing, notice
+from memtune.hub.download import is_hub_id
+
+_JSON, _DELIMITED, _TEXT = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv"), (".txt", ".md")
+_SUFFIXES = (*_JSON, *_DELIMITED, *_TEXT, ".parquet", ".xlsx")
+_TEXT_PIECE = 1 << 20
+_DEMO = Path(__file__).parents[1] / "demo.jsonl"
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _open_bytes(path: Path) -> IO[bytes]:
+    with path.open("rb") as file:
+        zipped = file.read(2) == b"\x1f\x8b"
+    return gzip.open(path) if zipped else path.open("rb")  # type: ignore[return-value]
+
+
+def _text_rows(file: IO[str], name: str) -> Iterator[Row]:
+    """A file is one document. A very long one is read in parts that end at line ends."""
+    line = 1
+    while text := file.read(_TEXT_PIECE) + file.readline(_TEXT_PIECE):
+        yield Row(f"{name}, line {line}", {"text": text})
+        line += text.count("\n")
+
+
+class Source:
+    """`is_header` tells a table's header by its names. It is None when any names may do, as they may for a transform."""
+
+    def __init__(self, settings: DatasetConfig, is_header: IsHeader | None, python_rows: Any = None) -> None:
+        self.settings, self.is_header = settings, is_header
+        self.python_rows: Iterator[Row] | None = None
+        self.files: list[Path] = []
+        self.dataset: Any = None
+        name = settings.source
+        if name == PYTHON_ROWS:
+            if python_rows is None:
+                raise UserError("This run was given its rows from Python. Pass them as rows=, or set dataset.source.")
+            self.python_rows = read_python_rows(python_rows, settings.split)
+            return
+        path = _DEMO if name == "demo" else Path(name).expanduser()
+        if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
+            self._open_saved(path)
+        elif path.exists() or glob.has_magic(name):
+            self._find_files(path)
+        elif is_hub_id(name) and _suffix(path) not in _SUFFIXES:
+            self._open_hub()
+        else:
+            raise UserError(f"The data '{name}' does not exist (looked from {Path.cwd()}). Check the path.")
+        if self.dataset is None and settings.split != "train":
+            raise UserError(f"split={settings.split}: '{name}' is files, which have no splits. Name that split's file.")
+        if settings.name and not is_hub_id(name) and not any(_suffix(file) == ".xlsx" for file in self.files):
+            notice(f"dataset.name does nothing for '{name}': it names a hub configuration or a workbook's sheet.")
+        if settings.streaming and self.files:
+            notice("dataset.streaming does nothing for files: they are always read a row at a time.")
+
+    def _find_files(self, path: Path) -> None:
+        if path.is_file():
+            found = [path]
+        elif path.is_dir():
+            inside = [f for f in sorted(path.rglob("*")) if f.is_file() and "/." not in f"/{f.relative_to(path)}"]
+            found = [f for f in inside if _suffix(f) in _SUFFIXES and not f.name.lower().startswith(("readme", "~$"))]
+            if passed := [file.name for file in inside if file not in set(found)]:
+                notice(f"{path}: not read as data: {listing(passed)}.")
+        else:
+            found = [Path(name) for name in sorted(glob.glob(str(path), recursive=True)) if Path(name).is_file()]
+        unknown = [file for file in found if _suffix(file) not in _SUFFIXES]
+        if unknown or not found:
+            problem = f"Cannot tell the format of {unknown[0]}" if unknown else f"'{path}' holds no data files"
+            raise UserError(f"{problem}. memtune reads {', '.join(_SUFFIXES)}, and text formats gzipped.")
+        self.files = found
+
+    def _open_saved(self, path: Path) -> None:
+        import datasets
+
+        self.dataset = datasets.load_from_disk(str(path))
+        if isinstance(self.dataset, dict):
+            if self.settings.split not in self.dataset:
+                raise UserError(f"{path} has no split '{self.settings.split}'. It has: {listing(self.dataset)}.")
+            self.dataset = self.dataset[self.settings.split]
+        self.files = [Path(entry["filename"]) for entry in self.dataset.cache_files]
+
+    def _open_hub(self) -> None:
+        import datasets
+
+        s = self.settings
+        if s.streaming and s.max_rows is None:
+            notice("dataset.streaming reads every row into the token cache on disk. dataset.max_rows sets a limit.")
+        try:
+            self.dataset = datasets.load_dataset(s.source, s.name, split=s.split, streaming=s.streaming)
+        except Exception as error:
+            raise UserError(
+                f"Cannot get the data '{s.source}': there is no such file, and the hub said: {first_line(error)} "
+                "Check the name, dataset.name and dataset.split. For a gated data set, run `hf auth login`."
+            ) from error
+
+    def fingerprint(self) -> str:
+        """Changes when the content does, and not when a file is moved or touched."""
+        digests = []
+        for path in self.files:
+            try:
+                with path.open("rb") as file:
+                    digests.append((_suffix(path), hashlib.file_digest(file, "sha1").hexdigest()))
+            except OSError as error:
+                raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+        if self.files:
+            return json.dumps(digests)
+        # A streamed data set has no fingerprint, but the addresses of its files hold their revision.
+        files = getattr(getattr(self.dataset, "_ex_iterable", None), "kwargs", None)
+        return str(getattr(self.dataset, "_fingerprint", None) or (self.settings.source, files))
+
+    def rows(self) -> Iterator[Row]:
+        if self.python_rows is not None:
+            rows = self.python_rows
+        elif self.dataset is not None:
+            rows = dataset_rows(self.settings.source, self.dataset)
+        else:
+            rows = (row._replace(folder=path.parent) for path in self.files for row in self._read(path))
+        if image_dir := self.settings.image_dir:
+            rows = (row._replace(folder=Path(image_dir).expanduser()) for row in rows)
+        return itertools.islice(rows, self.settings.max_rows)
+
+    def _read(self, path: Path) -> Iterator[Row]:
+        suffix, name = _suffix(path), str(path)
+        if suffix == ".xlsx":
+            yield from read_workbook(path, self.settings.name, self.is_header)
+        elif suffix == ".parquet":
+            yield from read_parquet(path)
+        else:
+            try:
+                encoding = self.settings.encoding or detect_encoding(lambda: _open_bytes(path), name)
+                with io.TextIOWrapper(_open_bytes(path), encoding) as file:  # type: ignore[type-var]
+                    if suffix in _JSON:
+                        yield from self._unwrap(read_json(file, name))
+                    elif suffix in _TEXT:
+                        yield from _text_rows(file, name)
+                    else:
+                        yield from read_delimited(file, name, self.is_header)
+            except (UnicodeError, LookupError) as error:
+                raise UserError(f"Cannot decode {path}: {error}. Save it as UTF-8, or set dataset.encoding.") from error
+            except (OSError, EOFError, zlib.error) as error:
+                raise UserError(f"Cannot read {path}: {first_line(error)}. Is the file complete?") from error
+
+    def _unwrap(self, rows: Iterator[Row]) -> Iterator[Row]:
+        """A file that is one object around one list of rows, such as {"data": [...]}, stands for those rows."""
+        first = list(itertools.islice(rows, 2))
+        if len(first) == 1 and (key := self._wrapped_list(first[0].value)):
+            where, whole, _ = first[0]
+            return (Row(f"{where}, item {number} of '{key}'", item) for number, item in enumerate(whole[key], 1))
+        return itertools.chain(first, rows)
+
+    def _wrapped_list(self, value: Any) -> str | None:
+        if not isinstance(value, dict) or (self.is_header and self.is_header(list(value))):
+            return None
+        keys = [key for key, item in value.items() if isinstance(item, list)]
+        if len(keys) != 1:
+            return None
+        # With no names to go by, only a list of mappings that are not turns is taken for rows.
+        has_rows = all(isinstance(item, dict) and not item.keys() & {"role", "from"} for item in value[keys[0]])
+        return keys[0] if self.is_header or has_rows else None

@@ -1,0 +1,60 @@
+"""dataset.template: columns that are made of others. It fills in column names, and evaluates nothing."""
+
+import json
+import math
+import re
+from typing import Any
+
+from memtune.config.schema import DatasetConfig
+from memtune.data.forms import detect_form, plain_name, rename_columns
+from memtune.data.rows import BadRow
+from memtune.errors import UserError, listing, suggestion
+
+_FIELD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+
+
+def _as_text(value: Any, column: str) -> str:
+    if isinstance(value, str):
+        return value
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except TypeError:
+        if hasattr(value, "isoformat"):
+            return value.isoformat()
+        raise BadRow(f"dataset.template cannot write its '{column}', a {type(value).__name__}, as text") from None
+
+
+class RowTemplate:
+    def __init__(self, settings: DatasetConfig) -> None:
+        self.settings, self.texts = settings, settings.template or {}
+        for column, text in self.texts.items():
+            if not isinstance(text, str):
+                raise UserError(f'dataset.template.{column} is not text. Put it in quotes, as in "{{subject}}".')
+        self.inputs = {plain_name(name) for text in self.texts.values() for name in _FIELD.findall(text) if name}
+
+    def fill(self, row: dict[str, Any]) -> dict[str, Any]:
+        """The row with the new columns. Each is made of the row as it came, and not of another new column."""
+        values = {plain_name(name): value for name, value in row.items()}
+
+        def replace(field: re.Match) -> str:
+            if field[1] is None:
+                return field[0][0]  # a doubled brace stands for one
+            if plain_name(field[1]) not in values:
+                hint = suggestion(field[1], values).rstrip("?") or " Write {{ and }} for braces that are text"
+                raise BadRow(
+                    f"dataset.template names '{field[1]}', and its columns are {listing(map(repr, row))}.{hint}"
+                )
+            return _as_text(values[plain_name(field[1])], field[1])
+
+        made = {column: _FIELD.sub(replace, text) for column, text in self.texts.items()}
+        replaced = set(map(plain_name, made))
+        return {name: value for name, value in row.items() if plain_name(name) not in replaced} | made
+
+    def without_inputs(self, row: dict[str, Any]) -> dict[str, Any]:
+        """A filled row less the columns that went into the new ones, so that none is read twice. If it cannot be read
+        without them, they stay."""
+        spent = self.inputs - set(map(plain_name, [*self.texts, *self.settings.columns.values()]))
+        rest = {name: value for name, value in row.items() if plain_name(name) not in spent}
+        return rest if detect_form(rename_columns(rest, self.settings.columns), self.settings.form) else row

@@ -1,0 +1,146 @@
+"""One optimizer step: what happens to gradients as they complete. They are stepped at once, or wait for the end."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from memtune.data.batch import PackedBatch
+from memtune.engine.passes import Passes
+from memtune.engine.totals import Totals
+from memtune.engine.units import Unit
+from memtune.errors import RunFailed
+from memtune.losses.loss import Loss
+from memtune.models.head import Head
+from memtune.runtime import ranks
+from memtune.runtime.tensors import Tensors
+
+if TYPE_CHECKING:
+    from memtune.engine.engine import Engine
+
+
+class NonFiniteError(RunFailed):
+    """The loss or the gradient is NaN or infinite. No weight has been changed by this step."""
+
+
+class TrainingStep:
+    """`scale` is one over the step's denominator. `loss`, `metrics` and `norm` are known once it has finished."""
+
+    def __init__(self, engine: "Engine", criterion: Loss, scale: float, lr_factor: float) -> None:
+        self.engine, self.criterion, self.scale, self.lr_factor = engine, criterion, scale, lr_factor
+        self.max_norm, self.at_once = engine.config.clip_grad_norm, engine.savers.at_once
+        self.totals = Totals(engine.device)
+        self.squares: list[torch.Tensor] = []
+        self.waiting: list[Unit] = []
+        self.reducing: Unit | None = None
+        self.loss, self.metrics = math.nan, dict[str, float]()
+        self.norm: float | None = None
+
+    def run(self, group: Passes, counts: list[float], completes: bool) -> None:
+        """`counts` has each micro-batch's denominator. `completes` says that this is the step's last group."""
+        engine, units, remaining_counts = self.engine, self.engine.units, iter(counts)
+
+        def summed_loss(hidden: torch.Tensor, head: Head, batch: PackedBatch, router_loss: Any) -> torch.Tensor:
+            count = next(remaining_counts)
+            router_sum = None if router_loss is None else router_loss * count  # it is a mean over its micro-batch
+            return self.totals.add(self.criterion(hidden, head, batch), batch, router_sum)
+
+        head_completes = completes and not (units.head is units.embedding and units.embedding_trains)
+        group.forward(engine.savers.recomputed_blocks)
+        engine.finish_writes()
+        if head_completes:
+            self._prefetch_state(units.head)
+        group.backward_head(summed_loss, self.scale, head_completes)
+        if self.at_once:
+            self._read_back()
+        for unit in units.at_head:
+            self._leave(unit, head_completes)
+        for index, unit in reversed(list(enumerate(units.blocks))):
+            self._prefetch_state(unit)
+            group.backward_block(index, completes)
+            self._leave(unit, completes)
+        if units.embedding_trains:
+            self._prefetch_state(units.embedding)
+            group.backward_embedding(completes)
+            self._leave(units.embedding, completes)
+
+    def _leave(self, unit: Unit, complete: bool) -> None:
+        """The unit's backward pass is over, and its gradient may be complete."""
+        weights = self.engine.weights
+        if not complete:
+            weights.release(unit)
+        elif weights.reduces_late:
+            weights.release(unit)
+            if self.reducing is not None:
+                self._collect(self.reducing)
+            self.reducing = unit
+        else:
+            self._collect(unit)
+
+    def _collect(self, unit: Unit) -> None:
+        engine = self.engine
+        gradients = engine.weights.take_gradients(unit)
+        if self.at_once and unit.trained:
+            return self._apply(unit, engine.weights.local(unit), gradients)
+        if self.max_norm is not None:
+            self.squares += _squared_norms(gradients)
+        if unit.trained:
+            engine.parked.put(unit.name, gradients)
+            self.waiting.append(unit)
+        engine.weights.release(unit)
+
+    def _prefetch_state(self, unit: Unit) -> None:
+        """Before the unit's backward pass: read ahead from the state that will be needed first."""
+        if self.at_once:
+            self.engine.updates.prefetch(self.reducing or unit)
+
+    def _apply(self, unit: Unit, weights: Tensors, gradients: Tensors) -> None:
+        self.engine.updates.step(unit, weights, gradients, self.lr_factor, self.engine.steps_taken + 1)
+        self.engine.weights.release(unit, changed=True)
+
+    def _read_back(self) -> None:
+        """The step's one wait for the device: after the loss is known, and before any weight changes."""
+        sums = self.totals.sums()
+        square = torch.stack(self.squares).sum().to(sums.device) if self.squares else sums.new_zeros(())
+        # Summed on the host. Over NCCL, this would queue behind the head's reduction.
+        squared, summed, *metrics = ranks.all_sum(torch.cat([square[None], sums]).cpu()).tolist()
+        self.loss = summed * self.scale
+        self.metrics = {name: total * self.scale for name, total in zip(self.totals.metric_names, metrics, strict=True)}
+        if self.max_norm is not None:
+            self.norm = math.sqrt(squared)
+        for name, value in (("loss", self.loss), ("gradient's norm", squared)):
+            if not math.isfinite(value):
+                raise NonFiniteError(f"The {name} is {value} at step {self.engine.steps_taken + 1}.")
+
+    def finish(self) -> None:
+        engine = self.engine
+        if self.reducing is not None:
+            self._collect(self.reducing)
+        if not self.at_once:
+            self._read_back()
+        clip = 1.0 if self.max_norm is None or self.norm is None else self.max_norm / (self.norm + 1e-6)
+        engine.parked.flush()
+        weights: Tensors = {}
+        gradients: Tensors = {}
+        for unit, following in zip(self.waiting, [*self.waiting[1:], None], strict=False):
+            weights |= engine.weights.local(unit)
+            gradients |= engine.parked.take(unit.name)
+            if following is not None:
+                engine.weights.prefetch_local(following)
+                engine.parked.prefetch(following.name)
+            if engine.optimizers.separable or following is None:  # otherwise the first unit has every bucket
+                if clip < 1:
+                    for gradient in gradients.values():
+                        gradient.mul_(clip)
+                self._apply(unit if engine.optimizers.separable else engine.units.all[0], weights, gradients)
+                weights, gradients = {}, {}
+        engine.updates.lost.report()
+
+
+def _squared_norms(gradients: Tensors) -> list[torch.Tensor]:
+    """On a CPU in parts, since there the norm of a bf16 tensor takes an fp32 copy of it."""
+    parts: list[torch.Tensor] = []
+    for gradient in gradients.values():
+        parts += gradient.view(-1).split(1 << 20) if gradient.device.type == "cpu" else [gradient]
+    norms = [torch.linalg.vector_norm(part, dtype=torch.float32) for part in parts]
+    return [torch.stack(norms).square().sum()] if norms else []

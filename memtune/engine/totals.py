@@ -1,0 +1,50 @@
+"""Adding up what a loss returns for each micro-batch, on the device, to be read back once."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from memtune.data.batch import PackedBatch
+from memtune.errors import UserError
+from memtune.losses.loss import Loss, LossValue
+
+
+def denominator(loss: Loss, batch: PackedBatch) -> float:
+    return 0 if batch.is_padding else float(loss.denominator(batch))
+
+
+def _scalar(value: Any, what: str, device: torch.device) -> torch.Tensor:
+    if not isinstance(value, torch.Tensor):
+        return torch.full((), float(value), device=device)
+    if value.numel() != 1:
+        raise UserError(f"{what} has shape {list(value.shape)}. Return its sum over the batch.")
+    return value.squeeze() if value.dim() else value
+
+
+class Totals:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.metric_names: list[str] = []
+        self.rows: list[torch.Tensor] = []  # for each micro-batch: its loss, and then its metrics
+
+    def add(self, returned: LossValue, batch: PackedBatch, extra: torch.Tensor | None = None) -> torch.Tensor:
+        """Count what the loss returned, with `extra` added to its value. Returns that sum, for a backward pass."""
+        metrics: Mapping[str, Any]
+        value, metrics = returned if isinstance(returned, tuple) else (returned, {})
+        value = _scalar(value, "The loss", self.device)
+        if extra is not None:
+            value = value + extra
+        if self.rows and sorted(metrics) != self.metric_names:
+            raise UserError(
+                f"The loss gave the metrics {self.metric_names}, and then {sorted(metrics)}. Give the same each time."
+            )
+        self.metric_names = sorted(metrics)
+        figures = [value, *(_scalar(metrics[name], f"The metric '{name}'", self.device) for name in self.metric_names)]
+        row = torch.stack([figure.detach().to(self.device, torch.float32, non_blocking=True) for figure in figures])
+        self.rows.append(torch.zeros_like(row) if batch.is_padding else row)
+        return value * 0 if batch.is_padding else value
+
+    def sums(self) -> torch.Tensor:
+        """The loss, and then each metric."""
+        return torch.stack(self.rows).sum(0)

@@ -1,0 +1,20 @@
+"""An adapter's folder for stock `peft`."""
+
+from pathlib import Path
+
+from memtune.export.description import Vocabulary, write_description
+from memtune.export.huggingface import Reader
+from memtune.hub.tensor_files import write_safetensors
+from memtune.loading.model import Model
+from memtune.peft import format as peft
+from memtune.runtime.files import write_json
+
+
+def write_adapter(folder: Path, model: Model, vocabulary: Vocabulary, read: Reader) -> None:
+    assert model.lora is not None
+    names = model.trained_names
+    shapes = {peft.peft_name(name): model.shapes[held] for name, held in names.items()}
+    trained_on = {"quantize_base": str(model.lora.quantize_base), "dtype": model.config.dtype}
+    write_safetensors(folder / peft.WEIGHTS_FILE, shapes, map(read, names.values()), **trained_on)
+    write_json(folder / peft.CONFIG_FILE, peft.adapter_settings(model.decoder, model.lora, model.config.model.source))
+    write_description(folder, model, vocabulary, "peft")

@@ -1,0 +1,77 @@
+"""A model's folder for stock `transformers`, written a tensor at a time."""
+
+import operator
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from memtune.export.description import Vocabulary, write_description
+from memtune.hub.description import with_text_setting
+from memtune.hub.tensor_files import write_safetensors
+from memtune.loading.adapted import AdaptedTensors
+from memtune.loading.factory import build_model
+from memtune.loading.model import Model
+from memtune.models.stages import FileMapping, StagedModel
+from memtune.peft.lora import LoraLinear
+from memtune.runtime.files import write_json
+
+SHARD_BYTES = 4 << 30
+Reader = Callable[[str], torch.Tensor]
+
+
+def plain_model(model: Model, dtype: torch.dtype) -> tuple[dict[str, Any], StagedModel]:
+    """The config.json and the shapes of the model as it is exported: with no adapter, and in one type."""
+    settings = {key: value for key, value in model.settings.items() if key != "quantization_config"}
+    # An adapter on a tied head changes the head alone, so the merged model has two tables.
+    tied = model.decoder.tied and not isinstance(model.decoder.get_submodule(model.decoder.head_path), LoraLinear)
+    if tied != model.decoder.tied:
+        settings = with_text_setting(settings, "tie_word_embeddings", False) | {"tie_word_embeddings": False}
+    for key in ("dtype", "torch_dtype"):
+        name = str(dtype).removeprefix("torch.")
+        settings = with_text_setting(settings, key, name) | {key: name}
+    return settings, build_model(settings, model.config, dtype)
+
+
+def write_model(
+    folder: Path, model: Model, vocabulary: Vocabulary, dtype: torch.dtype, read: Reader | None = None
+) -> None:
+    """A Hugging Face folder. Tensors come from `read`, or else from the model's sources, with adapters merged in."""
+    settings, plain = plain_model(model, dtype)
+    shapes = {name: parameter.detach() for name, parameter in plain.named_parameters()}
+    if read is None:
+        source = model.tensors()
+        read_rows = source.merged if isinstance(source, AdaptedTensors) else source.read
+
+        def read(name: str) -> torch.Tensor:
+            return read_rows(name, range(len(shapes[name])), shapes[name].dtype)
+
+    def saved(parts: list[FileMapping], value: Reader | None) -> Iterator[tuple[str, torch.Tensor]]:
+        """With no reader, only their shapes."""
+        for part in parts:
+            tensors = part.as_saved({name: value(name) if value else shapes[name] for name in part.names})
+            yield from ((key, tensor if value else tensor.to("meta")) for key, tensor in tensors.items())
+
+    shards: list[list[FileMapping]] = []
+    room = 0
+    for part in model.export_mappings(plain):
+        if (size := sum(tensor.nbytes for _, tensor in saved([part], None))) > room or not shards:
+            shards.append([])
+            room = SHARD_BYTES
+        shards[-1].append(part)
+        room -= size
+    files: dict[str, str] = {}
+    total = 0
+    for number, shard in enumerate(shards, 1):
+        file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
+        contents = dict(saved(shard, None))
+        write_safetensors(folder / file, contents, map(operator.itemgetter(1), saved(shard, read)))
+        files |= dict.fromkeys(contents, file)
+        total += sum(shape.nbytes for shape in contents.values())
+    if len(shards) > 1:
+        write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": files})
+    if not model.config.model.trust_remote_code:  # what trained is transformers' class, whatever code came with it
+        settings.pop("auto_map", None)
+    write_json(folder / "config.json", settings)
+    write_description(folder, model, vocabulary, "transformers")

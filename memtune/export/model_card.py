@@ -1,0 +1,29 @@
+"""The README.md of an export, as the Hugging Face hub reads it."""
+
+from pathlib import Path
+
+from memtune.config import syntax
+from memtune.config.fields import flatten
+from memtune.config.schema import Config
+from memtune.hub import download
+
+# Settings that may be paths on the user's machine, which a card that is uploaded must not show.
+_PATHS = (
+    "model.source", "dataset.source", "dataset.mix", "dataset.chat_template", "dataset.image_dir", "output_dir",
+    "offload_dir", "validation.source", "lora.init_from", "dataset.transform", "recipe",
+)  # fmt: skip
+
+
+def model_card(config: Config, library: str) -> str:
+    data = [entry["source"] for entry in config.dataset.mix] or [config.dataset.source]
+    names = [source if download.is_hub_id(source) else Path(source).name for source in (config.model.source, *data)]
+    header = {"library_name": library, "tags": ["memtune"]} | ({"base_model": names[0]} if "/" in names[0] else {})
+    defaults = flatten(Config())
+    settings = {
+        k: v for k, v in flatten(config).items() if k not in _PATHS and (k == "optimizer" or v != defaults.get(k))
+    }
+    return (
+        f"---\n{syntax.dump(header)}---\n\n# Fine-tuned from {names[0]}\n\n"
+        f"Trained with memtune on {', '.join(names[1:])}. The base model's licence applies.\n\n"
+        f"Settings that differ from memtune's defaults:\n\n```yaml\n{syntax.dump(settings)}```\n"
+    )

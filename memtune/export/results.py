@@ -1,0 +1,90 @@
+"""Opening whatever a user points at: a run, a checkpoint, an adapter, a model folder or a hub id."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import safe_open
+
+from memtune.checkpoint.saved import RUN_FILE, Checkpoint, finished_step, list_checkpoints
+from memtune.config import Config
+from memtune.config.loading import load_saved
+from memtune.config.schema import DatasetConfig, LoraConfig, ModelConfig
+from memtune.data.tokenizer import has_tokenizer, open_tokenizer
+from memtune.errors import UserError, notice
+from memtune.export.description import Vocabulary
+from memtune.hub import download
+from memtune.loading.model import Model
+from memtune.peft.format import CONFIG_FILE, WEIGHTS_FILE, SavedAdapter
+
+UNRECORDED = "unrecorded data"
+
+
+@dataclass
+class Result:
+    config: Config  # describes the trained model; from a run, it also has that run's data and settings
+    tokenizer_folder: Path | None
+    checkpoint: Checkpoint | None = None
+
+    def model(self) -> Model:
+        model = Model(self.config, self.checkpoint.progress.vocabulary if self.checkpoint else 0)
+        return model.with_trained(self.checkpoint)
+
+    def vocabulary(self) -> Vocabulary:
+        tokenizer = (
+            open_tokenizer(str(self.tokenizer_folder), self.config.model.trust_remote_code)
+            if self.tokenizer_folder
+            else None
+        )
+        return Vocabulary(tokenizer, self.checkpoint.progress.end_token if self.checkpoint else None)
+
+
+def _with_tokenizer(config: Config, folder: Path, checkpoint: Checkpoint | None = None) -> Result:
+    if not has_tokenizer(folder):
+        if config.model.random_weights:
+            return Result(config, None, checkpoint)
+        folder = download.fetch(config.model.source, download.DESCRIPTION)
+    return Result(config, folder if has_tokenizer(folder) else None, checkpoint)
+
+
+def _adapter_config(source: str) -> Config:
+    adapter = SavedAdapter(source)
+    with safe_open(adapter.folder / WEIGHTS_FILE, "pt") as file:
+        trained_on = file.metadata() or {}
+    if not (base := adapter.settings.get("base_model_name_or_path")):
+        raise UserError(f"{adapter.folder / CONFIG_FILE} names no base model. Set base_model_name_or_path there.")
+    lora = LoraConfig(quantize_base=trained_on.get("quantize_base") == "True")
+    return Config(ModelConfig(base), lora, DatasetConfig(UNRECORDED), dtype=trained_on.get("dtype", "auto"))
+
+
+def open_result(source: str, trust_remote_code: bool = False) -> Result:
+    """Whether a model's own code runs is the caller's decision, never that of a config.yaml found beside it."""
+    result = _open(source)
+    result.config.model.trust_remote_code = trust_remote_code
+    return result
+
+
+def _open(source: str) -> Result:
+    folder = download.fetch(source, download.DESCRIPTION)
+    if (folder / RUN_FILE).is_file():
+        saved, finished = list_checkpoints(folder), finished_step(folder)
+        later = [path for step, path in saved.items() if step > finished]
+        places = [*later[-1:], folder / "model", folder / "adapter", *reversed(saved.values())]
+        if (found := next((place for place in places if place.is_dir()), None)) is None:
+            raise UserError(f"The run in {folder} left no model, adapter or checkpoint.")
+        folder, source = found, str(found)
+        if later:
+            notice(f"The run exported nothing at its latest step, so this uses {found}.")
+    if (folder / "checkpoint.json").is_file():
+        checkpoint = Checkpoint(folder)
+        return _with_tokenizer(checkpoint.config, folder / "tokenizer", checkpoint)
+    of_run = load_saved(folder.parent / "config.yaml") if (folder.parent / RUN_FILE).is_file() else None
+    if (folder / CONFIG_FILE).is_file():
+        config = of_run if of_run and of_run.lora else _adapter_config(source)
+        assert config.lora is not None
+        config.lora.init_from = source
+    elif (folder / "config.json").is_file():
+        config = of_run or Config(dataset=DatasetConfig(UNRECORDED))
+        config.model, config.lora = ModelConfig(source), None
+    else:
+        raise UserError(f"{source} is not a run, a checkpoint, an adapter or a model: it has none of their files.")
+    return _with_tokenizer(config, folder)

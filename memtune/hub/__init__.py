@@ -1,0 +1,1 @@
+"""Hugging Face's files: downloads, config.json and safetensors."""

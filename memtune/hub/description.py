@@ -1,0 +1,71 @@
+"""A model's description: its config.json, from a folder, the hub, or the shapes that ship with memtune."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from memtune.config.schema import ModelConfig
+from memtune.errors import UserError, suggestion
+from memtune.hub import download
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        values = json.loads(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Is this the right folder?") from error
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON ({error}). Restore or download it again.") from error
+    if not isinstance(values, dict):
+        raise UserError(f"{path} holds no JSON object. Restore or download it again.")
+    return values
+
+
+def read_settings(model: ModelConfig, shape_only: bool = False) -> dict[str, Any]:
+    """config.json with the user's overrides. Where the shape is enough, a built-in model needs no network."""
+    shapes = read_json_object(Path(__file__).with_name("shapes.json"))
+    if (shape_only or model.random_weights) and model.source in shapes and download.is_hub_id(model.source):
+        settings = shapes[model.source]
+    else:
+        settings = read_json_object(download.fetch(model.source, download.DESCRIPTION) / "config.json")
+    settings = _overridden(settings, model.overrides, "model.overrides")
+    if "num_hidden_layers" in model.overrides and "layer_types" in settings:
+        settings["layer_types"] = settings["layer_types"][: model.overrides["num_hidden_layers"]]
+    return settings
+
+
+def _overridden(settings: dict[str, Any], overrides: dict[str, Any], where: str) -> dict[str, Any]:
+    if not overrides:
+        return settings
+    from transformers import CONFIG_MAPPING
+
+    family = settings.get("model_type")
+    known = {*settings, *(CONFIG_MAPPING[family]().to_dict() if family in CONFIG_MAPPING else ())}
+    for key in overrides.keys() - known:
+        raise UserError(f"{where}.{key} is not a setting of this model.{suggestion(key, known)}")
+    parts = [key for key in overrides if key.endswith("_config") and isinstance(settings.get(key), dict)]
+    return settings | overrides | {key: _overridden(settings[key], overrides[key], f"{where}.{key}") for key in parts}
+
+
+def sees_images(settings: dict[str, Any]) -> bool:
+    """Whether memtune can show this model images. Other models that see train on text alone."""
+    return settings.get("model_type") == "mllama"
+
+
+def text_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """The language model's part of a config.json. It is the whole, unless the model also sees or hears."""
+    return settings.get("text_config") or settings
+
+
+def stated_vocabulary(settings: dict[str, Any]) -> int:
+    if size := text_settings(settings).get("vocab_size"):
+        return size
+    from transformers import CONFIG_MAPPING
+
+    family = settings.get("model_type")  # the file leaves out what is its class's default
+    return CONFIG_MAPPING[family]().get_text_config().vocab_size if family in CONFIG_MAPPING else 0
+
+
+def with_text_setting(settings: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
+    nested = {"text_config": settings["text_config"] | {key: value}} if settings.get("text_config") else {}
+    return settings | nested | ({key: value} if key in settings or not nested else {})

@@ -1,0 +1,93 @@
+"""The values of a decoder with adapters: at the start of training, and merged for export."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import torch
+
+from memtune.models.stages import StagedModel
+from memtune.peft.lora import LoraLinear
+from memtune.quant.linear import Linear
+from memtune.runtime.device import derive_seed
+from memtune.runtime.tensors import TensorSource
+
+_MERGED_ROWS = 1024  # at a time, in fp32
+
+
+class AdaptedTensors:
+    """The base model's tensors, each in the format that the decoder holds it in, and the adapters' own.
+
+    `already_quantized` gives a weight that the model's files hold in that format, or None. `saved` has the values of
+    the tensors that train, unless they start afresh.
+    """
+
+    def __init__(
+        self,
+        decoder: StagedModel,
+        base: TensorSource,
+        already_quantized: Callable[[str], torch.Tensor | None],
+        saved: TensorSource | None,
+        seed: int,
+        device: torch.device,
+    ) -> None:
+        self.decoder, self.base, self.already_quantized = decoder, base, already_quantized
+        self.saved, self.seed, self.device = saved, seed, device
+        self.layers = {path: module for path, module in decoder.named_modules() if isinstance(module, Linear)}
+        self._quantized = functools.lru_cache(maxsize=1)(self._quantize)  # DoRA asks for a weight three times running
+
+    def _dense_weight(self, path: str) -> torch.Tensor:
+        is_tied_head = path == self.decoder.head_path and self.decoder.tied
+        name = self.decoder.embedding_weight if is_tied_head else f"{path}.weight"
+        return self.base.read(name, range(self.layers[path].out_features), self.decoder.dtype)
+
+    def _quantize(self, path: str) -> torch.Tensor:
+        stored = self.already_quantized(f"{path}.weight")
+        if stored is not None:
+            return stored
+        where = self.device if self.device.type == "cuda" else "cpu"
+        return self.layers[path].weight_format.encode(self._dense_weight(path).to(where)).cpu()
+
+    def _frozen_weight(self, path: str) -> torch.Tensor:
+        """With the values that training sees."""
+        layer = self.layers[path]
+        if layer.weight_format.is_quantized:
+            return layer.weight_format.decode(self._quantized(path), layer.shape, self.decoder.dtype)
+        return self._dense_weight(path)
+
+    def read(self, name: str, rows: range, dtype: torch.dtype) -> torch.Tensor:
+        if self.saved and self.decoder.get_parameter(name).requires_grad:
+            return self.saved.read(name, rows, dtype)
+        path, _, attribute = name.rpartition(".")
+        if path not in self.layers:
+            return self.base.read(name, rows, dtype)
+        if attribute == "weight" and self.layers[path].weight_format.is_quantized:
+            whole = self._quantized(path)
+        elif attribute in ("magnitude", "base_norms"):
+            whole = torch.cat([part.float().norm(dim=1) for part in self._frozen_weight(path).split(256)])
+        elif attribute == "lora_A":  # it starts as a linear layer usually does
+            bound = 1 / math.sqrt(self.layers[path].in_features)
+            generator = torch.Generator().manual_seed(derive_seed(self.seed, name))
+            whole = torch.empty(self.decoder.get_parameter(name).shape).uniform_(-bound, bound, generator=generator)
+        elif attribute == "lora_B":
+            whole = torch.zeros(self.decoder.get_parameter(name).shape)
+        else:
+            return self.base.read(name, rows, dtype)
+        return whole[rows.start : rows.stop].to(dtype, copy=True)
+
+    def merged(self, name: str, rows: range, dtype: torch.dtype) -> torch.Tensor:
+        """A tensor of the plain model that computes what the adapted one does. It is never rounded back to 4 bits."""
+        path, _, attribute = name.rpartition(".")
+        layer = self.layers.get(path)
+        if attribute != "weight" or layer is None or layer.weight.requires_grad:
+            return self.read(name, rows, dtype)
+        weight = self._frozen_weight(path)[rows.start : rows.stop].to(dtype)
+        if isinstance(layer, LoraLinear):
+            a = self.read(f"{path}.lora_A", range(len(layer.lora_A)), torch.float32)
+            for start in range(0, len(rows), _MERGED_ROWS):
+                part, target = rows[start : start + _MERGED_ROWS], weight[start : start + _MERGED_ROWS]
+                summed = target.float().addmm(self.read(f"{path}.lora_B", part, torch.float32), a, alpha=layer.scale)
+                if layer.magnitude is not None:
+                    summed *= (self.read(f"{path}.magnitude", part, torch.float32) / summed.norm(dim=1))[:, None]
+                target.copy_(summed)
+        return weight

@@ -1,0 +1,101 @@
+"""A model's tensors in a Hugging Face folder. They are read one at a time, so loading never holds two copies."""
+
+import functools
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from memtune.errors import UserError, listing
+from memtune.hub.description import read_json_object
+from memtune.hub.tensor_files import SafetensorsFiles
+from memtune.models.stages import FileMapping, StagedModel
+from memtune.quant import nf4
+from memtune.quant.formats import NF4
+
+_NF4_STATE = ".quant_state.bitsandbytes__nf4"
+
+
+class ModelFiles:
+    """A Hugging Face folder, checked against the shapes that its config.json gives."""
+
+    def __init__(self, folder: Path, model: StagedModel) -> None:
+        index = folder / "model.safetensors.index.json"
+        names = (
+            sorted(set(read_json_object(index)["weight_map"].values())) if index.is_file() else ["model.safetensors"]
+        )
+        if not index.is_file() and not (folder / names[0]).is_file():
+            raise UserError(f"{folder} has no model.safetensors. Convert other formats with `save_pretrained`.")
+        self.files = SafetensorsFiles([folder / name for name in names])
+        expected = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+        self.in_nf4 = {key.removesuffix(_NF4_STATE) for key in self.files.shapes if key.endswith(_NF4_STATE)}
+        shapes = {
+            key: shape
+            for key, shape in self.files.shapes.items()
+            if key.partition(".weight.")[0] + ".weight" not in self.in_nf4
+        } | {key: tuple(self._nf4_state(key)["shape"]) for key in self.in_nf4}
+        self.mappings = {name: mapping for mapping in model.file_mappings(shapes) for name in mapping.names}
+        # What the model does not load, as a tower that only another class has, goes into an export unchanged.
+        unread = sorted(shapes.keys() - {key for mapping in self.mappings.values() for key in mapping.keys})
+        self.unloaded = [FileMapping((key,), (), save=functools.partial(self._unchanged, key)) for key in unread]
+        stored = {}
+        for name, mapping in self.mappings.items():
+            like = {key: torch.empty(shapes[key], device="meta") for key in mapping.keys}
+            stored[name] = tuple(mapping.load(like)[name].shape) if mapping.load else shapes[mapping.keys[0]]
+        for alias, name in model.held_names().items():
+            if alias != name and alias in stored:  # tied, and saved under the other name or both
+                self._check_tie(name, alias, stored)
+        problems = {
+            "missing": [name for name in expected if name not in stored],
+            "unexpected": [name for name in stored if name not in expected],
+            "of another shape": [name for name in expected if name in stored and stored[name] != expected[name]],
+        }
+        if lists := [f"{kind}: {listing(names)}" for kind, names in problems.items() if names]:
+            raise UserError(f"The tensors in {folder} do not fit its config.json. Tensors {'; '.join(lists)}.")
+
+    def _check_tie(self, name: str, alias: str, stored: dict[str, tuple[int, ...]]) -> None:
+        if name not in stored:
+            self.mappings[name], stored[name] = self.mappings[alias], stored[alias]
+        else:
+            rows = range(min(64, stored[alias][0]))
+            if not torch.equal(*(self.read(either, rows, torch.float32) for either in (name, alias))):
+                raise UserError(
+                    "config.json ties the embedding to the head, but the files hold two different tensors. "
+                    "Add model.overrides.tie_word_embeddings=false."
+                )
+        del stored[alias], self.mappings[alias]
+
+    def _nf4_state(self, name: str) -> dict[str, Any]:
+        return json.loads(self.files.whole(name + _NF4_STATE).numpy().tobytes())
+
+    def _unchanged(self, key: str, _: Any) -> dict[str, torch.Tensor]:
+        return {key: self._whole(key, torch.bfloat16)}
+
+    def _whole(self, key: str, nf4_dtype: torch.dtype) -> torch.Tensor:
+        if key not in self.in_nf4:
+            return self.files.whole(key)
+        height, width = self._nf4_state(key)["shape"]
+        return NF4.decode(self._packed(key), (height, width), nf4_dtype)
+
+    def packed(self, name: str) -> torch.Tensor | None:
+        """The weight in memtune's layout, if bitsandbytes saved it in NF4."""
+        mapping = self.mappings[name]
+        return self._packed(mapping.keys[0]) if mapping.keys[0] in self.in_nf4 and not mapping.load else None
+
+    def _packed(self, name: str) -> torch.Tensor:
+        state, codes, scales = self._nf4_state(name), self.files.whole(name), self.files.whole(f"{name}.absmax")
+        if state["blocksize"] != nf4.BLOCK:
+            raise UserError(f"{name} is quantised in blocks of {state['blocksize']}. Use the 16-bit model instead.")
+        elements = state["shape"][0] * state["shape"][1]
+        if "nested_offset" not in state:
+            return nf4.compress_scales(elements, codes, scales)
+        return nf4.pack(elements, codes, scales, self.files.whole(f"{name}.nested_absmax"), state["nested_offset"])
+
+    def read(self, name: str, rows: range, dtype: torch.dtype) -> torch.Tensor:
+        mapping = self.mappings[name]
+        if mapping.load is None and mapping.keys[0] not in self.in_nf4:
+            return self.files.read(mapping.keys[0], rows, dtype)
+        stored = {key: self._whole(key, dtype) for key in mapping.keys}
+        whole = mapping.load(stored)[name] if mapping.load else stored[mapping.keys[0]]
+        return whole[rows.start : rows.stop].to(dtype, copy=len(rows) < len(whole)).contiguous()

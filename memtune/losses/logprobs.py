@@ -1,0 +1,39 @@
+"""Log-probabilities of the trained tokens, for a loss that weights tokens by what it finds of them."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from memtune.data.batch import PackedBatch
+from memtune.losses.chunks import token_losses, trained_parameters
+from memtune.models.head import Head
+from memtune.runtime.device import seeded
+
+
+class _Logprobs(torch.autograd.Function):
+    """A token's weight is known only in the backward pass, so that pass builds each chunk's logits again."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: torch.Tensor, targets: torch.Tensor, head: Head, *trained: Any) -> torch.Tensor:
+        ctx.save_for_backward(hidden, targets)
+        ctx.head, ctx.seed = head, int(torch.randint(1 << 31, ()))  # an adapter on the head must drop the same inputs
+        with seeded(hidden.device, ctx.seed):
+            losses, _ = token_losses(hidden, targets, head, head.options.chunk_tokens, scale=None)
+        return -losses
+
+    @staticmethod
+    def backward(ctx: Any, weights: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
+        hidden, targets = ctx.saved_tensors
+        with seeded(hidden.device, ctx.seed):
+            _, gradients = token_losses(hidden, targets, ctx.head, ctx.head.options.chunk_tokens, -weights[:, None])
+        return (gradients[0], None, None, *gradients[1:])
+
+
+def token_logprobs(hidden: torch.Tensor, head: nn.Module, batch: PackedBatch) -> torch.Tensor:
+    """The log-probability of each of `batch.targets`, [trained tokens] in fp32. Full logits never exist.
+
+    It takes the arguments that a loss is given. `batch.sum_by_sequence` makes the sequences' log-probabilities of it.
+    """
+    assert isinstance(head, Head)
+    return _Logprobs.apply(hidden.index_select(0, batch.trained_rows), batch.targets, head, *trained_parameters(head))

@@ -1,0 +1,46 @@
+"""What the engine and the planner ask of a loss."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from memtune.data.batch import PackedBatch
+from memtune.losses.chunks import HeadWork, chunked_workspace
+
+LossValue = torch.Tensor | tuple[torch.Tensor, Mapping[str, Any]]
+LossFunction = Callable[[torch.Tensor, nn.Module, PackedBatch], LossValue]
+
+
+class Loss:
+    """A sum over a micro-batch. The engine divides a step's sums by the total of their denominators, on all ranks."""
+
+    def __call__(self, hidden: torch.Tensor, head: nn.Module, batch: PackedBatch) -> LossValue:
+        """`hidden` is [tokens, hidden_size], and `head` maps such rows to logits.
+
+        Return the sum, or the sum and a mapping of metrics. Each metric is a sum too, and is divided in the same way.
+        Every batch must give the same metrics.
+        """
+        raise NotImplementedError
+
+    def denominator(self, batch: PackedBatch) -> float:
+        """How many things the batch's sum is over. It is asked before the step, of a batch that is on the host."""
+        return batch.trained_tokens
+
+    def workspace(self, work: HeadWork) -> int:
+        """The bytes that a call takes at its fullest. This is right for `CrossEntropy` and `token_logprobs`."""
+        return chunked_workspace(work)
+
+
+class _PlainFunction(Loss):
+    def __init__(self, function: LossFunction) -> None:
+        self.function = function
+
+    def __call__(self, hidden: torch.Tensor, head: nn.Module, batch: PackedBatch) -> LossValue:
+        return self.function(hidden, head, batch)
+
+
+def as_loss(loss: LossFunction) -> Loss:
+    """A plain function is a sum over trained tokens."""
+    return loss if isinstance(loss, Loss) else _PlainFunction(loss)

@@ -1,0 +1,57 @@
+"""Building a `transformers` model without weights."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from memtune.errors import UserError, first_line
+from memtune.hub.description import sees_images
+from memtune.quant.linear import Linear
+
+
+def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+    return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+
+def build(config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+    """The model with its parameters on the meta device. The tables that it works out for itself, as RoPE's, are real."""
+    import transformers
+
+    factory = transformers.AutoModelForCausalLM
+    if sees_images({"model_type": config.model_type}):
+        factory = transformers.AutoModelForImageTextToText
+    elif config.is_encoder_decoder or not (
+        trust_remote_code or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    ):
+        raise UserError(f"The model's type is '{config.model_type}', which is not a causal language model.")
+    try:
+        with torch.nn.modules.module.register_module_parameter_registration_hook(_to_meta):
+            model = factory.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        raise UserError(f"transformers cannot build this {config.model_type} model: {first_line(error)}") from error
+    _plain_parameters(model, dtype)
+    for path, module in list(model.named_modules()):
+        if type(module) is nn.Linear or type(module).__name__ in ("Conv1D", "FalconLinear"):
+            model.set_submodule(path, _as_memtune_linear(module))
+    return model
+
+
+def _plain_parameters(model: nn.Module, dtype: torch.dtype) -> None:
+    """Make every stored tensor a parameter with rows, and those that train of one type, as the engine needs them."""
+    stored = model.state_dict(keep_vars=True)
+    replacements: dict[int, nn.Parameter] = {}
+    for name, tensor in stored.items():
+        trains = tensor.requires_grad
+        shape = torch.empty(tensor.shape or 1, dtype=dtype if trains else tensor.dtype, device="meta")
+        path, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(path), attribute, replacements.setdefault(id(tensor), nn.Parameter(shape, trains)))
+
+
+def _as_memtune_linear(module: Any) -> Linear:
+    """memtune's layer in the place of torch's, so that it can hold NF4 and take an adapter."""
+    transposed = type(module).__name__ == "Conv1D"
+    weight = nn.Parameter(module.weight.T.contiguous()) if transposed else module.weight
+    layer = Linear(weight.shape[1], weight.shape[0], stored_transposed=transposed)
+    layer.weight, layer.bias = weight, module.bias
+    return layer

@@ -1,0 +1,74 @@
+"""What a bridged model's blocks and vision tower hold. No formula knows their code, so a block is run and counted."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from memtune.data.batch import PackedBatch
+from memtune.hub.description import sees_images
+from memtune.models.bridge.stubs import zero_weights
+from memtune.models.stages import BlockRunner, Footprint, StagedModel, Workload
+
+_SHORT, _LONG = 8, 16
+_GUESSED_TENSORS = 24  # of the hidden states' size, that a block keeps, where none can be run alone
+_EARLY_GRADIENTS = 2 / 7  # one matrix of an MLP that is four times as wide as the hidden states
+
+
+class _Image(NamedTuple):
+    """The bytes that one image takes."""
+
+    states: int = 0  # what the blocks read of it, and the gradient of that
+    in_block: int = 0  # its keys and values, in the block that attends to it
+    in_tower: int = 0  # at the fullest moment of the vision tower's backward pass
+
+
+def _image(config: Any, hidden_size: int, itemsize: int) -> _Image:
+    if not sees_images({"model_type": config.model_type}):
+        return _Image()
+    vision = config.vision_config
+    tokens = vision.max_num_tiles * ((vision.image_size // vision.patch_size) ** 2 + 1)
+    inputs = (vision.num_hidden_layers + vision.num_global_layers) * vision.hidden_size + 2 * vision.vision_output_dim
+    one_layer = 16 * vision.hidden_size + 4 * vision.intermediate_size + 2 * tokens  # the last is its mask
+    states = itemsize * tokens * hidden_size
+    return _Image(2 * states, 6 * states, itemsize * tokens * (inputs + one_layer))
+
+
+def saved_by_a_block(model: StagedModel, tokens: int) -> int:
+    """The bytes that the first block keeps for its backward pass, for one example. The model must not be loaded."""
+    sizes: dict[int, int] = {}
+
+    def count(tensor: torch.Tensor) -> torch.Tensor:
+        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    try:
+        with zero_weights(model.train()), torch.enable_grad():
+            x, context = model.embed(PackedBatch.from_examples([([1] * tokens, [1] * tokens)]))
+            with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+                output, *_ = model.run_block(0, x.detach().requires_grad_(), context, BlockRunner())
+            sizes.pop(next(model.parameters()).untyped_storage().data_ptr(), None)
+    finally:
+        model.eval()
+    return sum(sizes.values()) + output.nbytes
+
+
+def measure(model: StagedModel, config: Any) -> Callable[[Workload], Footprint]:
+    """`config` is the model's own, from `transformers`."""
+    itemsize = model.dtype.itemsize
+    image = _image(config, model.hidden_size, itemsize)
+    if model.block_paths:
+        # Where attention builds its whole matrix, some bytes are kept for each pair of tokens in an example.
+        short, long = (saved_by_a_block(model, tokens) / tokens for tokens in (_SHORT, _LONG))
+        per_pair = max(0.0, (long - short) / (_LONG - _SHORT))
+        per_token = long - per_pair * _LONG
+    else:
+        per_pair = 0
+        per_token = _GUESSED_TENSORS * itemsize * model.hidden_size * config.get_text_config().num_hidden_layers
+
+    def footprint(work: Workload) -> Footprint:
+        saved = int(work.tokens * (per_token + per_pair * work.longest))
+        backward = saved // 2 + work.images * image.in_block
+        return Footprint(saved, backward, _EARLY_GRADIENTS, work.images * image.states, work.images * image.in_tower)
+
+    return footprint

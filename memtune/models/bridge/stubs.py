@@ -1,0 +1,55 @@
+"""Running a `transformers` model with stubs in the place of its modules or its weights."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+
+def bare_options(model: Any) -> dict[str, bool]:
+    """For a call in which the model should collect nothing from its blocks."""
+    config = model.config.get_text_config()
+    asked = [
+        key for key in ("output_router_logits", "output_hidden_states", "output_attentions") if getattr(config, key, 0)
+    ]
+    return dict.fromkeys(("use_cache", *asked), False)
+
+
+class _Stub(nn.Module):
+    def __init__(self, real: nn.Module, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.__dict__.update(real=real, forward=function)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__["real"], name)  # a model may ask a block what kind it is
+
+
+@contextlib.contextmanager
+def stubbed(model: nn.Module, functions: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    """For a while, the modules at these paths are functions."""
+    real = {path: model.get_submodule(path) for path in functions}
+    try:
+        for path, function in functions.items():
+            model.set_submodule(path, _Stub(real[path], function))
+        yield
+    finally:
+        for path, module in real.items():
+            model.set_submodule(path, module)
+
+
+@contextlib.contextmanager
+def zero_weights(model: nn.Module) -> Iterator[None]:
+    """For a while, the model runs on the host. Its weights are pages of zeros that are only read, so take no memory."""
+    slots = [(m, name, p) for m in model.modules() for name, p in m.named_parameters(recurse=False)]
+    zeros = torch.from_numpy(np.zeros(max(p.nbytes for *_, p in slots), np.uint8))
+    try:
+        for module, name, p in slots:
+            setattr(module, name, nn.Parameter(zeros[: p.nbytes].view(p.dtype).view(p.shape), p.requires_grad))
+        with torch.random.fork_rng([]):
+            yield
+    finally:
+        for module, name, p in slots:
+            setattr(module, name, p)

@@ -1,0 +1,81 @@
+"""Checking on a few tokens, with the real weights, that a bridged model gives the original's result."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from memtune.data.batch import PackedBatch
+from memtune.errors import UserError, first_line, notice
+from memtune.models.bridge.layouts import ALONE, BY_LENGTH
+from memtune.quant.linear import Linear
+from memtune.runtime import ranks
+from memtune.runtime.device import read_back
+from memtune.runtime.memory import is_out_of_memory
+
+if TYPE_CHECKING:
+    from memtune.models.bridge.model import Bridge
+
+_LENGTHS = (9, 8)  # near enough to be padded together
+# Stages repeat the original's arithmetic. Another layout rounds differently, which in bf16 adds up over the blocks.
+_STAGED_ERROR = {torch.float32: 1e-5, torch.bfloat16: 1e-2}
+_LAYOUT_ERROR = {torch.float32: 1e-4, torch.bfloat16: 5e-2}
+
+
+def _relative_error(ours: Any, theirs: Any) -> float:
+    """Between two tensors of logits or two losses, as a share of their spread or their size."""
+    if ours is None or theirs is None:
+        return 0.0 if ours is theirs else 1.0
+    ours, theirs = ours.float(), theirs.float()
+    if ours.dim():
+        ours, theirs = ours - ours.mean(-1, keepdim=True), theirs - theirs.mean(-1, keepdim=True)
+    return read_back((ours - theirs).norm() / theirs.norm().clamp(min=1e-20))
+
+
+@torch.no_grad()
+def verify(bridge: "Bridge", device: torch.device, weights_at_hand: Callable[[], AbstractContextManager]) -> None:
+    """Settle the bridge on the fastest layout that keeps examples apart, or else on running as one stage."""
+    ids = torch.randint(3, min(bridge.vocab_size, 200), (sum(_LENGTHS),), generator=torch.Generator().manual_seed(0))
+    examples = ids.split(_LENGTHS)
+    bridge.eval().use_layout(ALONE)
+    expected_logits, expected_router_losses = [], []
+    try:
+        for example in examples:
+            with weights_at_hand():
+                logits, router_loss = bridge.run_whole({"input_ids": example[None].to(device)})
+            expected_logits.append(logits)
+            expected_router_losses.append(router_loss)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        is_quantized = any(isinstance(layer, Linear) and layer.weight_format.is_quantized for layer in bridge.modules())
+        fix = " Try lora.quantize_base=false." if is_quantized else ""
+        raise UserError(f"transformers cannot run this model here: {first_line(error).rstrip('.')}.{fix}") from error
+
+    def agrees(layout: str, count: int, limit: float) -> bool:
+        """On every rank, for a batch of the first `count` examples."""
+        bridge.use_layout(layout)
+        batch = PackedBatch.from_examples([(example, example) for example in examples[:count]])
+        try:
+            with weights_at_hand():
+                logits, router_loss = bridge.logits_and_router_loss(batch.to(device))
+            errors = list(map(_relative_error, logits.split(batch.lengths), expected_logits))
+            if count == 1:
+                errors.append(_relative_error(router_loss, expected_router_losses[0]))
+        except Exception as error:  # a model that breaks the bridge's assumptions fails in many ways
+            if is_out_of_memory(error):
+                raise
+            errors = [1.0]
+        differs = not all(error <= limit for error in errors)
+        return not ranks.all_max(int(differs))
+
+    if not agrees(ALONE, 1, _STAGED_ERROR[bridge.dtype]):
+        bridge.run_as_one_stage("in stages it does not give the original's loss")
+        return
+    faster = (layout for layout in bridge.layouts if layout != ALONE)
+    layout = next((layout for layout in faster if agrees(layout, 2, _LAYOUT_ERROR[bridge.dtype])), ALONE)
+    bridge.use_layout(layout)
+    if layout in (BY_LENGTH, ALONE):
+        how = "in groups of like length" if layout == BY_LENGTH else "one at a time"
+        notice(f"Packed examples might not stay apart in this model, so a micro-batch's examples run {how}.")

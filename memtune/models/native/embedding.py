@@ -1,0 +1,49 @@
+"""The token embedding."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from memtune.data.batch import PackedBatch
+from memtune.models.native.architecture import Architecture
+
+
+class _Lookup(torch.autograd.Function):
+    """An embedding lookup whose gradient is added to the table's own, in the rows that were used.
+
+    Autograd would build a second table-sized gradient for each micro-batch: 1 GiB for Llama 3 8B.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, table: torch.Tensor, batch: PackedBatch, padding_id: int | None) -> torch.Tensor:
+        ctx.table, ctx.batch, ctx.padding_id = table, batch, padding_id
+        return F.embedding(batch.input_ids, table)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, ...]:  # type: ignore[override]
+        table, batch = ctx.table, ctx.batch
+        # Repeats of a token are summed in fp32 first, so each row is rounded once.
+        sums = torch.ops.aten.embedding_dense_backward(
+            gradient.float(), batch.distinct_index, len(batch.distinct_ids), -1, False
+        )
+        if ctx.padding_id is not None:
+            sums *= (batch.distinct_ids != ctx.padding_id)[:, None]
+        if table.grad is None:
+            table.grad = torch.zeros_like(table)
+        table.grad.index_add_(0, batch.distinct_ids, sums.to(table.dtype))
+        return None, None, None
+
+
+class Embedding(nn.Module):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(architecture.vocab_size, architecture.hidden_size))
+        self.architecture = architecture
+
+    def forward(self, batch: PackedBatch) -> torch.Tensor:
+        x = _Lookup.apply(self.weight, batch, self.architecture.padding_id)
+        if self.architecture.gemma:  # the factor is rounded to the weights' type, as it was in pre-training
+            return x * torch.tensor(self.architecture.hidden_size**0.5, dtype=x.dtype).item()
+        return x

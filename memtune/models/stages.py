@@ -1,0 +1,173 @@
+"""The seam between models and the rest: an embedding stage, blocks, and a head stage.
+
+The engine and the planner never ask which class a model is. They ask it what is written here.
+"""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from memtune.data.batch import PackedBatch
+from memtune.models.head import Head, HeadOptions
+from memtune.runtime.tensors import Tensors
+
+
+class FileMapping(NamedTuple):
+    """Tensors of a model's files, and the tensors of the model that they become. Mostly one of each, unchanged."""
+
+    keys: tuple[str, ...]
+    names: tuple[str, ...]
+    load: Callable[[Tensors], Tensors] | None = None
+    save: Callable[[Tensors], Tensors] | None = None
+
+    def as_saved(self, tensors: Tensors) -> Tensors:
+        return self.save(tensors) if self.save else {self.keys[0]: tensors[self.names[0]]}
+
+
+class BlockRunner:
+    """Calls the parts of a block that treat each token alone. This one calls them plainly, and the engine's applies
+    compilation, tiling and the shortcuts of a recompute. So a block holds none of those techniques.
+
+    A part is a function of the block and of tensors that have a row for each token.
+    """
+
+    compile = False  # whether the block may use kernels that must be compiled
+
+    def run(self, part: Callable[..., Any], block: nn.Module, *inputs: Any) -> Any:
+        return part(block, *inputs)
+
+    def run_last(self, part: Callable[..., torch.Tensor], block: nn.Module, *inputs: torch.Tensor) -> torch.Tensor:
+        """For the part that gives the block's output, in the shape of its first input.
+
+        It takes one more argument, to pass as `skip_output` to a linear layer whose value no gradient needs.
+        """
+        return part(block, *inputs, None)
+
+
+class Workload(NamedTuple):
+    """A micro-batch, as the planner describes it to a model."""
+
+    tokens: int
+    longest: int  # tokens in one example
+    images: int
+    device: torch.device
+    compiled: bool
+    mlp_tile_tokens: int | None
+
+
+class Footprint(NamedTuple):
+    """The bytes of activations that a model takes for a `Workload`."""
+
+    saved: int  # by a block that keeps its graph, its input included; by the whole model if that has no blocks
+    backward: int  # besides that, at the fullest moment of the block's backward pass
+    early_gradients: float  # the share of the block's own gradients that exists at that moment
+    context: int = 0  # what all blocks read, from the embedding stage to its backward pass
+    embedding_backward: int = 0  # what that backward pass takes besides a lookup's needs, as for a vision tower
+
+
+class StagedModel(nn.Module):
+    """A causal language model under Hugging Face's parameter names. Its tensors are shapes until they are loaded.
+
+    Between stages flow hidden states, [tokens, hidden_size]. A *context* is whatever else the embedding stage works out
+    for a micro-batch, as nested tuples, lists and dicts. With no blocks, the whole model runs in the head stage.
+    """
+
+    dtype: torch.dtype
+    hidden_size: int
+    embedding_path: str
+    head_path: str
+    start_paths: Sequence[str]  # the modules of each stage
+    block_paths: Sequence[str]
+    end_paths: Sequence[str]
+    logit_scale: float = 1.0
+    logit_cap: float | None = None
+    one_stage_reason: str | None = None  # why it has no blocks
+
+    has_dropout = False
+    has_router_loss = False
+    can_tile_mlp = False
+    may_skip_parameters = False  # a pass may leave some out, as it does a vision tower when there is no image
+    accumulates_embedding_gradient = False  # in place, with no second tensor of the embedding's size
+    converts_files = False  # its files may spell or split its tensors in their own way, which an export must keep
+
+    def embed(self, batch: PackedBatch) -> tuple[torch.Tensor, Any]:
+        """The first hidden states, and the context."""
+        raise NotImplementedError
+
+    def run_block(self, index: int, x: torch.Tensor, context: Any, runner: BlockRunner) -> tuple[torch.Tensor, ...]:
+        """The next hidden states, and then the logits of the block's routers if they have a loss."""
+        raise NotImplementedError
+
+    def finish(self, x: torch.Tensor, context: Any, router_logits: Sequence[torch.Tensor]) -> tuple[torch.Tensor, Any]:
+        """The final hidden states in the batch's order, and the router loss or None."""
+        raise NotImplementedError
+
+    def generate(
+        self, prompt: PackedBatch, stop_ids: Collection[int], max_new_tokens: int, temperature: float
+    ) -> Iterator[int]:
+        """The tokens that follow the prompt, up to but not including a stop token. Temperature 0 is greedy."""
+        raise NotImplementedError
+
+    def footprint(self) -> Callable[[Workload], Footprint]:
+        """Its activations as a function of the work. This must be asked before the model is loaded."""
+        raise NotImplementedError
+
+    def verify(self, device: torch.device, weights_at_hand: Callable[[], contextlib.AbstractContextManager]) -> None:
+        """Check with the loaded weights that its stages compute the right result, and give up its blocks if not.
+
+        Inside `weights_at_hand()`, each module's weights are on the device when the module is called.
+        """
+
+    def place_constants(self, device: torch.device) -> None:
+        """Put the tables that the model works out for itself on the device."""
+
+    def file_mappings(self, stored: Mapping[str, Sequence[int]]) -> list[FileMapping]:
+        """What files with tensors of these names and shapes hold."""
+        return [FileMapping((key,), (key,)) for key in stored if not key.endswith("rotary_emb.inv_freq")]
+
+    def default_mappings(self, names: Collection[str]) -> list[FileMapping]:
+        """How `transformers` would save these tensors."""
+        return [FileMapping((name,), (name,)) for name in names]
+
+    def head(self, options: HeadOptions | None = None) -> Head:
+        projection: Any = self.get_submodule(self.head_path) if self.block_paths else None
+        return Head(projection, self.logit_scale, self.logit_cap, options or HeadOptions())
+
+    @property
+    def embedding_weight(self) -> str:
+        """The name of that parameter, as `head_weight` is of the head's."""
+        return f"{self.embedding_path}.weight"
+
+    @property
+    def head_weight(self) -> str:
+        return f"{self.head_path}.weight"
+
+    @property
+    def tied(self) -> bool:
+        return self.get_parameter(self.embedding_weight) is self.get_parameter(self.head_weight)
+
+    @property
+    def vocab_size(self) -> int:
+        return len(self.get_parameter(self.embedding_weight))
+
+    def held_names(self) -> dict[str, str]:
+        """Each parameter's name, with the name that it is held under: they differ for a tied head."""
+        held = {id(parameter): name for name, parameter in self.named_parameters()}
+        return {name: held[id(parameter)] for name, parameter in self.named_parameters(remove_duplicate=False)}
+
+    def forward(self, batch: PackedBatch) -> torch.Tensor:
+        """Logits [tokens, vocab_size], by the plain route. Training goes through the engine instead."""
+        logits, _ = self.logits_and_router_loss(batch)
+        return logits
+
+    def logits_and_router_loss(self, batch: PackedBatch) -> tuple[torch.Tensor, Any]:
+        x, context = self.embed(batch)
+        router_logits = []
+        for index in range(len(self.block_paths)):
+            x, *block_logits = self.run_block(index, x, context, BlockRunner())
+            router_logits += block_logits
+        hidden, router_loss = self.finish(x, context, router_logits)
+        return self.head()(hidden), router_loss

@@ -1,0 +1,35 @@
+"""A backend for each library of optimizers."""
+
+from typing import Any
+
+import torch
+
+from memtune.config.components import load_component
+from memtune.config.schema import Config
+from memtune.optim.adamw import AdamW
+from memtune.optim.backends.base import Backend
+from memtune.optim.backends.bitsandbytes import BitsandbytesBackend
+from memtune.optim.backends.generic import GenericBackend
+from memtune.optim.backends.native import NativeBackend
+from memtune.optim.backends.torchao import TorchaoBackend
+
+_BY_LIBRARY: dict[str, type[Backend]] = {"bitsandbytes": BitsandbytesBackend, "torchao": TorchaoBackend}
+
+
+def as_arguments(settings: dict[str, Any]) -> dict[str, Any]:
+    """A config's entries as an optimizer takes them: YAML has lists where optimizers want tuples."""
+    arguments = {key: value for key, value in settings.items() if key not in ("_component_", "match")}
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in arguments.items()}
+
+
+def open_backend(settings: dict[str, Any], config: Config, device: torch.device) -> Backend:
+    """`settings` has `_component_` and its arguments."""
+    component = load_component(settings["_component_"])
+    library = component.__module__.partition(".")[0]
+    backend_class = NativeBackend if issubclass(component, AdamW) else _BY_LIBRARY.get(library, GenericBackend)
+    backend = backend_class(component, as_arguments(settings), config, device)
+    if backend_class is not GenericBackend:  # which has had its trial
+        backend.create(
+            [{"params": [torch.zeros(2, 2)]}]
+        )  # so that bad arguments are refused now, not at the first step
+    return backend

@@ -1,0 +1,94 @@
+"""Which optimizer steps each parameter, and with which arguments of its own."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from memtune.config.components import accepts, load_component
+from memtune.config.patterns import select
+from memtune.config.schema import Config
+from memtune.errors import UserError, listing, notice
+from memtune.optim.backends import as_arguments, open_backend
+from memtune.optim.backends.base import Backend
+from memtune.optim.pieces import Shard
+
+_INHERITED = ("lr", "weight_decay")  # other arguments, such as `eps`, mean different things to different classes
+
+
+class Assignment(NamedTuple):
+    backend: Backend
+    options: dict[str, Any]  # arguments that differ from the backend's
+
+
+def _with_inherited(group: dict[str, Any], optimizer: dict[str, Any]) -> dict[str, Any]:
+    component = load_component(group["_component_"])
+    return {name: optimizer[name] for name in _INHERITED if name in optimizer and accepts(component, name)} | group
+
+
+class Optimizers:
+    """The run's optimizer, and those that `param_groups` name, as they will run on `device`."""
+
+    def __init__(self, config: Config, device: torch.device) -> None:
+        self.config, self.device = config, device
+        self.default = open_backend(config.optimizer, config, device)
+        self.by_group = {
+            index: open_backend(_with_inherited(group, config.optimizer), config, device)
+            for index, group in enumerate(config.param_groups)
+            if "_component_" in group
+        }
+        self.backends = [self.default, *self.by_group.values()]
+
+    @property
+    def separable(self) -> bool:
+        return all(backend.separable for backend in self.backends)
+
+    def assign(self, shard: Shard) -> Assignment:
+        """Later groups win. An optimizer for matrices leaves other tensors to the one that had them."""
+        backend, is_matrix = self.default, len(shard.shape) == 2
+        options: dict[str, Any] = {}
+        decay_is_stated = False
+        for index, group in enumerate(self.config.param_groups):
+            if not shard.is_named(group["match"]):
+                continue
+            if index not in self.by_group:
+                options |= as_arguments(group)
+            elif is_matrix or not self.by_group[index].matrices_only:
+                backend, decay_is_stated = self.by_group[index], "weight_decay" in group
+                options = {name: value for name, value in options.items() if name not in group}
+        for name in options:
+            if not accepts(backend.component, name):
+                raise UserError(f"param_groups sets '{name}' for {shard.name}, and {backend.name} does not take it.")
+        if len(shard.shape) < 2 and not decay_is_stated and accepts(backend.component, "weight_decay"):
+            options = {"weight_decay": 0.0} | options  # norms, biases and DoRA's magnitudes
+        return Assignment(backend, options)
+
+    def check(self, shards: Sequence[Shard]) -> None:
+        """Refuse settings that reach no tensor, and tensors that their optimizer cannot take."""
+        config = self.config
+        names = [name for shard in shards for name in (shard.name, shard.alias) if name]
+        select(names, config.full_precision_params, "full_precision_params")
+        select(names, [group["match"] for group in config.param_groups], "param_groups")
+        stepped_by: dict[Backend, list[Shard]] = {backend: [] for backend in self.backends}
+        for shard in shards:
+            stepped_by[self.assign(shard).backend].append(shard)
+        for index, backend in self.by_group.items():
+            if not stepped_by[backend]:
+                cause = (
+                    "it takes only matrices, or a later group takes them"
+                    if backend.matrices_only
+                    else "a later group takes them all"
+                )
+                raise UserError(f"param_groups[{index}] gives {backend.name} no tensor: {cause}. Change its match.")
+        if self.default.matrices_only and (others := [s.name for s in stepped_by[self.default] if len(s.shape) != 2]):
+            raise UserError(
+                f"{self.default.name} takes only matrices, and these train too: {listing(others, 3)}. Give it the blocks, "
+                f"and AdamW the rest: optimizer=memtune.optim.AdamW "
+                f"'param_groups=[{{match: layers, _component_: {config.optimizer['_component_']}}}]'"
+            )
+        for backend in self.backends:
+            named = [shard for shard in stepped_by[backend] if any(map(shard.is_named, config.full_precision_params))]
+            if named and not backend.separable:
+                raise UserError(f"{backend.name} sets its own state's type. Remove full_precision_params.")
+        if config.min_size_for_low_bit != Config().min_size_for_low_bit and not any(b.low_bit for b in self.backends):
+            notice(f"min_size_for_low_bit does nothing here: {self.default.name} has no low-bit state.")

@@ -1,0 +1,85 @@
+"""Choosing the layers of a decoder that get adapters, that are quantised, and that train in full."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from memtune.config.patterns import select
+from memtune.config.schema import LoraConfig
+from memtune.errors import UserError, listing, notice
+from memtune.models.native.norm import RMSNorm
+from memtune.models.stages import StagedModel
+from memtune.peft.lora import LoraLinear, meta_parameter
+from memtune.quant.formats import NF4
+from memtune.quant.linear import Linear
+
+ALL_LINEAR = "all-linear"
+
+
+class _Choice(NamedTuple):
+    in_blocks: set[str]  # the blocks' linear layers
+    adapted: set[str]
+    in_full: set[str]
+
+
+def _choose(decoder: StagedModel, lora: LoraConfig, frozen: Collection[str]) -> _Choice:
+    modules = dict(decoder.named_modules())
+    layers = [path for path, module in modules.items() if isinstance(module, Linear)]
+    leaves = [path for path, module in modules.items() if next(module.children(), None) is None]
+    block_prefixes = tuple(f"{path}." for path in decoder.block_paths) or ("",)
+    in_blocks = {path for path in layers if path.startswith(block_prefixes)} - {decoder.head_path}
+
+    adapted = select(layers, [target for target in lora.targets if target != ALL_LINEAR], "lora.targets")
+    in_full = select(leaves, lora.also_train, "lora.also_train")
+    embedding_and_head = {decoder.embedding_path, decoder.head_path}
+    if decoder.tied and in_full & embedding_and_head:
+        in_full |= embedding_and_head
+    if transposed := [path for path in sorted(in_full) if getattr(modules[path], "stored_transposed", False)]:
+        raise UserError(f"lora.also_train cannot take layers like {transposed[0]}. Adapt them, or fine-tune in full.")
+    if both := adapted & in_full:
+        raise UserError(f"{listing(sorted(both))} would be both adapted and trained in full. Remove it from one list.")
+    if ALL_LINEAR in lora.targets:
+        adapted |= in_blocks - in_full
+
+    left_out = {name.rpartition(".")[0] for name in frozen}
+    if frozen and not left_out & (adapted | in_full):
+        notice("model.freeze does nothing here: under LoRA, those modules are frozen already.")
+    if not adapted:
+        raise UserError(f"lora.targets selects no layer. Use lora.targets=[{ALL_LINEAR}].")
+    if adapted <= left_out:
+        raise UserError("model.freeze leaves no layer of lora.targets to adapt. Remove a pattern.")
+    return _Choice(in_blocks, adapted - left_out, in_full - left_out)
+
+
+def _train_in_fp32_beside_adapters(decoder: StagedModel, choice: _Choice) -> None:
+    """FSDP2 needs one type for all that trains in a stage, and adapters are fp32.
+
+    The embedding and the head stay as they are, since they are the large ones, and so do modules that cannot compute in
+    another type than their weights'.
+    """
+    for stage in (*([path] for path in decoder.block_paths), decoder.start_paths, decoder.end_paths):
+        prefixes = tuple(f"{path}." for path in stage)
+        if not any(f"{path}.".startswith(prefixes) for path in choice.adapted):
+            continue
+        for path in choice.in_full - {decoder.head_path}:
+            module = decoder.get_submodule(path)
+            if f"{path}.".startswith(prefixes) and isinstance(module, Linear | RMSNorm):
+                for name, parameter in list(module.named_parameters()):
+                    setattr(module, name, meta_parameter(*parameter.shape))
+
+
+def add_adapters(decoder: StagedModel, lora: LoraConfig, frozen: Collection[str] = ()) -> None:
+    """Freeze a decoder that is still on the meta device, and give it the adapters that `lora` describes."""
+    choice = _choose(decoder, lora, frozen)
+    modules: dict[str, Any] = dict(decoder.requires_grad_(False).named_modules())
+    if any(parameter.dim() == 3 and ".experts." in name for name, parameter in decoder.named_parameters()):
+        notice("The experts are not linear layers, so they get no adapters and stay in 16 bits.")
+    for path in choice.in_full:
+        modules[path].requires_grad_(True)
+    if lora.quantize_base:
+        for path in choice.in_blocks - choice.in_full:
+            modules[path].freeze_as(NF4)
+    for path in choice.adapted:
+        decoder.set_submodule(path, LoraLinear(modules[path], lora))
+    if lora.dropout > 0:
+        decoder.has_dropout = True
+    _train_in_fp32_beside_adapters(decoder, choice)

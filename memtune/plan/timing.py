@@ -1,0 +1,42 @@
+"""A rough model of what the savers add to a step's time. It is good enough to rank settings, and for nothing more."""
+
+from memtune.config.schema import Config
+from memtune.engine.savers import Savers
+from memtune.plan.estimate import Estimate, Planner
+
+SMALL_CHUNK = 128  # the loss.chunk_tokens that the search tries
+# Arithmetic a second, and bytes a second to each place.
+_FLOPS = {"cpu": 2e11, "other": 1e14}
+_BANDWIDTH = {"none": float("inf"), "host": 1.5e10, "disk": 1e9}
+
+
+def _state_seconds(size: int, savers: Savers, backward_seconds: float) -> float:
+    """What offloading the optimizer's state adds to a step."""
+    one_way = size / _BANDWIDTH[savers.state]
+    if savers.state == "disk":  # reads and writes take turns
+        return one_way if savers.at_once else 2 * one_way
+    if savers.at_once:  # both directions run beside the backward pass, but for the head's and the embedding's share
+        return max(0.1 * one_way, one_way - backward_seconds)
+    return one_way
+
+
+def relative_time(planner: Planner, config: Config, estimate: Estimate) -> float:
+    """What the savers add to a step, as a share of the time that its arithmetic needs."""
+    savers, sizes, total = estimate.savers, planner.sizes, planner.sizes.total
+    tokens = config.batch_size * config.dataset.max_seq_len
+    flops = 6 * sizes.parameters * tokens * config.gradient_accumulation_steps
+    seconds = flops / _FLOPS.get(planner.device.type, _FLOPS["other"])
+    moving = (
+        _state_seconds(planner.state_sizes(config).stored, savers, backward_seconds=seconds * 2 / 3)
+        + (2 * total.shard_weights + total.shard_gradients) / _BANDWIDTH[savers.weights]
+        + 2 * total.shard_gradients / _BANDWIDTH[savers.parked_gradients]
+    )
+    recomputed = savers.recomputed_blocks / max(1, sizes.blocks)
+    slowdown = 0.33 * recomputed + 64 / tokens
+    if savers.inputs != "none":
+        slowdown += 0.03 * recomputed
+    if config.mlp_tile_tokens:
+        slowdown += 0.03 + 0.25 * (1 - recomputed)
+    if config.loss.chunk_tokens == SMALL_CHUNK:
+        slowdown += 0.05
+    return slowdown + moving / seconds

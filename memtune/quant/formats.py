@@ -1,0 +1,159 @@
+"""The ways in which a linear layer's weight can be held. Storage is always one plain tensor, so that it is offloaded,
+sharded and saved like any other.
+
+A weight that cannot be multiplied as it is stored is converted a tile of rows at a time, and no converted copy is kept.
+"""
+
+import math
+from collections.abc import Iterator
+
+import torch
+
+from memtune.quant import nf4
+from memtune.quant.matmul import add_matmul, is_emulated, is_narrow, matmul, upcast
+
+Shape = tuple[int, int]  # out_features, in_features
+LowRank = tuple[torch.Tensor, torch.Tensor]  # two matrices whose product is added to a result, as an adapter's is
+
+# A CPU is at full speed on a small tile. A GPU wants few, large launches.
+TILE_ELEMENTS = {"cpu": 1 << 22, "other": 1 << 26}
+
+
+def tile_elements(device: torch.device) -> int:
+    return TILE_ELEMENTS.get(device.type, TILE_ELEMENTS["other"])
+
+
+def row_tiles(shape: Shape, device: torch.device) -> list[slice]:
+    """Runs of rows, each of which starts where a group of NF4's scales does."""
+    rows, columns = shape
+    multiple = nf4.GROUP // math.gcd(columns, nf4.GROUP)
+    step = max(1, tile_elements(device) // columns // multiple) * multiple
+    return [slice(start, start + step) for start in range(0, rows, step)]
+
+
+class WeightFormat:
+    """A format says how a weight is stored. Its matmuls follow from that, unless it has kernels of its own."""
+
+    name: str
+    is_quantized: bool
+
+    def empty(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+        """The storage for a weight, on the meta device."""
+        raise NotImplementedError
+
+    def encode(self, weight: torch.Tensor) -> torch.Tensor:
+        raise NotImplementedError
+
+    def decode(self, stored: torch.Tensor, shape: Shape, dtype: torch.dtype, rows: slice | None = None) -> torch.Tensor:
+        """The weight's values: all of them, or those in one of `row_tiles`."""
+        raise NotImplementedError
+
+    def suits_torch(self, x: torch.Tensor, stored: torch.Tensor) -> bool:
+        """Whether torch's own matmul and autograd serve as well as the methods below."""
+        return False
+
+    def workspace(self, elements: int, itemsize: int, device: torch.device) -> int:
+        """The bytes that decoding takes during a matmul with a weight of this size."""
+        return 0
+
+    def tiles(self, stored: torch.Tensor, shape: Shape, x: torch.Tensor) -> Iterator[tuple[slice, torch.Tensor]]:
+        for rows in row_tiles(shape, stored.device):
+            yield rows, self.decode(stored, shape, x.dtype, rows)
+
+    def forward(self, x: torch.Tensor, stored: torch.Tensor, out_features: int, extra: LowRank | None) -> torch.Tensor:
+        """`x @ weight.T`, plus the product of `extra`. `x` is [tokens, in_features]."""
+        out, operand = None, upcast(x)
+        for rows, tile in self.tiles(stored, (out_features, x.shape[1]), x):
+            part = matmul(operand, tile.T)
+            if extra is not None:
+                left, right = extra
+                part.addmm_(left.to(part.dtype), right[:, rows].to(part.dtype))
+            if len(tile) == out_features:
+                return part.to(x.dtype)
+            if out is None:
+                out = x.new_empty(len(x), out_features)
+            out[:, rows] = part
+            del part
+        assert out is not None
+        return out
+
+    def input_gradient(
+        self, gradient: torch.Tensor, stored: torch.Tensor, in_features: int, extra: LowRank | None
+    ) -> torch.Tensor:
+        """`gradient @ weight`, plus the product of `extra`. `gradient` is [tokens, out_features]."""
+        total = None
+        for rows, tile in self.tiles(stored, (gradient.shape[1], in_features), gradient):
+            if total is None:
+                total = matmul(gradient[:, rows], tile)
+            else:
+                total = total.float()
+                add_matmul(total, gradient[:, rows], tile)
+        assert total is not None
+        if extra is not None:
+            left, right = extra
+            total.addmm_(left.to(total.dtype), right.to(total.dtype))
+        return total.to(gradient.dtype)
+
+    def weight_gradient(self, gradient: torch.Tensor, x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """`gradient.T @ x`, for a format whose weights can train."""
+        raise NotImplementedError(f"{self.name} weights are frozen")
+
+
+class Dense(WeightFormat):
+    """A matrix of floats. It is converted only if its type is not the input's, or if the hardware lacks that type."""
+
+    name, is_quantized = "dense", False
+
+    def empty(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    def encode(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight
+
+    def decode(self, stored: torch.Tensor, shape: Shape, dtype: torch.dtype, rows: slice | None = None) -> torch.Tensor:
+        return stored[rows or slice(None)].to(dtype)
+
+    def suits_torch(self, x: torch.Tensor, stored: torch.Tensor) -> bool:
+        return not is_emulated(x) and not is_narrow(x, min(stored.shape))
+
+    def tiles(self, stored: torch.Tensor, shape: Shape, x: torch.Tensor) -> Iterator[tuple[slice, torch.Tensor]]:
+        if stored.dtype == x.dtype and not is_emulated(x):
+            yield slice(None), stored
+        else:
+            yield from super().tiles(stored, shape, x)
+
+    def weight_gradient(self, gradient: torch.Tensor, x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        shape, operand = (gradient.shape[1], x.shape[1]), upcast(x)
+        out = x.new_empty(shape, dtype=dtype)
+        for rows in row_tiles(shape, x.device):
+            out[rows] = matmul(gradient[:, rows].T, operand)
+        return out
+
+    def add_weight_gradient(self, total: torch.Tensor, gradient: torch.Tensor, x: torch.Tensor) -> None:
+        """`total += gradient.T @ x`, with no temporary the size of the weight."""
+        operand = upcast(x)
+        for rows in row_tiles((len(total), x.shape[1]), x.device):
+            add_matmul(total[rows], gradient[:, rows].T, operand)
+
+
+class NormalFloat4(WeightFormat):
+    """QLoRA's four bits a weight. `nf4.py` has the layout."""
+
+    name, is_quantized = "nf4", True
+
+    def empty(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(nf4.packed_size(math.prod(shape)), dtype=torch.uint8, device="meta")
+
+    def encode(self, weight: torch.Tensor) -> torch.Tensor:
+        return nf4.quantize(weight)
+
+    def decode(self, stored: torch.Tensor, shape: Shape, dtype: torch.dtype, rows: slice | None = None) -> torch.Tensor:
+        return nf4.dequantize(stored, shape, rows or slice(0, shape[0]), dtype)
+
+    def workspace(self, elements: int, itemsize: int, device: torch.device) -> int:
+        tile = itemsize * min(elements, tile_elements(device))
+        return tile if device.type == "cuda" else 2 * tile  # a CPU's kernel takes as much again as its result
+
+
+DENSE, NF4 = Dense(), NormalFloat4()
+FORMATS = {weight_format.name: weight_format for weight_format in (DENSE, NF4)}

@@ -1,0 +1,39 @@
+"""The linear layer, whose weight may be in any format."""
+
+import torch
+from torch import nn
+
+from memtune.quant.formats import DENSE, Shape, WeightFormat
+from memtune.quant.operators import linear
+
+
+class Linear(nn.Module):
+    """It is built on the meta device. `stored_transposed` is for layers that are so in their files, as GPT-2's are."""
+
+    def __init__(
+        self, in_features: int, out_features: int, bias: bool = False, stored_transposed: bool = False
+    ) -> None:
+        super().__init__()
+        self.in_features, self.out_features, self.stored_transposed = in_features, out_features, stored_transposed
+        self.weight_format: WeightFormat = DENSE
+        self.weight = nn.Parameter(torch.empty(out_features, in_features, device="meta"))
+        self.bias = nn.Parameter(torch.empty(out_features, device="meta")) if bias else None
+
+    @property
+    def shape(self) -> Shape:
+        return self.out_features, self.in_features
+
+    def freeze_as(self, weight_format: WeightFormat) -> None:
+        """Hold the weight in another format, once it is loaded."""
+        self.weight = nn.Parameter(weight_format.empty(self.shape, self.weight.dtype), requires_grad=False)
+        self.weight_format = weight_format
+
+    def forward(self, x: torch.Tensor, skip_output: torch.Tensor | None = None) -> torch.Tensor:
+        return self.add_bias(linear(x, self.weight, self.out_features, self.weight_format.name, skip_output))
+
+    def add_bias(self, y: torch.Tensor) -> torch.Tensor:
+        return y if self.bias is None else y + self.bias.to(y.dtype)
+
+    def saved_bytes(self, itemsize: int, mask_itemsize: int) -> int:
+        """What the layer keeps of each token for its backward pass, besides its input."""
+        return 0

@@ -1,0 +1,85 @@
+"""NF4 weights with double quantisation, on bitsandbytes' kernels.
+
+A weight is one run of bytes, so that it is stored, streamed and sharded like any other tensor:
+
+    [4-bit codes][8-bit scale of each 64 weights][padding][fp32 scale of each 256 scales][fp32 offset of the scales]
+"""
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from memtune.config.libraries import import_library
+from memtune.runtime.device import read_back
+
+BLOCK, SCALE_BLOCK = 64, 256
+GROUP = BLOCK * SCALE_BLOCK  # the weights that share an fp32 scale
+
+
+@functools.cache
+def _kernels() -> Any:
+    return import_library("bitsandbytes.functional")
+
+
+@functools.cache
+def _scale_table(device: torch.device) -> torch.Tensor:
+    return _kernels().create_dynamic_map().to(device)
+
+
+def _layout(elements: int) -> tuple[int, int, int, int]:
+    """Where the codes end, the 8-bit scales end, the fp32 part starts, and the whole ends."""
+    codes, scales = (elements + 1) // 2, -(-elements // BLOCK)
+    floats = -(-(codes + scales) // 4) * 4
+    return codes, codes + scales, floats, floats + 4 * (-(-scales // SCALE_BLOCK) + 1)
+
+
+def packed_size(elements: int) -> int:
+    return _layout(elements)[-1]
+
+
+def pack(elements: int, codes: torch.Tensor, scales: torch.Tensor, outer: torch.Tensor, offset: float) -> torch.Tensor:
+    _, scales_end, floats, _ = _layout(elements)
+    tail = torch.cat([outer.float(), outer.new_full((1,), offset, dtype=torch.float32)]).view(torch.uint8)
+    return torch.cat([codes.view(torch.uint8).flatten(), scales, scales.new_zeros(floats - scales_end), tail])
+
+
+def quantize(weight: torch.Tensor) -> torch.Tensor:
+    """The same values as `bitsandbytes.functional.quantize_4bit` with `compress_statistics=True`."""
+    codes, scales = [], []
+    for part in weight.flatten().split(1 << 20):  # the CPU kernel takes some 20 bytes for each weight it is given
+        part_codes, state = _kernels().quantize_4bit(part, blocksize=BLOCK, quant_type="nf4")
+        codes.append(part_codes.flatten())
+        scales.append(state.absmax)
+    return compress_scales(weight.numel(), torch.cat(codes), torch.cat(scales))
+
+
+def compress_scales(elements: int, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    offset = scales.mean()
+    small_scales, state = _kernels().quantize_blockwise(scales - offset, blocksize=SCALE_BLOCK)
+    return pack(elements, codes, small_scales, state.absmax, read_back(offset))
+
+
+def dequantize(packed: torch.Tensor, shape: tuple[int, int], rows: slice, dtype: torch.dtype) -> torch.Tensor:
+    """Some rows of the weight. They must start at a multiple of `GROUP` weights."""
+    codes_end, _, floats, _ = _layout(shape[0] * shape[1])
+    first, last = (min(row, shape[0]) * shape[1] for row in (rows.start, rows.stop))
+    outer = packed[floats:].view(torch.float32)
+    small_scales = packed[codes_end + first // BLOCK : codes_end - (-last // BLOCK)]
+    scales = _kernels().dequantize_blockwise(
+        small_scales,
+        absmax=outer[first // GROUP : -(-last // GROUP)],
+        code=_scale_table(packed.device),
+        blocksize=SCALE_BLOCK,
+    )
+    codes, size = packed[first // 2 : (last + 1) // 2], ((last - first) // shape[1], shape[1])
+    kernel_size = size
+    if shape[1] % BLOCK:
+        # On a CPU with AVX-512, bitsandbytes takes each row to start a block, and would give wrong values here.
+        kernel_size = len(scales), BLOCK
+        codes = F.pad(codes, (0, len(scales) * BLOCK // 2 - len(codes)))
+    state = _kernels().QuantState(
+        scales + outer[-1], torch.Size(kernel_size), blocksize=BLOCK, quant_type="nf4", dtype=dtype
+    )
+    return _kernels().dequantize_4bit(codes[:, None], state).view(-1)[: last - first].view(size)

@@ -1,0 +1,86 @@
+"""Setting a run up: from a model and its data to a loaded engine. All that can be refused is, before any weight loads."""
+
+import dataclasses
+
+import torch
+
+from memtune.checkpoint import resume
+from memtune.checkpoint.saved import Checkpoint, Progress
+from memtune.config import Config
+from memtune.config.loading import with_python_rows
+from memtune.config.schema import PYTHON_ROWS
+from memtune.data import summary
+from memtune.data.loader import Data
+from memtune.engine.engine import Engine
+from memtune.errors import notice
+from memtune.loading.model import Model
+from memtune.losses.loss import LossFunction, as_loss
+from memtune.plan.budget import within_budget
+from memtune.plan.estimate import Planner
+from memtune.run import preflight
+from memtune.runtime import ranks
+
+
+def out_of_patience(config: Config, progress: Progress) -> bool:
+    patience = config.validation.patience if config.validation else None
+    return patience is not None and progress.validations_since_best >= patience
+
+
+def _starting_progress(config: Config, data: Data, checkpoint: Checkpoint | None) -> Progress:
+    progress = Progress()
+    if checkpoint:
+        resume.check_settings(checkpoint, config, ranks.world_size())
+        resume.check_data(checkpoint, config, data.fingerprint)
+        progress = checkpoint.progress
+        if resume.validation_changed(checkpoint, config):
+            notice("The validation data changed, so the search for its best loss starts again.")
+            progress = dataclasses.replace(progress, best_step=None, best_val_loss=None, validations_since_best=0)
+        notice(f"Resuming from {checkpoint.folder}.")
+    return dataclasses.replace(progress, data=data.fingerprint, vocabulary=data.vocabulary, end_token=data.end_token)
+
+
+class Setup:
+    """What is settled before the weights load: the `config` as it will run, its `progress`, and the `planner`.
+
+    The data is told where to go on from, and what size of micro-batch a memory budget has chosen.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        device: torch.device,
+        model: Model,
+        data: Data,
+        loss: LossFunction | None,
+        checkpoint: Checkpoint | None,
+    ) -> None:
+        if data.config.dataset.source == PYTHON_ROWS:
+            config = with_python_rows(config)
+        self.progress = progress = _starting_progress(config, data, checkpoint)
+        data.continue_from(progress.step, progress.rows_done, ended=out_of_patience(config, progress))
+        for line in summary.describe(data):
+            notice(line)
+        criterion, sequences_per_row = as_loss(loss) if loss else None, data.longest_row / config.dataset.max_seq_len
+        self.planner = Planner(model, device, ranks.world_size(), ranks.is_distributed(), criterion, sequences_per_row)
+        self.config = within_budget(self.planner, config)
+        if self.config.batch_size != config.batch_size:
+            data.set_batch_size(self.config.batch_size)
+        self.data, self.checkpoint = data, checkpoint
+        self.model = model.with_config(self.config).with_trained(checkpoint or model.trained)
+        self._check()
+
+    def _check(self) -> None:
+        config, planner, data = self.config, self.planner, self.data
+        estimate = planner.estimate(config, data.max_tokens)
+        preflight.check_memory(planner, config, estimate, data.max_tokens)
+        preflight.offer_spare_memory(planner, config, estimate, data.max_tokens)
+        preflight.check_disk(planner, config, estimate)
+        preflight.check_end_token(self.model, data)
+        if config.profile_step and not data.steps_done < config.profile_step <= len(data):
+            notice(f"profile_step={config.profile_step} does nothing: the run does not take that step.")
+
+    def load_engine(self) -> Engine:
+        engine = Engine(self.model, self.config, max_tokens=self.data.max_tokens)
+        if self.checkpoint:
+            engine.load_state(self.checkpoint.saved_pieces, self.progress.step)
+        return engine

@@ -1,0 +1,65 @@
+"""Writing files so that a crash or a full disk never leaves half a result in the place of a whole one."""
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from memtune.errors import RunFailed
+from memtune.runtime import ranks
+
+
+def write_json(path: Path, values: Any) -> None:
+    path.write_text(json.dumps(values, indent=2) + "\n", "utf-8")
+
+
+def replace_text(path: Path, text: str) -> None:
+    partial = path.with_name(path.name + ".partial")
+    partial.write_text(text, "utf-8")
+    _sync(partial)
+    partial.replace(path)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def discard(folder: Path) -> None:
+    """Renamed first, so that a half-removed folder is never taken for a whole one."""
+    if folder.exists():
+        stale = folder.with_name(folder.name + ".stale")
+        shutil.rmtree(stale, ignore_errors=True)
+        folder.rename(stale)
+        shutil.rmtree(stale)
+
+
+@contextlib.contextmanager
+def whole_folder(folder: Path) -> Iterator[Path]:
+    """A folder for all ranks to write in, which takes its name only once everything is on the disk."""
+    partial, is_first_rank = folder.with_name(folder.name + ".partial"), ranks.rank() == 0
+    try:
+        if is_first_rank:
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir(parents=True)
+        ranks.barrier()
+        yield partial
+        for path in (*partial.rglob("*"), partial):
+            _sync(path)
+        ranks.barrier()
+        if is_first_rank:
+            discard(folder)
+            partial.rename(folder)
+            _sync(folder.parent)
+        ranks.barrier()
+    except OSError as error:
+        raise RunFailed(f"Cannot write {folder}: {error.strerror}. What was saved before is whole.") from error
+    finally:
+        if is_first_rank:
+            shutil.rmtree(partial, ignore_errors=True)

@@ -1,0 +1,30 @@
+"""Names and small functions for tensors that every layer uses."""
+
+import math
+from typing import Protocol
+
+import torch
+
+from memtune.errors import RunFailed
+from memtune.runtime.device import read_back
+
+Tensors = dict[str, torch.Tensor]
+
+
+class TensorSource(Protocol):
+    def read(self, name: str, rows: range, dtype: torch.dtype) -> torch.Tensor:
+        """Some rows of a tensor, in memory of their own."""
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.reshape(-1).view(torch.uint8)
+
+
+def check_finite(name: str, weight: torch.Tensor) -> torch.Tensor:
+    """The weight, unless a step has spoilt it. A NaN gradient under a finite loss shows only in the next step's loss."""
+    if weight.is_floating_point() and not all(math.isfinite(read_back(end)) for end in weight.aminmax()):
+        raise RunFailed(
+            f"The last step left NaN or infinite values in {name}, so it is not saved. Earlier checkpoints are whole. "
+            "Try a lower optimizer.lr, or clip_grad_norm=1."
+        )
+    return weight
