@@ -1,6 +1,10 @@
-"""The encoding of a user's text file."""
+"""Opening a user's text file in the encoding that it has."""
 
+import codecs
+import contextlib
+import io
 import itertools
+import json
 from collections.abc import Callable, Iterator
 from typing import IO
 
@@ -8,36 +12,62 @@ import chardet
 
 from memtune.errors import UserError, notice
 
+OpenBytes = Callable[[], IO[bytes]]
 # With every encoding to choose from, a detector takes a short Windows-1252 file for one in another alphabet.
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-_PIECE_BYTES, _SAMPLE_PIECES = 1024, 192
+_ENCODINGS = ("ascii", "utf-8", "utf-16-le", "utf-16-be", "cp1252")
+_PIECE_BYTES, _SAMPLE_PIECES, _FIRST_BYTES = 1024, 1024, 4096
 
 
-def _beyond_ascii(open_bytes: Callable[[], IO[bytes]]) -> Iterator[tuple[int, bytes]]:
-    """The pieces of a file that say something of its encoding, with their line numbers. The first may come late."""
+def _sample(open_bytes: OpenBytes) -> Iterator[tuple[int, bytes]]:
+    """A file's start, and its later pieces that are not ASCII, which may come late. Each has its line number."""
     with open_bytes() as file:
-        line = 1
+        line, position = 1, 0
         while piece := file.readline(_PIECE_BYTES):
-            if not piece.isascii() or b"\0" in piece:
+            if position < _FIRST_BYTES or not piece.isascii():
                 yield line, piece
-            line += piece.count(b"\n")
+            line, position = line + piece.count(b"\n"), position + len(piece)
 
 
-def detect_encoding(open_bytes: Callable[[], IO[bytes]], name: str) -> str:
-    sample = b"".join(piece for _, piece in itertools.islice(_beyond_ascii(open_bytes), _SAMPLE_PIECES))
-    encoding = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
-    if encoding == "cp1252":
-        _refuse_a_mixture(open_bytes, name)
-    return "utf-8-sig" if encoding in (None, "utf-8") else str(encoding)
+def _detect(open_bytes: OpenBytes) -> str:
+    sample = b"".join(piece for _, piece in itertools.islice(_sample(open_bytes), _SAMPLE_PIECES))
+    # A byte order mark, or UTF-16's zero bytes at the start, settles it. chardet would judge the byte order by the
+    # share of letters, and so get it wrong for JSON and for tables of numbers.
+    if (marked := json.detect_encoding(sample)) != "utf-8":
+        return marked
+    detected = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
+    return "utf-8" if detected in (None, "ascii") else str(detected)
 
 
-def _refuse_a_mixture(open_bytes: Callable[[], IO[bytes]], name: str) -> None:
-    """A UTF-8 file with one stray byte is valid Windows-1252 too. Read as that, the rest of it would be garbled."""
-    stray_lines = (line for line, piece in _beyond_ascii(open_bytes) if piece.decode(errors="ignore").encode() != piece)
-    line = next(stray_lines, 1)
-    if any(not piece.decode(errors="ignore").isascii() for _, piece in _beyond_ascii(open_bytes)):
+def _first_line_that_is_not_utf8(open_bytes: OpenBytes) -> int:
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    line = 1
+    with contextlib.suppress(UnicodeDecodeError):
+        for line, piece in _sample(open_bytes):  # noqa: B007 (the line at which it fails is the answer)
+            decoder.decode(piece)
+    return line
+
+
+def _mixture(open_bytes: OpenBytes, name: str) -> UserError:
+    return UserError(
+        f"{name}, line {_first_line_that_is_not_utf8(open_bytes)}: not valid UTF-8, though other parts of the file are. "
+        "Save it as UTF-8, or for data name its encoding with dataset.encoding."
+    )
+
+
+@contextlib.contextmanager
+def open_text(open_bytes: OpenBytes, name: str, stated: str | None = None) -> Iterator[IO[str]]:
+    encoding = stated or _detect(open_bytes)
+    if encoding == "cp1252" and not stated:
+        # UTF-8 with one stray byte is valid Windows-1252 too. Read as that, the rest of it would be garbled.
+        if any(not piece.decode(errors="ignore").isascii() for _, piece in _sample(open_bytes)):
+            raise _mixture(open_bytes, name)
+        notice(f"{name} is not UTF-8 (line {_first_line_that_is_not_utf8(open_bytes)}); reading it as Windows-1252.")
+    try:
+        with io.TextIOWrapper(open_bytes(), encoding) as file:  # type: ignore[type-var]
+            yield file
+    except (UnicodeError, LookupError) as error:
+        if encoding.startswith("utf-8") and not stated:
+            raise _mixture(open_bytes, name) from error
         raise UserError(
-            f"{name}, line {line}: not valid UTF-8, though other parts of the file are. "
-            "Save it as UTF-8, or for data name its encoding with dataset.encoding."
-        )
-    notice(f"{name} is not UTF-8 (line {line}); reading it as Windows-1252.")
+            f"Cannot decode {name}: {error}. Save it as UTF-8, or for data set dataset.encoding."
+        ) from error

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from memtune.config.encoding import detect_encoding
+from memtune.config.encoding import open_text
 from memtune.errors import UserError, first_line
 
 
@@ -50,7 +50,8 @@ def parse(text: str, where: str) -> Any:
 
 
 def read_file(path: Path) -> dict[str, Any]:
-    text = path.read_text(detect_encoding(lambda: path.open("rb"), str(path)), errors="replace")
+    with open_text(lambda: path.open("rb"), str(path)) as file:
+        text = file.read()
     # Trailing tabs and no-break spaces come from editors and web pages, and are invisible.
     text = re.sub(r"(?m)[ \t]+$", "", re.sub(r"(?m)^[ \xa0]+|(?<=:)\xa0", lambda m: " " * len(m[0]), text))
     values = parse(text.rstrip("\x1a"), str(path))

@@ -27,8 +27,8 @@ class Inputs(NamedTuple):
 
 def _is_header(settings: DatasetConfig, editor: RowEditor, cells: list[str]) -> bool:
     row = {plain_name(cell): "" for cell in cells}
-    if editor.template and editor.template.inputs & row.keys():
-        return True
+    if editor.template and editor.template.inputs:
+        return bool(editor.template.inputs & row.keys())
     try:
         row |= dict.fromkeys(map(plain_name, settings.template or ()), "")
         return bool(detect_form(rename_columns(row, settings.columns), settings.form))

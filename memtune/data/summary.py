@@ -1,5 +1,7 @@
 """Telling the user what became of their data."""
 
+import re
+
 from memtune.data.examples import RowCounts
 from memtune.data.loader import Data
 from memtune.errors import counted, listing
@@ -69,7 +71,7 @@ def describe(data: Data) -> list[str]:
         lines.append(f"dataset.{chat_only[0]} does nothing here: the data has no conversations.")
     if tally.counts["chat"]:
         for name in config.dataset.chat_template_kwargs:
-            if name not in str(data.tokenizer.chat_template):
+            if not re.search(rf"\b{re.escape(str(name))}\b", str(data.tokenizer.chat_template)):
                 lines.append(
                     f"dataset.chat_template_kwargs.{name} does nothing here: the chat template never reads it."
                 )

@@ -106,10 +106,12 @@ def token_losses(
         with torch.set_grad_enabled(learning):
             x = hidden[rows].detach().requires_grad_(learning)
             if layer is None:
-                projected = x.clone()  # these are logits already, and the softmax will overwrite them
+                logits = projected = x.clone()  # these are logits already, and the softmax will overwrite them
+            elif in_place:
+                projected = linear(x, layer.weight.detach(), layer.out_features)
+                logits = head.rescale(projected)
             else:
-                projected = linear(x, layer.weight.detach(), layer.out_features) if in_place else layer(x)
-            logits = head.rescale(projected)
+                logits = projected = head(x)
         gradient = logits.detach()  # once the softmax has run
         losses[rows] = softmax(gradient, targets[rows].clone(), scale[rows].clone() if scale.dim() else scale)
         if learning:

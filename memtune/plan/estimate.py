@@ -104,7 +104,7 @@ class Planner:
         passing = max(sizes.head.weights, sizes.embedding.weights)  # a tensor on its way from or to a file
         host = sum(offloaded.values()) + process + _CUDA_PROCESS + passing
         if savers.step_on_host:
-            host += state.workspace
+            host += max(state.block_workspace, state.head_workspace)
         return Estimate(dataclasses.replace(peak, workspace=workspace), offloaded, host, disk, savers)
 
     @property

@@ -118,7 +118,10 @@ class Job:
             # Activations fall and gradients rise on the way back, so the peak is at an end of a run of like blocks.
             for index in sorted({count - 1, max(0, count - 2), min(recomputed, count - 1), max(0, recomputed - 1), 0}):
                 moments += self._in_block(index)
-        return [*moments, *self._at_embedding(), *self._stepping()]
+        moments += self._at_embedding()
+        if not self.shards_away:
+            moments += self._stepping_at_once() if self.at_once else self._stepping_at_the_end()
+        return moments
 
     def _at_head(self) -> Iterator[Breakdown]:
         sizes, head = self.sizes, self.sizes.head
@@ -162,8 +165,8 @@ class Job:
         yield Breakdown(weights, finished + gradients, state, saved, workspace)
 
         workspace = block.gradients + reducing if self.sharded else 0
-        if self.at_once:
-            workspace = max(workspace, self._step_workspace())
+        if self.at_once and not savers.step_on_host:
+            workspace = max(workspace, self.state.block_workspace)
         gradients = 0 if self.revisits else block.gradients
         yield Breakdown(weights, finished + gradients, state, self._saved(index), workspace)
 
@@ -185,21 +188,28 @@ class Job:
             weights, gradients, self._state_in_backward(self.state.at_embedding), self.between_stages, workspace
         )
 
-    def _step_workspace(self) -> int:
-        return 0 if self.savers.step_on_host else self.state.workspace
+    def _while_stepping(self, weights: int, gradients: int, saved: int, workspace: int) -> Breakdown:
+        state = self._state(self.state.most_in_flight)
+        return Breakdown(weights, gradients, state, saved, 0 if self.savers.step_on_host else workspace)
 
-    def _stepping(self) -> Iterator[Breakdown]:
-        """While the optimizer steps the largest unit."""
-        if self.shards_away:
-            return
+    def _stepping_at_once(self) -> Iterator[Breakdown]:
+        sizes = self.sizes
+        saved = self._saved(0 if sizes.tied else sizes.blocks)
+        for unit, workspace in ((sizes.head, self.state.head_workspace), (sizes.block, self.state.block_workspace)):
+            weights = self._weights(unit, sizes.block) if self.streamed else self._weights()
+            yield self._while_stepping(weights, unit.shard_gradients, saved, workspace)
+
+    def _stepping_at_the_end(self) -> Iterator[Breakdown]:
+        """The largest unit is on the device beside a block, whichever of the two is being stepped."""
         sizes = self.sizes
         largest = max(sizes.head, sizes.block, key=lambda unit: unit.gradients)
-        gradients, saved = sizes.total.shard_gradients, 0
-        if self.at_once:
-            gradients, saved = largest.shard_gradients, self._saved(0 if sizes.tied else sizes.blocks)
-        elif self.savers.parked_gradients != "none":
-            gradients = largest.shard_gradients + sizes.block.shard_gradients
-        weights = self._weights(largest, sizes.block) if self.streamed else self._weights()
-        if self.streamed and not self.at_once:  # the block before it is still being written back
-            weights += sizes.block.gradients
-        yield Breakdown(weights, gradients, self._state(self.state.most_in_flight), saved, self._step_workspace())
+        weights = self._weights()
+        if self.streamed:  # and the block before them is still being written back
+            weights = self._weights(largest, sizes.block) + sizes.block.gradients
+        at_head = at_block = sizes.total.shard_gradients
+        if self.savers.parked_gradients != "none":
+            at_head = at_block = largest.shard_gradients + sizes.block.shard_gradients
+        elif not sizes.tied:  # the head is stepped first, which frees its gradient
+            at_block -= sizes.head.shard_gradients
+        yield self._while_stepping(weights, at_head, 0, self.state.head_workspace)
+        yield self._while_stepping(weights, at_block, 0, self.state.block_workspace)

@@ -70,7 +70,15 @@ class StateSizes:
         rounds = any(backend.rounds_by_itself or any(map(backend.upcasts, pieces)) for backend, pieces in buckets)
         self.noise = NOISE_BYTES if rounds else 0
         compiled = compiles(optimizers.config, optimizers.device)
-        self.workspace = max(backend.step_workspace(pieces, compiled) for backend, pieces in buckets)
+        # The workspace of a step: for a block, and for the embedding or the head, which may have another optimizer.
+        workspaces = {
+            unit: max(
+                (backend.step_workspace(pieces, compiled) for backend, pieces in layouts.get(unit.name, [])), default=0
+            )
+            for unit in units.all
+        }
+        self.block_workspace = max((workspaces[unit] for unit in units.blocks), default=0)
+        self.head_workspace = max(workspaces[units.embedding], workspaces[units.head])
 
 
 class Sizes:

@@ -1,4 +1,9 @@
+import copy
+from pathlib import Path
+
+import numpy as np
 import pytest
+import torch
 
 from memtune import UserError, load_config
 from memtune.config import to_yaml
@@ -112,3 +117,58 @@ def test_other_data_drops_the_name_that_a_file_gave_its_own():
     assert name() == name("dataset.source=HuggingFaceM4/the_cauldron") == "ai2d"
     assert name("dataset.source=mine.xlsx") is None
     assert name("dataset.name=rows", "dataset.source=mine.xlsx") == "rows"
+
+
+def test_mappings_give_what_files_and_texts_give_and_are_left_as_they_were():
+    settings = {"extends": "smollm2_135M_full", "lora": {"targets": "q_proj"}, "optimizer": {"betas": (0.8, 0.9)}}
+    overrides = {
+        "optimizer": torch.optim.AdamW,
+        "optimizer.lr": np.float64(1e-4),
+        "batch_size": np.int64(3),
+        "dataset.source": Path("my.jsonl"),
+        "dataset.system_prompt": "null",
+        "dtype": torch.float32,
+        "~epochs": None,
+    }
+    before = copy.deepcopy((settings, overrides))
+    config = load_config(settings, overrides)
+    texts = ["lora.targets=q_proj", "optimizer.betas=[0.8,0.9]", "optimizer=torch.optim.AdamW", "optimizer.lr=1e-4"]
+    texts += ["batch_size=3", "dataset.source=my.jsonl", "dataset.system_prompt='null'", "dtype=fp32", "~epochs"]
+    assert config == load(*texts) == load_config(config)
+    assert (settings, overrides) == before
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"batch_sise": 2}, "Did you mean 'batch_size'"),
+        ({"lora": {"rnk": 2}}, "Did you mean 'lora.rank'"),
+        ({"dataset.transform": lambda row: row}, "Define it with `def`"),
+        ({"recipe.thing": object()}, "recipe.thing is a object"),
+        ("epochs=2 seed=1", r"\['epochs=2', 'seed=1'\]"),
+    ],
+)
+def test_a_mistake_in_python_is_named_with_its_fix(overrides, message):
+    with pytest.raises(UserError, match=message):
+        load_config("smollm2_135M_full", overrides)
+
+
+def test_a_recipes_own_keys_and_templates_are_kept_as_written_and_saved(tmp_path):
+    (tmp_path / "mine.yaml").write_text(
+        "extends: smollm2_135M_full\nrecipe: {beta: 1, a.b: '???', deep: {x: '${no}', y: 2}}\n"
+    )
+    overrides = [
+        "recipe.beta=2e-1",
+        "recipe.deep.z=[1]",
+        "~recipe.deep.y",
+        "dataset.template.text=Cost: ${price} {{x}}",
+    ]
+    overrides += ["dataset.chat_template_kwargs={date: '${x'}", "dataset.mix=[{source: a, template: {text: '${b}'}}]"]
+    config = load_config(tmp_path / "mine.yaml", overrides)
+    assert config.recipe == {"beta": 0.2, "a.b": "???", "deep": {"x": "${no}", "z": [1]}}
+    assert (config.dataset.template, config.dataset.mix[0]["template"]) == (
+        {"text": "Cost: ${price} {{x}}"},
+        {"text": "${b}"},
+    )
+    (tmp_path / "saved.yaml").write_text(to_yaml(config))
+    assert load_config(tmp_path / "saved.yaml") == config

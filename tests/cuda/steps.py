@@ -49,10 +49,14 @@ def work_of(function, *arguments):
     return work_so_far().since(before)
 
 
-def last_step(name, *overrides, blocks=BLOCKS, loss=None):
+def empty_the_card():
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
+
+
+def last_step(name, *overrides, blocks=BLOCKS, loss=None):
+    empty_the_card()
     # In the working folder, since the system's temporary one may be in memory, where disk offload is refused.
     with tempfile.TemporaryDirectory(dir=".", prefix=".test-cuda-") as folder:
         config = short_config(name, f"output_dir={folder}", *overrides, blocks=blocks)

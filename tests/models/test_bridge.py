@@ -1,5 +1,6 @@
 """Models of other families, each held to a plain loop over its own `transformers` class."""
 
+import dataclasses
 import json
 import random
 from pathlib import Path
@@ -9,11 +10,14 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+import memtune
 from memtune import Data, Engine, Model, PackedBatch, UserError
 from memtune.export import huggingface
 from memtune.hub import download
+from memtune.loading.files import ModelFiles
 from memtune.models.bridge import layouts
 from tests.support.libraries import Optional
+from tests.support.processes import on_ranks
 from tests.support.tiny import SHAPE, make_model, make_tokenizer, write_rows
 from tests.support.training import (
     LORA,
@@ -154,22 +158,27 @@ class Own(LlamaForCausalLM):
         super().__init__(config)
         HOOK
 """
+CHANGES_ITS_LOGITS = "self.register_forward_hook(lambda _, __, out: type(out)(logits=out.logits.abs()))"
+
+
+def own_code(tmp_path, hook):
+    folder = make_model(tmp_path / "source")
+    (folder / "own.py").write_text(CODE.replace("HOOK", hook))
+    own = {"model_type": "own", "auto_map": {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.Own"}}
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | own))
+    return folder
 
 
 @pytest.mark.parametrize(
     ("hook", "reason"),
     [
         ("pass", None),
-        ("self.register_forward_hook(lambda _, __, out: type(out)(logits=out.logits.abs()))", "the original's loss"),
+        (CHANGES_ITS_LOGITS, "the original's loss"),
         ("self.model.layers[2].mlp = self.model.layers[1].mlp", "share weights"),
     ],
 )
 def test_remote_code_runs_only_if_trusted_and_as_one_stage_if_it_must(bench, tmp_path, command, notices, hook, reason):
-    folder = make_model(tmp_path / "source")
-    (folder / "own.py").write_text(CODE.replace("HOOK", hook))
-    own = {"model_type": "own", "auto_map": {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.Own"}}
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | own))
-    job = [f"model.source={folder}", *JOB]
+    job = [f"model.source={own_code(tmp_path, hook)}", *JOB]
     with pytest.raises(UserError, match=r"model\.trust_remote_code=true"):
         bench.train(*job)
     if reason == "share weights":
@@ -181,6 +190,18 @@ def test_remote_code_runs_only_if_trusted_and_as_one_stage_if_it_must(bench, tmp
     assert [reason in notice for notice in notices if "one stage" in notice] == ([True, True] if reason else [])
     assert command("generate", config.output_dir, "tea", "--max-new-tokens=2")[0] == 2
     assert command("generate", config.output_dir, "tea", "--max-new-tokens=2", "--trust-remote-code")[0] == 0
+
+
+def test_a_model_that_gives_up_its_stages_is_read_once_and_matches_on_two_ranks(bench, tmp_path, monkeypatch):
+    job = [f"model.source={own_code(tmp_path, CHANGES_ITS_LOGITS)}", *JOB, "model.trust_remote_code=true"]
+    reads, read = [], ModelFiles.read
+    monkeypatch.setattr(ModelFiles, "read", lambda files, name, *rest: reads.append(name) or read(files, name, *rest))
+    engine = Engine(Model(config := bench.config(*job)), config)
+    assert engine.model.decoder.one_stage_reason and sorted(reads) == sorted(engine.model.shapes)
+    for savers in (["optimizer_in_bwd=true"], ["clip_grad_norm=0.5"]):
+        config = bench.config(*job, *savers)
+        assert "one stage" in on_ranks(2, memtune.train, config)
+        assert_model_matches(dataclasses.replace(config, batch_size=4), trust_remote_code=True)
 
 
 def test_an_export_keeps_the_sources_names_in_shards_and_grows_for_new_tokens(bench, tmp_path, monkeypatch):

@@ -18,6 +18,7 @@ bnb, peft = Optional("bitsandbytes.functional"), Optional("peft")
 IDS = torch.arange(9, 40)
 JOBS = {
     "lora": [],
+    "rslora": ["lora.use_rslora=true"],
     "dora": ["lora.use_dora=true"],
     "some layers": ["lora.targets=[q_proj,layers.1.mlp.down_proj]"],
     "the head": ["lora.targets=[all-linear,lm_head]", "loss.chunk_tokens=7"],
@@ -164,3 +165,19 @@ def test_an_end_token_that_the_base_model_never_trained_is_named(bench, tmp_path
 def test_targets_that_select_nothing_are_an_error(bench, setting):
     with pytest.raises(UserError, match=setting.partition("=")[0]):
         Model(bench.config(setting))
+
+
+def test_an_rslora_adapter_is_continued_as_one(bench):
+    first = bench.train(*LORA, *SGD, "lora.use_rslora=true")
+    assert_matches(bench.train(*SGD, f"lora.init_from={first.output_dir}/adapter"))
+
+
+@pytest.mark.parametrize("mode", [[], LORA], ids=["full", "lora"])
+def test_a_range_freezes_the_layers_from_its_first_to_its_last(bench, mode):
+    deep = ["model.random_weights=true", "model.overrides.num_hidden_layers=14"]
+    trained = Model(bench.config(*deep, *mode, "model.freeze=[layers.1-11,layers.12-13.mlp]")).trained_names
+    parts = {tuple(name.split(".")[2:4]) for name in trained if "proj" in name}
+    assert parts == {("0", "mlp"), ("0", "self_attn"), ("12", "self_attn"), ("13", "self_attn")}
+    for pattern in ("layers.14-20", "layers.5-2"):
+        with pytest.raises(UserError, match="matches nothing"):
+            Model(bench.config(*deep, *mode, f"model.freeze=[{pattern}]"))

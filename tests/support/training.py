@@ -88,6 +88,7 @@ def _with_adapters(model, config):
     lora, ours = config.lora, Model(config)
     targets = [name.removesuffix(".lora_A") for name in ours.shapes if name.endswith(".lora_A")]
     settings = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, use_dora=lora.use_dora, target_modules=targets)
+    settings.use_rslora = lora.use_rslora
     settings.modules_to_save, settings.fan_in_fan_out = lora.also_train or None, model.config.model_type == "gpt2"
     model = peft.get_peft_model(model, settings)
     for name, parameter in model.named_parameters():
@@ -143,7 +144,11 @@ def stock_model(folder, **options):
     return (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_pretrained(folder, **options)
 
 
-def plain_loop(config, dtype=torch.float32, prepare=None):
+def mean_cross_entropy(model, batches):
+    return sum(batch_loss(model, batch) for batch in batches) / sum(batch.trained_tokens for batch in batches)
+
+
+def plain_loop(config, dtype=torch.float32, prepare=None, data=None, step_loss=mean_cross_entropy):
     """The first weights, the last weights, and the losses."""
     model = stock_model(config.model.source, dtype=dtype, trust_remote_code=config.model.trust_remote_code)
     for name, parameter in model.named_parameters():
@@ -152,7 +157,7 @@ def plain_loop(config, dtype=torch.float32, prepare=None):
         prepare(model)
     if config.lora:
         model = _with_adapters(model, config)
-    first, data, losses = _trained(model, config), Data(config), []
+    first, data, losses = _trained(model, config), data or Data(config), []
     groups = []
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
@@ -166,7 +171,7 @@ def plain_loop(config, dtype=torch.float32, prepare=None):
     )
     schedule = get_scheduler(name.replace("constant", "constant_with_warmup"), optimizer, warmup, len(data))
     for step in data:
-        loss = sum(batch_loss(model, batch) for batch in step.batches) / sum(b.trained_tokens for b in step.batches)
+        loss = step_loss(model, step.batches)
         loss.backward()
         if config.clip_grad_norm:
             torch.nn.utils.clip_grad_norm_(model.parameters(), config.clip_grad_norm)

@@ -3,7 +3,6 @@
 import glob
 import gzip
 import hashlib
-import io
 import itertools
 import json
 import zlib
@@ -11,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from memtune.config.encoding import detect_encoding
+from memtune.config.encoding import open_text
 from memtune.config.schema import PYTHON_ROWS, DatasetConfig
 from memtune.data.readers.arrow import dataset_rows, read_parquet
 from memtune.data.readers.json_files import read_json
@@ -149,16 +148,13 @@ class Source:
             yield from read_parquet(path)
         else:
             try:
-                encoding = self.settings.encoding or detect_encoding(lambda: _open_bytes(path), name)
-                with io.TextIOWrapper(_open_bytes(path), encoding) as file:  # type: ignore[type-var]
+                with open_text(lambda: _open_bytes(path), name, self.settings.encoding) as file:
                     if suffix in _JSON:
                         yield from self._unwrap(read_json(file, name))
                     elif suffix in _TEXT:
                         yield from _text_rows(file, name)
                     else:
                         yield from read_delimited(file, name, self.is_header)
-            except (UnicodeError, LookupError) as error:
-                raise UserError(f"Cannot decode {path}: {error}. Save it as UTF-8, or set dataset.encoding.") from error
             except (OSError, EOFError, zlib.error) as error:
                 raise UserError(f"Cannot read {path}: {first_line(error)}. Is the file complete?") from error
 

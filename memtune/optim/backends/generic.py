@@ -69,6 +69,6 @@ class GenericBackend(Backend):
     def step_workspace(self, bucket: list[Piece], compiled: bool) -> int:
         if not self.matrices_only:
             return super().step_workspace(bucket, compiled)
-        # As Muon does: the update, and for its iterations three bf16 copies of that and two of its smaller square.
-        iterations = max(10 * piece.size + 4 * min(piece.shard.shape) ** 2 for piece in bucket)
+        # As Muon does: the update, and for its iterations two bf16 copies of that and two of its smaller square.
+        iterations = max(8 * piece.size + 4 * min(piece.shard.shape) ** 2 for piece in bucket)
         return self._upcast_bytes(bucket) + iterations

@@ -1,0 +1,57 @@
+"""The pass that runs forward only."""
+
+import pytest
+import torch
+
+from memtune import CrossEntropy, Engine, Model, PackedBatch, UserError
+from memtune.runtime import ranks
+from tests.support.processes import on_ranks
+from tests.support.training import LORA, SGD, stock_model
+
+EXAMPLES = [torch.arange(9, 9 + length) for length in (30, 4, 17)]
+BATCHES = [PackedBatch.from_examples([(ids, ids)]) for ids in EXAMPLES]
+
+
+def logits(hidden, head, batch):
+    return head(hidden)
+
+
+def base_logits(config):
+    return [stock_model(config.model.source)(ids[None]).logits[0] for ids in EXAMPLES]
+
+
+@pytest.mark.parametrize("job", [[], ["lora.use_dora=true", "offload_weights=disk", "gradient_accumulation_steps=2"]])
+def test_with_adapters_off_a_trained_model_is_its_base_and_nothing_is_changed(bench, job):
+    config = bench.config(*LORA, *SGD, "lora.dropout=0.5", *job)
+    engine = Engine(Model(config), config)
+    engine.train_step(BATCHES, CrossEntropy(config))
+    state, tuned = torch.get_rng_state(), engine.forward(iter(BATCHES), logits)
+    base = engine.forward(BATCHES, logits, adapters=False)
+    torch.testing.assert_close(base, base_logits(config))
+    assert (tuned[0] - base[0]).abs().max() > 0.01 and not tuned[0].requires_grad
+    with pytest.raises(ZeroDivisionError):
+        engine.forward(BATCHES, lambda *_: 1 / 0, adapters=False)
+    torch.testing.assert_close(engine.forward(BATCHES, logits), tuned, atol=0, rtol=0)
+    assert torch.equal(state, torch.get_rng_state()) and engine.forward([], logits) == []
+
+
+@pytest.mark.parametrize("job", [[], [*LORA, "lora.also_train=[norm]"]], ids=["full", "also_train"])
+def test_the_base_model_is_refused_once_its_own_weights_have_trained(bench, job):
+    config = bench.config(*job)
+    engine = Engine(Model(config), config)
+    torch.testing.assert_close(engine.forward(BATCHES, logits, adapters=False), base_logits(config))
+    engine.train_step(BATCHES, CrossEntropy(config))
+    with pytest.raises(UserError, match="before the first step"):
+        engine.forward(BATCHES, logits, adapters=False)
+
+
+def forward_with_uneven_shares(config):
+    engine = Engine(Model(config), config)
+    for counts in ((3, 1), (0, 2)):
+        count = counts[ranks.rank()]
+        torch.testing.assert_close(engine.forward(BATCHES[:count], logits), base_logits(config)[:count])
+    assert engine.train_step(BATCHES, CrossEntropy(config)).loss > 0
+
+
+def test_ranks_may_have_different_numbers_of_batches(bench):
+    on_ranks(2, forward_with_uneven_shares, bench.config())
