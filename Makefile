@@ -1,19 +1,25 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal --ignore tests/cuda
 
 CUDA_TORCH := 2.14.1
 
-.PHONY: demo test test-cuda
+.PHONY: demo lint quick test test-cuda
 
 demo: .venv/installed
 	$(BIN)/python -m memtune.demo
 
-test: .venv/installed-dev
+lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
-	$(BIN)/pytest -q -n 2 --dist worksteal --ignore tests/cuda
+
+quick: lint
+	$(PYTEST) -m "not slow"
+
+test: lint
+	$(PYTEST)
 
 # On a real card if there is one, and otherwise on the null GPU. Its environment takes about 6 GB.
 test-cuda: .venv-cuda/installed

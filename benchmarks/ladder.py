@@ -91,7 +91,9 @@ def main() -> None:
     peers, work = {}, Work(f"{name}_full", job)
     for setting in (s for s in trainers.settings("fastest", "full", 1) if s.trainer != "memtune" and not s.compiled):
         for own in (setting, dataclasses.replace(setting, checkpointing=True, eight_bit=True, batching="padded")):
-            label = f"{own.trainer}, {own.dtype}" + ", checkpointing, 8-bit" * own.checkpointing
+            label = f"{own.trainer}, {own.dtype}"
+            if own.checkpointing:
+                label += ", checkpointing, 8-bit"
             with contextlib.suppress(JobFailed):
                 peers[label] = trainers.run(own, work, "full", folder / label, arguments.environments)
     print(hardware())

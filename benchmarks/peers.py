@@ -70,7 +70,7 @@ def _rows(runs: Runs, work: Work, aim: str) -> list[list[object]]:
             rows.append([setting.trainer, setting, "failed", *[""] * 6])
             continue
         speed, speeds = _speed(some), sorted(run.speed for run in some)
-        spread = f" ({speeds[0]:.1f} to {speeds[-1]:.1f})" * (len(some) > 1)
+        spread = f" ({speeds[0]:.1f} to {speeds[-1]:.1f})" if len(some) > 1 else ""
         first = statistics.median(run.first_step_seconds for run in some)
         share = speed * work.flops_per_token / max(matmul_ceiling().values())
         ratios = [f"{speed / _speed(runs[peer]):.2f}x", f"{_peak(some) / _peak(runs[peer]):.0%}"] if peer else ["", ""]

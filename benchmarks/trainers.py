@@ -44,7 +44,9 @@ class Setting:
 
 def settings(aim: str, mode: str, examples: int) -> list[Setting]:
     """Where bf16 is emulated, the peers are fastest in fp32, so memtune runs in both."""
-    peers = ["TRL", "torchtune", *["Unsloth"] * torch.cuda.is_available()]
+    peers = ["TRL", "torchtune"]
+    if torch.cuda.is_available():
+        peers.append("Unsloth")
     if aim == "lowest":
         lean = {"batching": "one by one", "checkpointing": True, "eight_bit": mode == "full"}
         ours = [Setting("memtune", compiled=True, offloaded=offloaded, **lean) for offloaded in (True, False)]
@@ -79,8 +81,10 @@ def _own_overrides(setting: Setting, work: Work) -> list[str]:
         overrides += ["batch_size=1", f"gradient_accumulation_steps={work.config.batch_size}"]
     if not work.config.lora and (setting.checkpointing or setting.batching == "packed"):
         overrides += ["optimizer_in_bwd=true"]
-    overrides += ["optimizer=memtune.optim.AdamW8bit"] * setting.eight_bit
-    overrides += [f"offload_weights={place}", f"offload_optimizer={place}"] * setting.offloaded
+    if setting.eight_bit:
+        overrides.append("optimizer=memtune.optim.AdamW8bit")
+    if setting.offloaded:
+        overrides += [f"offload_weights={place}", f"offload_optimizer={place}"]
     return [*overrides, f"enable_activation_offloading={setting.checkpointing and place == 'host'}"]
 
 

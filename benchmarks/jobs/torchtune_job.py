@@ -67,7 +67,7 @@ def main() -> None:
     accumulation = examples if JOB["batching"] == "one by one" else 1
     optimizer = {"_component_": "torch.optim.AdamW", "fused": True}
     if JOB["8-bit"]:
-        optimizer = {"_component_": f"bitsandbytes.optim.{'Paged' * on_gpu}AdamW8bit"}
+        optimizer = {"_component_": f"bitsandbytes.optim.{'Paged' if on_gpu else ''}AdamW8bit"}
     config = {
         "model": model,
         "tokenizer": {"_component_": f"{_HERE}.tokenizer"},

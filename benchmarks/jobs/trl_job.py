@@ -10,6 +10,7 @@ from tests import null_gpu
 
 DTYPE = torch.float32 if JOB["dtype"] == "fp32" else torch.bfloat16
 ON_GPU = torch.cuda.is_available()
+EIGHT_BIT_ADAMW = "paged_adamw_8bit" if ON_GPU else "adamw_8bit"
 
 
 def _unsloth_model() -> tuple[Any, None]:
@@ -65,7 +66,7 @@ def main() -> None:
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=examples // micro_batch,
         train_sampling_strategy="sequential",
-        optim=("paged_" * ON_GPU + "adamw_8bit") if JOB["8-bit"] else "adamw_torch_fused",
+        optim=EIGHT_BIT_ADAMW if JOB["8-bit"] else "adamw_torch_fused",
         learning_rate=JOB["lr"],
         max_grad_norm=0.0,
         bf16=ON_GPU and JOB["dtype"] == "bf16",

@@ -5,7 +5,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from memtune.checkpoint.saved import FORMAT_VERSION, Progress, list_checkpoints
+from memtune.checkpoint.runs import FORMAT_VERSION, list_checkpoints
+from memtune.checkpoint.saved import Progress
 from memtune.config import Config, to_yaml
 from memtune.engine.engine import Engine, StatePart
 from memtune.hub.tensor_files import write_safetensors

@@ -10,7 +10,6 @@ Everything is JSON, YAML or safetensors, so loading runs no pickled code.
 """
 
 import functools
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,15 +17,12 @@ from typing import Any
 
 import torch
 
+from memtune.checkpoint.runs import check_version
 from memtune.config import Config
 from memtune.config.loading import load_saved
-from memtune.errors import UserError
 from memtune.hub.description import read_json_object
 from memtune.hub.tensor_files import SafetensorsFiles
 from memtune.optim.saving import SavedPiece
-
-FORMAT_VERSION = 1
-RUN_FILE = "run.json"
 
 
 @dataclass
@@ -41,27 +37,6 @@ class Progress:
     best_step: int | None = None
     best_val_loss: float | None = None
     validations_since_best: int = 0
-
-
-def check_version(path: Path) -> dict[str, Any]:
-    values = read_json_object(path)
-    if (found := values.get("format_version")) is None:
-        raise UserError(f"{path} was not written by memtune. Name another folder.")
-    if found != FORMAT_VERSION:
-        raise UserError(f"{path} has format version {found}, and this memtune reads {FORMAT_VERSION}. Upgrade memtune.")
-    return values
-
-
-def finished_step(run_folder: Path) -> int:
-    """The step at which the run last exported its result, or 0."""
-    path = run_folder / RUN_FILE
-    return int(check_version(path).get("finished_step", 0)) if path.is_file() else 0
-
-
-def list_checkpoints(run_folder: Path) -> dict[int, Path]:
-    """Whole checkpoints by step, oldest first."""
-    found = (re.fullmatch(r"step-(\d+)", path.parent.name) for path in run_folder.glob("checkpoints/*/checkpoint.json"))
-    return {step: run_folder / "checkpoints" / f"step-{step}" for step in sorted(int(m[1]) for m in found if m)}
 
 
 class _PieceTensors(Mapping[str, torch.Tensor]):

@@ -6,29 +6,13 @@ downloads nothing.
 
 import argparse
 import contextlib
-import importlib.metadata
-import math
-import platform
-import signal
 import time
-from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
 
+from memtune.doctor.report import OutOfTime, Report, time_limit
+from memtune.doctor.versions import describe_versions
 from memtune.errors import RunFailed, UserError, log
 
-_LIBRARIES = (
-    "memtune",
-    "torch",
-    "triton",
-    "torchao",
-    "bitsandbytes",
-    "transformers",
-    "datasets",
-    "safetensors",
-    "huggingface_hub",
-)
 # For a report, in seconds from the start: no check runs past the first, and no measurement past the second.
 _CHECKS_END, _REPORT_END = 240, 465
 
@@ -39,68 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--report", type=Path, metavar="FILE", help="measure the 8B configs too, and write it all here")
 
 
-def _versions() -> Iterator[str]:
-    from packaging.requirements import Requirement
-
-    yield f"Python {platform.python_version()}"
-    # Reversed, so that of two copies of a library, the one that Python imports is kept.
-    found_in_order = reversed(list(importlib.metadata.distributions()))
-    installed = {d.name.lower().replace("-", "_"): d for d in found_in_order}
-    for name in _LIBRARIES:
-        if name not in installed:
-            yield f"{name} is not installed"
-            continue
-        yield f"{name} {installed[name].version}"
-        for need in map(Requirement, installed[name].requires or []):
-            found = installed.get(need.name.lower().replace("-", "_"))
-            applies = not need.marker or need.marker.evaluate({"extra": ""})
-            if found and applies and not need.specifier.contains(found.version, prereleases=True):
-                yield f"CONFLICT: {name} needs {need.name}{need.specifier}, and {found.version} is installed"
-
-
-class _Report:
-    """Each line goes to the screen and to the file at once, so a run that is cut off has reported all that it found."""
-
-    def __init__(self, file: IO[str] | None) -> None:
-        self.file, self.started = file, time.monotonic()
-        self.verdicts: Counter[str] = Counter()
-
-    def write(self, line: str) -> None:
-        if self.file:
-            print(line, file=self.file, flush=True)
-        print(line, flush=True)
-
-    def add(self, subject: str, verdict: str, detail: str) -> None:
-        self.verdicts[verdict] += 1
-        self.write(f"  {verdict:<8}{detail}  {subject}")
-
-    def seconds_until(self, moment: float) -> float:
-        """Only a report to a file has a time limit."""
-        return self.started + moment - time.monotonic() if self.file else math.inf
-
-
-class _OutOfTime(BaseException):
-    """No `Exception`, which a check would take for its own failure."""
-
-
-@contextlib.contextmanager
-def _time_limit(seconds: float) -> Iterator[None]:
-    def interrupt(*_: object) -> None:
-        raise _OutOfTime
-
-    if seconds <= 0:
-        raise _OutOfTime
-    previous = signal.signal(signal.SIGALRM, interrupt)
-    signal.setitimer(signal.ITIMER_REAL, 0 if seconds == math.inf else seconds)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, previous)
-
-
-def _examine(arguments: argparse.Namespace, report: _Report) -> None:
-    for line in _versions():
+def _examine(arguments: argparse.Namespace, report: Report) -> None:
+    for line in describe_versions():
         report.write(line)
     from memtune.doctor import checks, speed
     from memtune.runtime.compiler import why_cannot_compile
@@ -122,9 +46,9 @@ def _examine(arguments: argparse.Namespace, report: _Report) -> None:
         report.write("\nDistance from the plain result. For a run, that is the change in weights on packed examples:")
     for name in chosen:
         try:
-            with _time_limit(report.seconds_until(_CHECKS_END)):
+            with time_limit(report.seconds_until(_CHECKS_END)):
                 outcome = checks.run_check(name, device)
-        except _OutOfTime:
+        except OutOfTime:
             outcome = checks.Outcome("skipped", "out of time (--only runs it)")
         report.add(name, *outcome)
 
@@ -144,7 +68,7 @@ def run(arguments: argparse.Namespace) -> None:
             file = stack.enter_context(arguments.report.expanduser().open("w")) if arguments.report else None
         except OSError as error:
             raise UserError(f"Cannot write {arguments.report}: {error.strerror}. Name another file.") from error
-        report = _Report(file)
+        report = Report(file)
         _examine(arguments, report)
         passed, failed, skipped = (report.verdicts[verdict] for verdict in ("ok", "FAILED", "skipped"))
         report.write(

@@ -43,7 +43,8 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.system and (arguments.raw or not chat.tokenizer.chat_template):
         raise UserError("--system needs a chat template. Put that text in the prompt instead.")
     messages = [{"role": "system", "content": arguments.system}] if arguments.system else []
-    for question in [prompt] if prompt else _typed():
+    questions = [prompt] if prompt else _typed()
+    for question in questions:
         messages.append({"role": "user", "content": question})
         answer = ""
         for piece in chat.reply(

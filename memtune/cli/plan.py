@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from memtune.loading.model import Model
-    from memtune.plan import search, text
+    from memtune.plan import advice, search, text
     from memtune.plan.estimate import Planner
     from memtune.runtime.device import parse_device
     from memtune.runtime.memory import device_capacity, host_capacity
@@ -46,12 +46,12 @@ def run(arguments: argparse.Namespace) -> None:
     chosen = search.changed(config, changes or {})
     estimate = planner.estimate(chosen)
     fits = budget.admits(estimate, planner) if capacity or host else None
-    others = search.alternatives(planner, config, budget) if searching and changes is None else []
+    others = advice.alternatives(planner, config, budget) if searching and changes is None else []
     longest = search.longest_sequence(planner, config, budget) if searching else None
     for message in estimate.savers.notices:
         notice(message)
     if arguments.json:
-        further = search.further_savers(planner, chosen)
+        further = advice.further_savers(planner, chosen)
         answer = {
             "device": planner.device.type,
             "devices": planner.ranks,

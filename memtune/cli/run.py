@@ -1,29 +1,22 @@
 """Train. With --nproc_per_node, or any other option for torchrun, the recipe runs under torchrun."""
 
 import argparse
-import contextlib
 import gc
 import os
 import runpy
-import signal
 import sys
-from types import FrameType
 
 from memtune.cli.launch import add_config_arguments, config_from
+from memtune.cli.torchrun import TORCHRUN_OPTIONS, run_on_ranks
 from memtune.config.catalog import RECIPES, find_recipe
-from memtune.errors import RunFailed, UserError, log
-
-_TORCHRUN_VALUES = (
-    "nproc_per_node", "nnodes", "node_rank", "master_addr", "master_port", "local_addr", "rdzv_backend", "rdzv_endpoint",
-    "rdzv_id", "rdzv_conf", "max_restarts", "monitor_interval", "log_dir", "redirects", "tee", "local_ranks_filter", "role",
-)  # fmt: skip
+from memtune.errors import UserError, log
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("recipe", help="a built-in recipe's name, or a .py file")
     add_config_arguments(parser)
     group = parser.add_argument_group("options for torchrun")
-    for name in _TORCHRUN_VALUES:
+    for name in TORCHRUN_OPTIONS:
         group.add_argument(*dict.fromkeys((f"--{name}", f"--{name.replace('_', '-')}")), metavar="X")
     group.add_argument("--standalone", action="store_true")
 
@@ -43,41 +36,11 @@ def _check_mode(arguments: argparse.Namespace, under_torchrun: bool) -> None:
         raise UserError(f"{arguments.recipe} trains on one device. Run {other}, or leave out torchrun's options.")
 
 
-def _pass_to_ranks(number: int, frame: FrameType | None) -> None:
-    import psutil
-
-    if not (children := psutil.Process().children()):
-        raise KeyboardInterrupt
-    for child in children:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            child.send_signal(number)
-
-
-def _torchrun(options: list[str], command: list[str]) -> None:
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-    from torch.distributed.run import main
-
-    # torchrun would kill the ranks 30 seconds after these signals, which is too soon to save a large model.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, _pass_to_ranks)
-    try:
-        main([*options, "--signals-to-handle=SIGHUP,SIGQUIT", *command])
-    except ChildFailedError as error:
-        # A rank that loses its peer fails too, so a user's mistake or a kill is the likelier cause.
-        statuses = {rank: failure.exitcode for rank, failure in error.failures.items()}
-        rank = max(statuses, key=lambda rank: (statuses[rank] == 2, statuses[rank] != -15, statuses[rank] < 0))
-        failure = error.failures[rank]
-        if failure.exitcode in (2, 130):  # the rank has said what is wrong, or the user pressed Ctrl-C
-            raise SystemExit(failure.exitcode) from None
-        ending = f"was killed by {failure.signal_name()}" if failure.exitcode < 0 else "failed, with the error above"
-        raise RunFailed(f"Rank {rank} {ending}, so all ranks were stopped.") from None
-
-
 def run(arguments: argparse.Namespace) -> None:
     # Full collections while torch and its compiler load cost over a second.
     gc.set_threshold(*gc.get_threshold()[:2], 200)
     command = [str(find_recipe(arguments.recipe)), "--config", arguments.config, *arguments.overrides]
-    options = [f"--{name}={value}" for name in _TORCHRUN_VALUES if (value := getattr(arguments, name)) is not None]
+    options = [f"--{name}={value}" for name in TORCHRUN_OPTIONS if (value := getattr(arguments, name)) is not None]
     alone = all(option.startswith("--nproc_per_node") for option in options)
     if arguments.standalone or (options and alone):  # picks a free port, so that runs on one machine do not collide
         options.append("--standalone")
@@ -85,6 +48,6 @@ def run(arguments: argparse.Namespace) -> None:
     log.disabled = bool(options)  # the first rank will say the same
     _check_mode(arguments, under_torchrun=bool(options))
     if options:
-        return _torchrun(options, command)
+        return run_on_ranks(options, command)
     sys.argv = command
     runpy.run_path(command[0], run_name="__main__")

@@ -11,9 +11,10 @@ from typing import Any
 import jinja2
 
 from memtune.data import image_marks
-from memtune.data.forms import Conversation, Message
+from memtune.data.forms import Conversation
 from memtune.data.rows import BadRow
 from memtune.data.tokenizer import DEFAULT_TEMPLATE
+from memtune.data.turns import Message
 from memtune.errors import UserError, first_line
 
 Span = tuple[int, int]
@@ -158,7 +159,8 @@ class ChatTemplate:
             prompt = self.render(messages[:index], tools, as_prompt=True)
             text = whole if index + 1 == len(messages) else self.render(messages[: index + 1], tools)
             end = len(text.removesuffix(self.separator).rstrip()) if self.end_token else len(text)
-            self.omitted |= any(line.strip() not in text for line in messages[index]["content"].splitlines())
+            if any(line.strip() not in text for line in messages[index]["content"].splitlines()):
+                self.omitted = True
             if not any(longer.startswith(text[:end]) for longer, _ in sequences):
                 sequences.append((text, []))
             spans = next(spans for longer, spans in sequences if longer.startswith(text[:end]))

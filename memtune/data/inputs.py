@@ -12,9 +12,10 @@ from typing import IO, Any, NamedTuple
 
 from memtune.config.schema import DatasetConfig
 from memtune.data.editing import RowEditor, ToSample
-from memtune.data.forms import detect_form, plain_name, rename_columns
+from memtune.data.forms import detect_form, rename_columns
 from memtune.data.readers.sources import Source
 from memtune.data.rows import BadRow, Row
+from memtune.data.turns import plain_name
 from memtune.errors import UserError, first_line
 
 

@@ -22,7 +22,7 @@ from memtune.data.vision import open_processor
 from memtune.errors import UserError
 from memtune.hub.description import read_settings, stated_vocabulary
 from memtune.runtime import ranks
-from memtune.runtime.device import derive_seed
+from memtune.runtime.seeds import derive_seed
 
 Item = TypeVar("Item")
 

@@ -6,8 +6,9 @@ import re
 from typing import Any
 
 from memtune.config.schema import DatasetConfig
-from memtune.data.forms import detect_form, plain_name, rename_columns
+from memtune.data.forms import detect_form, rename_columns
 from memtune.data.rows import BadRow
+from memtune.data.turns import plain_name
 from memtune.errors import UserError, listing, suggestion
 
 _FIELD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
@@ -40,7 +41,7 @@ class RowTemplate:
 
         def replace(field: re.Match) -> str:
             if field[1] is None:
-                return field[0][0]  # a doubled brace stands for one
+                return field[0][1:]  # a doubled brace stands for one
             if plain_name(field[1]) not in values:
                 hint = suggestion(field[1], values).rstrip("?") or " Write {{ and }} for braces that are text"
                 raise BadRow(

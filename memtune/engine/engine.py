@@ -30,9 +30,10 @@ from memtune.peft.lora import adapters_off, trained_in_full
 from memtune.runtime import ranks
 from memtune.runtime.allocator import release_free_heap
 from memtune.runtime.copy_stream import CopyStream, open_copy_stream
-from memtune.runtime.device import HOST, claim_device, derive_seed, reseed, synchronize
+from memtune.runtime.device import HOST, claim_device, synchronize
 from memtune.runtime.memory import is_in_memory
 from memtune.runtime.progress import progress_bar
+from memtune.runtime.seeds import derive_seed, reseed
 
 Result = TypeVar("Result")
 

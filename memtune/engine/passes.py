@@ -20,7 +20,7 @@ from memtune.engine.weights import ResidentWeights
 from memtune.models.head import Head, HeadOptions
 from memtune.models.stages import StagedModel
 from memtune.runtime.allocator import release_free_heap
-from memtune.runtime.device import derive_seed, reseed
+from memtune.runtime.seeds import derive_seed, reseed
 
 # What is done with a micro-batch at the head. It is given the final hidden states, the head, the batch, and the router
 # loss or None.

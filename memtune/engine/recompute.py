@@ -9,7 +9,7 @@ from torch import nn
 
 from memtune.models.stages import BlockRunner
 from memtune.runtime.compiler import Compiled, with_one_graph
-from memtune.runtime.device import reseed
+from memtune.runtime.seeds import reseed
 
 _SKIP_OUTPUT = {False: torch.tensor(False), True: torch.tensor(True)}
 

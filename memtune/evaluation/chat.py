@@ -7,8 +7,9 @@ from pathlib import Path
 from memtune.data import image_marks
 from memtune.data.batch import PackedBatch
 from memtune.data.chat import ChatTemplate
-from memtune.data.forms import Conversation, Message
+from memtune.data.forms import Conversation
 from memtune.data.rows import BadRow
+from memtune.data.turns import Message
 from memtune.data.vision import open_processor
 from memtune.engine.units import Units
 from memtune.engine.weights import ResidentWeights

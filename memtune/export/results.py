@@ -5,7 +5,8 @@ from pathlib import Path
 
 from safetensors import safe_open
 
-from memtune.checkpoint.saved import RUN_FILE, Checkpoint, finished_step, list_checkpoints
+from memtune.checkpoint.runs import RUN_FILE, finished_step, list_checkpoints
+from memtune.checkpoint.saved import Checkpoint
 from memtune.config import Config
 from memtune.config.loading import load_saved
 from memtune.config.schema import DatasetConfig, LoraConfig, ModelConfig

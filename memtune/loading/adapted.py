@@ -9,7 +9,7 @@ import torch
 from memtune.models.stages import StagedModel
 from memtune.peft.lora import LoraLinear
 from memtune.quant.linear import Linear
-from memtune.runtime.device import derive_seed
+from memtune.runtime.seeds import derive_seed
 from memtune.runtime.tensors import TensorSource
 
 _MERGED_ROWS = 1024  # at a time, in fp32

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 import torch
 
 from memtune.models.stages import StagedModel
-from memtune.runtime.device import derive_seed
+from memtune.runtime.seeds import derive_seed
 from memtune.runtime.tensors import TensorSource
 
 

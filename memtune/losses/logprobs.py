@@ -8,7 +8,7 @@ from torch import nn
 from memtune.data.batch import PackedBatch
 from memtune.losses.chunks import token_losses, trained_parameters
 from memtune.models.head import Head
-from memtune.runtime.device import seeded
+from memtune.runtime.seeds import seeded
 
 
 class _Logprobs(torch.autograd.Function):

@@ -9,7 +9,7 @@ from typing import Any
 from memtune.config.fields import flatten
 from memtune.config.schema import Config
 from memtune.errors import UserError, first_line
-from memtune.runtime.device import derive_seed
+from memtune.runtime.seeds import derive_seed
 
 
 class Logger:

@@ -8,9 +8,10 @@ import torch
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from memtune.optim import eight_bit
-from memtune.optim.rounding import BLOCK, Noise, round_to, rows_for, run_blockwise, uniform
+from memtune.optim.blockwise import rows_for, run_blockwise
+from memtune.optim.rounding import BLOCK, Noise, round_to, uniform
 from memtune.runtime.compiler import Compiled
-from memtune.runtime.device import derive_seed
+from memtune.runtime.seeds import derive_seed
 
 FLOAT_STATE = ("exp_avg", "exp_avg_sq")
 BYTE_STATE = ("ratio", "ratio_scale", "root", "root_scale")

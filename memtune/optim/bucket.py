@@ -10,10 +10,12 @@ from typing import Any
 import torch
 
 from memtune.optim.backends.base import Backend
+from memtune.optim.blockwise import round_into
 from memtune.optim.pieces import Piece
-from memtune.optim.rounding import BLOCK, round_into
+from memtune.optim.rounding import BLOCK
 from memtune.optim.state import StateSkeleton
-from memtune.runtime.device import derive_seed, synchronize
+from memtune.runtime.device import synchronize
+from memtune.runtime.seeds import derive_seed
 from memtune.runtime.tensors import Tensors
 
 

@@ -4,8 +4,9 @@ import dataclasses
 
 from memtune.config.schema import Config
 from memtune.config.sizes import format_size
+from memtune.plan.advice import further_savers
 from memtune.plan.estimate import Estimate, Planner
-from memtune.plan.search import as_overrides, further_savers
+from memtune.plan.search import as_overrides
 
 
 def _row(label: str, size: float) -> str:

@@ -8,14 +8,8 @@ from pathlib import Path
 
 import filelock
 
-from memtune.checkpoint.saved import (
-    FORMAT_VERSION,
-    RUN_FILE,
-    Checkpoint,
-    check_version,
-    finished_step,
-    list_checkpoints,
-)
+from memtune.checkpoint.runs import FORMAT_VERSION, RUN_FILE, check_version, finished_step, list_checkpoints
+from memtune.checkpoint.saved import Checkpoint
 from memtune.config import Config, to_yaml
 from memtune.errors import UserError, notice
 from memtune.metrics.log import read_metrics

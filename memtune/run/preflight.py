@@ -6,14 +6,14 @@ from pathlib import Path
 
 import torch
 
-from memtune.checkpoint.saved import list_checkpoints
+from memtune.checkpoint.runs import list_checkpoints
 from memtune.config import Config
 from memtune.config.sizes import format_size
 from memtune.data.loader import Data
 from memtune.engine.engine import offload_folder
 from memtune.errors import UserError, notice
 from memtune.loading.model import Model
-from memtune.plan import search, text
+from memtune.plan import advice, search, text
 from memtune.plan.estimate import Estimate, Planner
 from memtune.runtime.memory import device_capacity, host_capacity
 
@@ -33,8 +33,8 @@ def check_memory(planner: Planner, config: Config, estimate: Estimate, tokens: i
             f"This run is predicted to need {format_size(comfortable)} of {what}, and {format_size(capacity)} is free."
         )
         if 0.95 * peak > capacity and config.check_memory:  # by more than the planner's error
-            advice = [*text.breakdown(planner, estimate), *text.offers(planner, config, tokens)]
-            raise UserError("\n".join([shortfall, *advice, f"memory_budget=auto chooses savers that fit. {_INSIST}"]))
+            details = [*text.breakdown(planner, estimate), *text.offers(planner, config, tokens)]
+            raise UserError("\n".join([shortfall, *details, f"memory_budget=auto chooses savers that fit. {_INSIST}"]))
         if comfortable > capacity:
             notice(f"{shortfall} It may run out.")
 
@@ -46,7 +46,7 @@ def offer_spare_memory(planner: Planner, config: Config, estimate: Estimate, tok
     capacity, needs = device_capacity(planner.device), estimate.device_needs(planner.device)
     if capacity is None or needs > 0.8 * capacity:
         return
-    if changes := search.faster_settings(planner, config, search.Budget(capacity), tokens):
+    if changes := advice.faster_settings(planner, config, search.Budget(capacity), tokens):
         notice(
             f"This run needs {format_size(needs)} of the {format_size(capacity)} that is free on the GPU. "
             f"For the same result sooner, add: {' '.join(search.as_overrides(changes))}"

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import torch
 
-from memtune.checkpoint.saved import Checkpoint, Progress, list_checkpoints
+from memtune.checkpoint.runs import list_checkpoints
+from memtune.checkpoint.saved import Checkpoint, Progress
 from memtune.data.loader import Data
 from memtune.data.tokenizer import has_tokenizer, open_tokenizer
 from memtune.engine.engine import Engine

@@ -5,8 +5,8 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
+from memtune.checkpoint.runs import list_checkpoints
 from memtune.checkpoint.save import save_checkpoint
-from memtune.checkpoint.saved import list_checkpoints
 from memtune.config import Config
 from memtune.config.paths import anchor_paths
 from memtune.data import summary

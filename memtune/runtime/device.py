@@ -1,13 +1,10 @@
 """Choosing the device, and asking what it is good at."""
 
-import contextlib
 import functools
-import hashlib
 import os
 import re
 import shutil
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -135,26 +132,6 @@ def synchronize(device: torch.device) -> None:
     """Block the host until the device has done all that it was given."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
-
-
-def derive_seed(*parts: object) -> int:
-    """A 31-bit seed that depends on nothing but `parts`."""
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest(), "little") >> 1
-
-
-def reseed(device: torch.device, seed: int) -> None:
-    """Seed the host's generator and this device's, and no other device's."""
-    torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        torch.cuda.manual_seed(seed)
-
-
-@contextlib.contextmanager
-def seeded(device: torch.device, seed: int) -> Iterator[None]:
-    """For a while, random numbers follow this seed. Afterwards they go on from where they were."""
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        reseed(device, seed)
-        yield
 
 
 def read_back(scalar: torch.Tensor) -> Any:

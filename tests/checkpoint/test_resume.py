@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from memtune import Engine, UserError, load_config
 from memtune.checkpoint import save
-from memtune.checkpoint.saved import list_checkpoints
+from memtune.checkpoint.runs import list_checkpoints
 from memtune.errors import RunFailed
 from memtune.export import huggingface
 from memtune.export.results import open_result

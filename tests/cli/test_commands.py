@@ -15,6 +15,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from memtune import Data
 from memtune.cli import COMMANDS
 from memtune.config import catalog
+from memtune.config.draft import Draft
+from memtune.config.schema import ModelConfig
+from memtune.hub.description import read_settings
 from memtune.metrics.log import read_metrics
 from memtune.models import attention
 from tests.support.tiny import exchange, write_rows
@@ -73,9 +76,33 @@ def test_a_users_mistake_is_one_line_with_status_2(command, arguments, message):
     assert status == 2 and message in error and error.count("\n") == 1
 
 
-@pytest.mark.parametrize("name", catalog.configs())
-def test_every_built_in_config_trains_with_no_download(command, tmp_path, name, monkeypatch):
+@pytest.fixture
+def offline(monkeypatch):
     monkeypatch.delattr("memtune.hub.download._download")
+
+
+def representative_configs():
+    """Configs that differ only in their numbers train alike. These have each family, and each mix of other settings."""
+    chosen, families, mixes = [], set(), set()
+    for name, path in catalog.configs().items():
+        (draft := Draft()).add_file(path)
+        family = read_settings(ModelConfig(draft.values["model"].pop("source")), shape_only=True)["model_type"]
+        mix = re.sub(r": [\d.e-]+", "", json.dumps(draft.values, sort_keys=True))
+        if family not in families or mix not in mixes:
+            chosen.append(name)
+        families, mixes = families | {family}, mixes | {mix}
+    return chosen
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", catalog.configs())
+def test_every_built_in_config_is_valid_with_no_download(command, offline, name):
+    assert command("validate", "--config", name, "model.random_weights=true", "dataset.source=synthetic")[0] == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", representative_configs())
+def test_each_kind_of_built_in_config_trains_with_no_download(command, offline, tmp_path, name):
     small = {"num_hidden_layers": 1, "hidden_size": 192, "intermediate_size": 64, "num_attention_heads": 4}
     small |= {"num_key_value_heads": 2, "vocab_size": 256, "pad_token_id": 0}
     if "vision" in name:
@@ -83,7 +110,6 @@ def test_every_built_in_config_trains_with_no_download(command, tmp_path, name, 
         small = {"text_config": small, "vision_config": tower}
     small = f"model.overrides={json.dumps(small)}"
     job = ["--config", name, "model.random_weights=true", "dataset.source=synthetic"]
-    assert command("validate", *job)[0] == 0
     recipe = f"{'lora' if 'lora' in name else 'full'}_finetune_single_device"
     assert (
         command(

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from memtune import CrossEntropy, Data, Engine, load_config
 from memtune.config.sizes import GiB, MiB
 from memtune.doctor.speed import ThrowawayModel
-from memtune.optim import rounding
+from memtune.optim import blockwise
 from memtune.plan.estimate import Estimate, Planner
 from memtune.runtime import ranks
 from memtune.runtime.device import claim_device
@@ -80,7 +80,7 @@ def assert_plan_holds(step):
 
 def forget_compiled_graphs():
     torch.compiler.reset()
-    rounding._tuned.clear()
+    blockwise._tuned.clear()
 
 
 @contextlib.contextmanager

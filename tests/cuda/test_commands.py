@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from memtune import load_config
-from memtune.checkpoint.saved import list_checkpoints
+from memtune.checkpoint.runs import list_checkpoints
 from memtune.config.sizes import GiB
 from memtune.doctor import checks, speed
 from memtune.doctor.speed import ThrowawayModel

@@ -26,7 +26,7 @@ LINK_BYTES_A_SECOND, FLOPS = 25e9, 165e12
 @pytest.mark.every_card
 @pytest.mark.parametrize(
     ("name", "graphs", "launches", "uncompiled_launches"),
-    # The graphs are a block's two halves and the loss, and memtune's optimizer in a full fine-tune.
+    # The graphs are a block's two parts and the loss, and memtune's optimizer in a full fine-tune.
     [("llama3_8B_lowmem", 4, 500, 30000), ("llama3_8B_lora", 3, 850, 9000), ("llama3_8B_qlora", 3, 1100, 9000)],
 )
 def test_the_main_jobs_compile_keep_to_their_plan_and_sync_once(name, graphs, launches, uncompiled_launches, notices):

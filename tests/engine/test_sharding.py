@@ -12,7 +12,7 @@ import torch
 
 import memtune
 from memtune import load_config
-from memtune.checkpoint.saved import list_checkpoints
+from memtune.checkpoint.runs import list_checkpoints
 from memtune.config.catalog import RECIPES
 from memtune.metrics.log import read_metrics
 from tests.support import on_ranks as checks

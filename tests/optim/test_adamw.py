@@ -5,7 +5,7 @@ import torch
 
 from memtune.optim import AdamW, AdamW8bit, eight_bit
 from memtune.optim.adamw import BYTE_STATE
-from memtune.optim.rounding import round_into
+from memtune.optim.blockwise import round_into
 
 
 def run(kind, start, gradients, **options):

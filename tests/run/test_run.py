@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from memtune import Data, Engine, Model, Run, UserError, load_config
-from memtune.checkpoint.saved import Checkpoint, list_checkpoints
+from memtune.checkpoint.runs import list_checkpoints
+from memtune.checkpoint.saved import Checkpoint
 from memtune.errors import RunFailed
 from tests.support.libraries import Optional
 from tests.support.training import SGD, exported, metrics, recipe

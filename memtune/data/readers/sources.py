@@ -13,9 +13,11 @@ from typing import IO, Any
 from memtune.config.encoding import open_text
 from memtune.config.schema import PYTHON_ROWS, DatasetConfig
 from memtune.data.readers.arrow import dataset_rows, read_parquet
+from memtune.data.readers.delimited import read_delimited
 from memtune.data.readers.json_files import read_json
 from memtune.data.readers.python_rows import read_python_rows
-from memtune.data.readers.tables import IsHeader, read_delimited, read_workbook
+from memtune.data.readers.tables import IsHeader
+from memtune.data.readers.workbooks import read_workbook
 from memtune.data.rows import Row
 from memtune.errors import UserError, first_line, listing, notice
 from memtune.hub.download import is_hub_id

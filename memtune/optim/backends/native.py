@@ -11,8 +11,9 @@ from memtune.config.schema import Config
 from memtune.optim import eight_bit
 from memtune.optim.adamw import BYTE_STATE, FLOAT_STATE, AdamW8bit
 from memtune.optim.backends.base import Backend
+from memtune.optim.blockwise import TUNING_ROWS, rows_at_once, rows_for
 from memtune.optim.pieces import Piece
-from memtune.optim.rounding import BLOCK, TUNING_ROWS, rows_at_once, rows_for
+from memtune.optim.rounding import BLOCK
 from memtune.runtime.tensors import Tensors
 
 

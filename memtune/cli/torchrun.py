@@ -1,0 +1,42 @@
+"""Starting a recipe's ranks under torchrun, and reporting how they ended."""
+
+import contextlib
+import signal
+from types import FrameType
+
+from memtune.errors import RunFailed
+
+TORCHRUN_OPTIONS = (
+    "nproc_per_node", "nnodes", "node_rank", "master_addr", "master_port", "local_addr", "rdzv_backend", "rdzv_endpoint",
+    "rdzv_id", "rdzv_conf", "max_restarts", "monitor_interval", "log_dir", "redirects", "tee", "local_ranks_filter", "role",
+)  # fmt: skip
+
+
+def _pass_to_ranks(number: int, frame: FrameType | None) -> None:
+    import psutil
+
+    if not (children := psutil.Process().children()):
+        raise KeyboardInterrupt
+    for child in children:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            child.send_signal(number)
+
+
+def run_on_ranks(options: list[str], command: list[str]) -> None:
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.run import main
+
+    # torchrun would kill the ranks 30 seconds after these signals, which is too soon to save a large model.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _pass_to_ranks)
+    try:
+        main([*options, "--signals-to-handle=SIGHUP,SIGQUIT", *command])
+    except ChildFailedError as error:
+        # A rank that loses its peer fails too, so a user's mistake or a kill is the likelier cause.
+        statuses = {rank: failure.exitcode for rank, failure in error.failures.items()}
+        rank = max(statuses, key=lambda rank: (statuses[rank] == 2, statuses[rank] != -15, statuses[rank] < 0))
+        failure = error.failures[rank]
+        if failure.exitcode in (2, 130):  # the rank has said what is wrong, or the user pressed Ctrl-C
+            raise SystemExit(failure.exitcode) from None
+        ending = f"was killed by {failure.signal_name()}" if failure.exitcode < 0 else "failed, with the error above"
+        raise RunFailed(f"Rank {rank} {ending}, so all ranks were stopped.") from None

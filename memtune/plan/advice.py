@@ -1,0 +1,108 @@
+"""What to suggest: savers to add, savers to give up for speed, and what would fit when nothing exact does."""
+
+import dataclasses
+import itertools
+from typing import NamedTuple
+
+from memtune.config.schema import Config, LoraConfig
+from memtune.errors import UserError
+from memtune.loading.model import Model
+from memtune.plan.estimate import Estimate, Planner
+from memtune.plan.search import (
+    MLP_TILE,
+    SAVERS,
+    Budget,
+    Changes,
+    as_overrides,
+    changed,
+    fastest_fit,
+    least_recompute,
+    longest_sequence,
+)
+from memtune.plan.timing import SMALL_CHUNK, relative_time
+
+_CLEARLY_FASTER = 1.05
+
+
+class Offer(NamedTuple):
+    changes: Changes
+    estimate: Estimate
+
+
+def faster_settings(planner: Planner, config: Config, budget: Budget, tokens: int) -> Changes:
+    """Overrides that give up some of the config's savers for a clearly faster step, and still fit. Empty if none do."""
+
+    def step_time(changes: Changes) -> float:
+        candidate = changed(config, changes)
+        return 1 + relative_time(planner, candidate, planner.estimate(candidate, tokens))
+
+    off = {"offload_weights": "none", "offload_optimizer": "none", "mlp_tile_tokens": None}
+    in_use = [key for key in off if getattr(config, key) not in (None, "none")]
+    fitting = []
+    for count in range(len(in_use) + 1):
+        for keys in itertools.combinations(in_use, count):
+            changes = {key: off[key] for key in keys}
+            if budget.admits(planner.estimate(changed(config, changes), tokens), planner):
+                fitting.append(changes | least_recompute(planner, changed(config, changes), budget, tokens))
+    best = min(fitting, key=step_time, default={})
+    return best if step_time({}) > _CLEARLY_FASTER * step_time(best) else {}
+
+
+def alternatives(planner: Planner, config: Config, budget: Budget) -> list[str]:
+    """What would fit when nothing that keeps the config's result and its chosen savers does."""
+    found = []
+    unset = {key: None for key in SAVERS if getattr(config, key) is not None}
+    if unset and (changes := fastest_fit(planner, changed(config, unset), budget)) is not None:
+        found.append(f"other savers, with the same result: {' '.join(as_overrides(unset | changes))}")
+    lora = config.lora or LoraConfig()
+    eight_bit = {**config.optimizer, "_component_": "memtune.optim.AdamW8bit"}
+    lossy: list[tuple[str, str, Changes, bool]] = [
+        ("8-bit state", "optimizer=memtune.optim.AdamW8bit",
+         {"optimizer": {k: v for k, v in eight_bit.items() if k in ("_component_", "lr")}}, not planner.has_low_bit_state(config)),
+        ("LoRA", f"lora.rank={lora.rank}", {"lora": lora}, not config.lora),
+        ("QLoRA", "lora.quantize_base=true", {"lora": dataclasses.replace(lora, quantize_base=True)}, not lora.quantize_base),
+    ]  # fmt: skip
+    for name, override, change, applies in lossy:
+        if applies:
+            other = changed(config, change)
+            its_planner = Planner(
+                Model(other, shape_only=True),
+                planner.device,
+                planner.ranks,
+                planner.sharded,
+                planner.loss,
+                planner.sequences_per_row,
+            )
+            if (changes := fastest_fit(its_planner, other, budget)) is not None:
+                found.append(f"{name}: {' '.join([override, *as_overrides(changes)])}")
+    if longest := longest_sequence(planner, config, budget):
+        changes = fastest_fit(planner, changed(config, {"dataset.max_seq_len": longest}), budget) or {}
+        found.append(f"a shorter sequence: {' '.join(as_overrides({'dataset.max_seq_len': longest} | changes))}")
+    return found
+
+
+def further_savers(planner: Planner, config: Config, tokens: int | None = None) -> list[Offer]:
+    """Each exact saver that would lower the peak if it alone were added, best first."""
+    on_cpu = planner.device.type == "cpu"
+    rows = config.batch_size * config.gradient_accumulation_steps
+    offers: list[Changes] = [
+        {"enable_activation_checkpointing": True}
+        | ({} if config.checkpoint_blocks is None else {"checkpoint_blocks": None}),
+        {"optimizer_in_bwd": True},
+        {"enable_activation_offloading": True},
+        {"mlp_tile_tokens": MLP_TILE},
+        {"loss.chunk_tokens": SMALL_CHUNK},
+        {"offload_optimizer": "disk" if on_cpu else "host"},
+        {"offload_weights": "disk" if on_cpu else "host"},
+    ]
+    if not planner.model.decoder.has_router_loss:
+        offers.append({"batch_size": 1, "gradient_accumulation_steps": rows})
+    now, found = planner.estimate(config, tokens).device.total, []
+    for changes in offers:
+        try:
+            estimate = planner.estimate(changed(config, changes), None if "batch_size" in changes else tokens)
+        except UserError:
+            continue
+        if estimate.device.total < 0.995 * now:
+            found.append(Offer(changes, estimate))
+    return sorted(found, key=lambda offer: offer.estimate.device.total)
