@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 
@@ -13,6 +14,12 @@ from tests.support.training import Bench
 
 torch.set_num_threads(1)  # the models are tiny, and the test workers share the cores
 os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_collection_finish():
+    """Or each full garbage collection would walk through all of torch and `transformers`."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

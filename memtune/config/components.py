@@ -1,5 +1,6 @@
 """`_component_` paths: importing the class, and fitting a config's arguments to it."""
 
+import functools
 import inspect
 from typing import Any
 
@@ -22,9 +23,17 @@ def load_component(path: Any) -> type:
     return component
 
 
+@functools.cache
 def accepts(component: type, argument: str) -> bool:
     parameters = inspect.signature(component).parameters
     return argument in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+def _present_path(path: str) -> str:
+    if path.startswith(_OLD_PREFIX):
+        path = _NEW_PREFIX + path.removeprefix(_OLD_PREFIX)
+        notice(f"{_OLD_PREFIX}* has moved; using {path}.")
+    return path
 
 
 def settle_optimizer(config: Config, inherited: set[str]) -> None:
@@ -33,10 +42,7 @@ def settle_optimizer(config: Config, inherited: set[str]) -> None:
     `inherited` names the arguments that were written for an earlier class: those are dropped, not refused.
     """
     arguments = config.optimizer
-    path = str(arguments.get("_component_", ""))
-    if path.startswith(_OLD_PREFIX):
-        path = _NEW_PREFIX + path.removeprefix(_OLD_PREFIX)
-        notice(f"{_OLD_PREFIX}* has moved; using {path}.")
+    path = _present_path(str(arguments.get("_component_", "")))
     if path == _CPU_OFFLOAD:
         path = str(arguments.pop("optimizer_class", "torch.optim.AdamW"))
         config.optimizer_step_on = "host"
@@ -65,11 +71,13 @@ def settle_optimizer(config: Config, inherited: set[str]) -> None:
 
 def _check_groups(config: Config, component: type) -> None:
     """A group's arguments are for its own class if it names one, and otherwise for whichever class steps it."""
-    named = {
-        group["_component_"]: load_component(group["_component_"])
-        for group in config.param_groups
-        if "_component_" in group
-    }
+    named = {}
+    for group in config.param_groups:
+        if "_component_" in group:
+            path = group["_component_"] = _present_path(str(group["_component_"]))
+            if path == _CPU_OFFLOAD:
+                raise UserError(f"{path} cannot serve one group. Name its inner class, and set optimizer_step_on=host.")
+            named[path] = load_component(path)
     for index, group in enumerate(config.param_groups):
         if not isinstance(group.get("match"), str) or len(group) < 2:
             raise UserError(f"param_groups[{index}] needs a pattern and a setting, as in {{match: norm, lr: 1e-6}}.")

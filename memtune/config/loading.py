@@ -32,7 +32,7 @@ def _to_schema(values: dict[str, Any]) -> Config:
         if dataclasses.is_dataclass(kind) and value is not None:
             values[key] = {**dataclasses.asdict(kind()), **value}  # type: ignore[operator]
     try:
-        config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config()), values))
+        config = OmegaConf.to_object(OmegaConf.unsafe_merge(OmegaConf.structured(Config()), values))
     except OmegaConfBaseException as error:
         key = getattr(error, "full_key", None) or "A setting"
         about = f" ({fields.FIELDS[key].metadata['help']})" if key in fields.FIELDS else ""

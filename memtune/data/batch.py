@@ -76,7 +76,13 @@ class PackedBatch:
         return len(self.sample_sizes)
 
     def sum_by_sequence(self, values: torch.Tensor) -> torch.Tensor:
-        """From [trained tokens] to [sequences], in a fixed order, so that a run repeats exactly."""
+        """From [trained tokens] to [sequences]. It sums in fp32, and in a fixed order, so that a run repeats exactly."""
+        if values.shape[:1] != (self.trained_tokens,):
+            raise UserError(
+                f"sum_by_sequence was given shape {list(values.shape)}, and the batch has {self.trained_tokens} trained "
+                "tokens. Of a value for every token, take values[batch.trained_rows + 1]."
+            )
+        values = values.to(torch.promote_types(values.dtype, torch.float32))
         return torch.segment_reduce(values, "sum", offsets=self.cu_trained, unsafe=True)
 
     def with_columns(

@@ -52,7 +52,7 @@ class PackedRows:
         if self.corpus.sample_sizes.max() > 1 or self.corpus.sources[0].columns:
             batch = self._batch([int(self.corpus.sample_tokens.argmin())])
         else:
-            batch = PackedBatch.from_examples([([0, 0], [IGNORED, 0])])
+            batch = PackedBatch.from_examples([([0, 0], [IGNORED, IGNORED])])
         return dataclasses.replace(batch, is_padding=True)
 
     def batches(self, rows: np.ndarray, batch_size: int, rows_per_rank: int) -> list[PackedBatch]:

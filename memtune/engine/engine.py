@@ -100,7 +100,7 @@ class Engine:
         elif savers.streamed:
             self.stores.append(open_store(savers.weights, copy_stream, folder))
             self.weights = StreamedWeights(self.device, self.stores[-1])
-        self.steps_taken, self._read_last = 0, self.units.embedding
+        self.steps_taken, self._is_stepping, self._read_last = 0, False, self.units.embedding
         self._load()
 
     def _checked_offload_folder(self) -> Path:
@@ -148,15 +148,38 @@ class Engine:
 
         step = TrainingStep(self, criterion, 1 / (total_count or 1), lr_factor)
         size = len(batches) if self.savers.layer_major else 1
-        with torch.enable_grad():
+        with self._stepping():
             for start in range(0, len(batches), size):
                 group = slice(start, start + size)
                 passes = self._passes(batches[group], seeds[group] if seeds else None)
                 step.run(passes, counts[group], completes=group.stop == len(batches))
         step.finish()
         self.steps_taken += 1
-        lr = self.optimizers.default.lr
+        lr = self.updates.lr
         return StepResult(step.loss, None if lr is None else lr * lr_factor, int(all_tokens), step.norm, step.metrics)
+
+    def _check_base_model_is_at_hand(self) -> None:
+        if not trained_in_full(self.model.decoder):
+            return
+        cause = "adapters=False cannot give the base model, since weights outside the adapters have been trained."
+        if self.model.trained or self.model.adapter:
+            raise UserError(
+                f"{cause} They were loaded from a checkpoint or a saved adapter. Save what you need of the base model "
+                "when the run first starts, or ask an Engine that you make of it before this one."
+            )
+        if self.steps_taken:
+            raise UserError(
+                f"{cause} Train adapters alone, or find what you need of the base model before the first step."
+            )
+
+    @contextlib.contextmanager
+    def _stepping(self) -> Iterator[None]:
+        self._is_stepping = True
+        try:
+            with torch.enable_grad():
+                yield
+        finally:
+            self._is_stepping = False
 
     @torch.no_grad()
     def forward(
@@ -170,11 +193,13 @@ class Engine:
         With `adapters=False`, the model is the base model. All ranks must call this together, each with its own batches.
         """
         decoder, batches, results = self.model.decoder, list(batches), []
-        if not adapters and trained_in_full(decoder) and (self.steps_taken or self.model.trained or self.model.adapter):
+        if self._is_stepping:
             raise UserError(
-                "adapters=False cannot give the base model, since weights outside the adapters have been trained. "
-                "Train adapters alone, or find what you need of the base model before the first step."
+                "engine.forward cannot run inside a loss. Call it before train_step, and hand its results to the loss "
+                "with batch.with_columns."
             )
+        if not adapters:
+            self._check_base_model_is_at_hand()
         if decoder.has_dropout:
             decoder.eval()
         size = self.config.gradient_accumulation_steps if self.savers.layer_major else 1

@@ -31,7 +31,9 @@ class Totals:
     def add(self, returned: LossValue, batch: PackedBatch, extra: torch.Tensor | None = None) -> torch.Tensor:
         """Count what the loss returned, with `extra` added to its value. Returns that sum, for a backward pass."""
         metrics: Mapping[str, Any]
-        value, metrics = returned if isinstance(returned, tuple) else (returned, {})
+        value, metrics = returned if isinstance(returned, tuple) and len(returned) == 2 else (returned, {})
+        if not isinstance(value, torch.Tensor) or not isinstance(metrics, Mapping):
+            raise UserError("A loss must return a tensor, or a pair of a tensor and a mapping of metrics.")
         value = _scalar(value, "The loss", self.device)
         if extra is not None:
             value = value + extra

@@ -49,6 +49,9 @@ class Updates:
         self.store = open_store(savers.state, state_stream, folder, window=self.queue.window)
         self.host_buffers: dict[int, torch.Tensor] = {}
         self.lost = LostUpdates(optimizers.config, list(self))
+        # The learning rate to report is that of the run's optimizer, unless the groups have left it no tensor.
+        in_use = {bucket.backend for bucket in self}
+        self.lr = next((backend for backend in optimizers.backends if backend in in_use), optimizers.default).lr
 
     def __iter__(self) -> Iterator[Bucket]:
         return (bucket for buckets in self.buckets.values() for bucket in buckets)

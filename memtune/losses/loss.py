@@ -1,5 +1,6 @@
 """What the engine and the planner ask of a loss."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -33,9 +34,15 @@ class Loss:
         return chunked_workspace(work)
 
 
-class _PlainFunction(Loss):
+class _AnyCallable(Loss):
+    """It may have a `denominator` or a `workspace` of its own, as a module or a `partial` of a `Loss` does."""
+
     def __init__(self, function: LossFunction) -> None:
         self.function = function
+        owner = function.func if isinstance(function, functools.partial) else function
+        for name in ("denominator", "workspace"):
+            if callable(method := getattr(owner, name, None)):
+                setattr(self, name, method)
 
     def __call__(self, hidden: torch.Tensor, head: nn.Module, batch: PackedBatch) -> LossValue:
         return self.function(hidden, head, batch)
@@ -43,4 +50,4 @@ class _PlainFunction(Loss):
 
 def as_loss(loss: LossFunction) -> Loss:
     """A plain function is a sum over trained tokens."""
-    return loss if isinstance(loss, Loss) else _PlainFunction(loss)
+    return loss if isinstance(loss, Loss) else _AnyCallable(loss)

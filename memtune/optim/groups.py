@@ -1,5 +1,6 @@
 """Which optimizer steps each parameter, and with which arguments of its own."""
 
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -21,9 +22,15 @@ class Assignment(NamedTuple):
     options: dict[str, Any]  # arguments that differ from the backend's
 
 
-def _with_inherited(group: dict[str, Any], optimizer: dict[str, Any]) -> dict[str, Any]:
+def _with_inherited(group: dict[str, Any], parent: Backend) -> dict[str, Any]:
     component = load_component(group["_component_"])
-    return {name: optimizer[name] for name in _INHERITED if name in optimizer and accepts(component, name)} | group
+    inherited = {name: parent.number(name) for name in _INHERITED if accepts(component, name)}
+    return {name: value for name, value in inherited.items() if value is not None} | group
+
+
+def _blocks_pattern(names: list[str]) -> str:
+    """The part of a name that stands before a block's number: `layers` in most models."""
+    return next((found[1] for name in names if (found := re.search(r"(\w+)\.\d+\.", name))), "layers")
 
 
 class Optimizers:
@@ -33,7 +40,7 @@ class Optimizers:
         self.config, self.device = config, device
         self.default = open_backend(config.optimizer, config, device)
         self.by_group = {
-            index: open_backend(_with_inherited(group, config.optimizer), config, device)
+            index: open_backend(_with_inherited(group, self.default), config, device)
             for index, group in enumerate(config.param_groups)
             if "_component_" in group
         }
@@ -80,11 +87,13 @@ class Optimizers:
                     else "a later group takes them all"
                 )
                 raise UserError(f"param_groups[{index}] gives {backend.name} no tensor: {cause}. Change its match.")
+        if not stepped_by[self.default]:
+            notice(f"{self.default.name} steps nothing here: param_groups give every tensor to another optimizer.")
         if self.default.matrices_only and (others := [s.name for s in stepped_by[self.default] if len(s.shape) != 2]):
             raise UserError(
                 f"{self.default.name} takes only matrices, and these train too: {listing(others, 3)}. Give it the blocks, "
                 f"and AdamW the rest: optimizer=memtune.optim.AdamW "
-                f"'param_groups=[{{match: layers, _component_: {config.optimizer['_component_']}}}]'"
+                f"'param_groups=[{{match: {_blocks_pattern(names)}, _component_: {config.optimizer['_component_']}}}]'"
             )
         for backend in self.backends:
             named = [shard for shard in stepped_by[backend] if any(map(shard.is_named, config.full_precision_params))]

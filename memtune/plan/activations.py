@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from memtune.config.schema import Config
+from memtune.config.schema import SYNTHETIC, Config
 from memtune.losses.chunks import HeadWork
 from memtune.losses.loss import Loss
 from memtune.models.stages import Workload
@@ -43,7 +43,8 @@ def _conversion(sizes: Sizes, device: torch.device, tokens: int) -> int:
 def activations(sizes: Sizes, loss: Loss, config: Config, device: torch.device, tokens: int) -> Activations:
     compiled, hidden = compiles(config, device), tokens * sizes.hidden_size * sizes.itemsize
     tile_tokens = config.mlp_tile_tokens if sizes.can_tile_mlp else None
-    longest, images = min(tokens, config.dataset.max_seq_len), config.batch_size  # one image to an example
+    longest = min(tokens, config.dataset.max_seq_len)
+    images = 0 if config.dataset.source == SYNTHETIC else config.batch_size  # one to an example
     model = sizes.footprint(Workload(tokens, longest, images, device, compiled, tile_tokens))
     embedding = 4 * hidden + model.embedding_backward
     work = HeadWork(

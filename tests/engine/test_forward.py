@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from memtune import CrossEntropy, Engine, Model, PackedBatch, UserError
+from memtune import CrossEntropy, Data, Engine, Model, PackedBatch, UserError
 from memtune.runtime import ranks
 from tests.support.processes import on_ranks
 from tests.support.training import LORA, SGD, stock_model
@@ -45,8 +45,19 @@ def test_the_base_model_is_refused_once_its_own_weights_have_trained(bench, job)
         engine.forward(BATCHES, logits, adapters=False)
 
 
+def test_it_is_refused_inside_a_loss_where_it_would_turn_dropout_off(bench):
+    config = bench.config(*LORA, "lora.dropout=0.1")
+    engine = Engine(Model(config), config)
+    with pytest.raises(UserError, match="with_columns"):
+        engine.train_step(BATCHES, lambda hidden, head, batch: engine.forward([batch], logits))
+    assert len(engine.forward(BATCHES, logits)) == 3
+
+
 def forward_with_uneven_shares(config):
     engine = Engine(Model(config), config)
+    (step,) = Data(config, rows=[{"text": "tea"}])
+    (batch,) = step.batches  # a recipe may build it again, so padding must have nothing to train on
+    assert (batch.is_padding, batch.trained_tokens == 0) == (ranks.rank() == 1,) * 2
     for counts in ((3, 1), (0, 2)):
         count = counts[ranks.rank()]
         torch.testing.assert_close(engine.forward(BATCHES[:count], logits), base_logits(config)[:count])
@@ -54,4 +65,4 @@ def forward_with_uneven_shares(config):
 
 
 def test_ranks_may_have_different_numbers_of_batches(bench):
-    on_ranks(2, forward_with_uneven_shares, bench.config())
+    on_ranks(2, forward_with_uneven_shares, bench.config("max_steps=1"))

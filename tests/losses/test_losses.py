@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 
@@ -87,3 +89,26 @@ def test_the_planner_counts_a_losss_workspace(bench):
 
     with Run(config := bench.config()) as run, pytest.raises(UserError, match="predicted to need"):
         run.load(Model(config), Data(config), Hungry(config))
+
+
+def test_a_partial_or_a_module_keeps_its_denominator(bench):
+    engine, loss = engine_for(bench.config()), PerSequence(bench.config())
+
+    class AsModule(torch.nn.Module):
+        denominator, forward = loss.denominator, loss.__call__
+
+    assert len({engine.evaluate([[BATCH]], form) for form in (loss, functools.partial(loss), AsModule())}) == 1
+
+
+@pytest.mark.parametrize("returned", [lambda loss: (loss, 3), lambda loss: {"loss": loss}, lambda loss: loss.item()])
+def test_a_loss_that_returns_something_else_is_told_what_to_return(bench, returned):
+    with pytest.raises(UserError, match="must return a tensor"):
+        engine_for(bench.config()).train_step([BATCH], lambda *inputs: returned(token_logprobs(*inputs).sum()))
+
+
+def test_sums_by_sequence_are_exact_for_any_type_and_refuse_a_value_for_every_token():
+    batch = PackedBatch.from_examples([([5] * 1001, [5] * 1001), ([5] * 3, [5] * 3)])
+    for dtype in (torch.bfloat16, torch.bool, torch.int64):
+        assert batch.sum_by_sequence(torch.ones(1002, dtype=dtype)).tolist() == [1000, 2]
+    with pytest.raises(UserError, match="1002 trained tokens"):
+        batch.sum_by_sequence(torch.ones(batch.tokens))

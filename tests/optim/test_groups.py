@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from memtune import CrossEntropy, Data, Engine, Model, UserError
-from tests.support.training import LORA, draw_savers, exported, mean_cross_entropy, stock_model
+from tests.support.training import LORA, draw_savers, exported, mean_cross_entropy, metrics, stock_model
 
 MUON = "param_groups=[{match: layers, _component_: torch.optim.Muon, lr: 0.02}]"
 JOB = ["optimizer=torch.optim.AdamW", "optimizer.eps=1e-5", "optimizer.weight_decay=0.1", "lr_scheduler.name=linear"]
@@ -107,5 +107,8 @@ def test_what_an_optimizer_cannot_take_is_refused_before_any_weight_is_read(benc
         bench.train(override)
 
 
-def test_muon_alone_still_trains_adapters(bench):
-    assert exported(bench.train(*LORA, "optimizer=torch.optim.Muon"))
+def test_muon_trains_adapters_alone_or_as_a_group_that_leaves_the_runs_optimizer_idle(bench, notices):
+    alone = bench.train(*LORA, "optimizer=torch.optim.Muon", "optimizer.lr=0.02", "optimizer.weight_decay=0.01")
+    as_a_group = bench.train(*LORA, MUON)  # it inherits the decay that AdamW has by default
+    torch.testing.assert_close(exported(as_a_group), exported(alone), atol=0, rtol=0)
+    assert metrics(as_a_group)[0]["lr"] == 0.02 and any("AdamW steps nothing" in said for said in notices)

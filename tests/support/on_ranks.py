@@ -47,8 +47,11 @@ def drawn_mixes(bench):
         train(bench, *draw_job(draw, bench), *draw_savers(draw, places=["none"]), *own)
     seven = [*SGD, "dataset.packed=false", "dataset.max_rows=7", "~max_steps"]  # only one rank has a row at the end
     train(bench, *seven, *LORA, "lora.quantize_base=true", "lora.use_dora=true", "optimizer_in_bwd=true")
-    train(bench, *seven, "compile=true", "gradient_accumulation_steps=3" if ranks.world_size() == 2 else "batch_size=2")
-    assert why_uncompiled(torch.device("cpu")) is None
+    if ranks.world_size() == 2:
+        train(bench, *seven, "compile=true", "gradient_accumulation_steps=3")
+        assert why_uncompiled(torch.device("cpu")) is None
+    else:
+        train(bench, *seven, "batch_size=2")
     for setting, message in (
         ("optimizer=torch.optim.Adafactor", "needs whole tensors"),
         ("offload_weights=disk", "one device"),

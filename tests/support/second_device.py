@@ -10,7 +10,6 @@ from pathlib import Path
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from memtune.runtime import copy_stream
@@ -18,6 +17,7 @@ from memtune.runtime import copy_stream
 _setup_privateuseone_for_python_backend(rename="card")
 CARD = torch.device("card", 0)
 _READS = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default, torch.ops.aten.equal.default)
+_COPY = torch.ops.aten.copy_.default
 
 
 class Meter:
@@ -61,27 +61,39 @@ class CardTensor(torch.Tensor):
         return _run(op, args, kwargs or {})
 
 
+def _unwrapped(value, tensors):
+    """The value with each of the card's tensors replaced by its values. Every tensor in it is added to `tensors`."""
+    if isinstance(value, torch.Tensor):
+        tensors.append(value)
+        return value.backing if type(value) is CardTensor else value
+    return [_unwrapped(item, tensors) for item in value] if type(value) in (list, tuple) else value
+
+
+def _wrapped(result, given):
+    if isinstance(result, torch.Tensor):
+        return given[id(result)] if id(result) in given else CardTensor(result)
+    return type(result)(_wrapped(item, given) for item in result) if type(result) in (list, tuple) else result
+
+
 def _run(op, args, kwargs):
-    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-    from_card = any(isinstance(tensor, CardTensor) for tensor in tensors)
-    strangers = [tensor for tensor in tensors if not isinstance(tensor, CardTensor) and tensor.dim()]
-    if from_card and strangers and op is not torch.ops.aten.copy_.default:
-        raise RuntimeError(f"{op} mixes the card's tensors with the host's")
+    """Every operation comes through here, so it avoids torch's general, slow walk of nested values."""
+    tensors = []
+    plain_args = _unwrapped(args, tensors)
+    plain_kwargs = {name: _unwrapped(value, tensors) for name, value in kwargs.items()}
+    from_card = CardTensor in map(type, tensors)
     to_card = from_card if kwargs.get("device") is None else torch.device(kwargs["device"]).type == "card"
     if not (from_card or to_card):
         return op(*args, **kwargs)
-    Meter.reads += from_card and (op in _READS or not to_card)
-    if to_card and kwargs.get("device") is not None:
-        kwargs = kwargs | {"device": torch.device("cpu")}
-    given = {id(getattr(tensor, "backing", tensor)): tensor for tensor in tensors}
-    args, kwargs = tree_map_only(CardTensor, lambda tensor: tensor.backing, (args, kwargs))
-
-    def wrap(result):
-        if not isinstance(result, torch.Tensor) or not to_card:
-            return result
-        return given[id(result)] if op._schema.is_mutable and id(result) in given else CardTensor(result)
-
-    return tree_map(wrap, op(*args, **kwargs))
+    if from_card and op is not _COPY and any(type(tensor) is not CardTensor and tensor.dim() for tensor in tensors):
+        raise RuntimeError(f"{op} mixes the card's tensors with the host's")
+    if not to_card or op in _READS:
+        Meter.reads += 1
+    if not to_card:
+        return op(*plain_args, **plain_kwargs)
+    if kwargs.get("device") is not None:
+        plain_kwargs["device"] = torch.device("cpu")
+    given = {id(getattr(tensor, "backing", tensor)): tensor for tensor in tensors} if op._schema.is_mutable else {}
+    return _wrapped(op(*plain_args, **plain_kwargs), given)
 
 
 class OnCard(TorchDispatchMode):

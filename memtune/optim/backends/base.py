@@ -51,8 +51,12 @@ class Backend:
 
     @property
     def lr(self) -> float | None:
-        default = getattr(inspect.signature(self.component).parameters.get("lr"), "default", None)
-        return self.arguments.get("lr", default if isinstance(default, int | float) else None)
+        return self.number("lr")
+
+    def number(self, name: str) -> float | None:
+        """An argument's value: the config's, or else the class's default if that is a number."""
+        default = getattr(inspect.signature(self.component).parameters.get(name), "default", None)
+        return self.arguments.get(name, default if isinstance(default, int | float) else None)
 
     def refuse_arguments_set_by_config(self) -> None:
         for argument in self.arguments.keys() & _SET_BY_CONFIG.keys():
