@@ -115,8 +115,8 @@ class Draft:
     def _replace_warmup(self, new: dict[str, Any], old: dict[str, Any]) -> None:
         """A warm-up that is given one way replaces the parent's, which may be given the other way."""
         for key, other in (("warmup_ratio", "warmup_steps"), ("warmup_steps", "warmup_ratio")):
-            if new.get(key) is not None and other not in new and old.get(other):
-                notice(f"lr_scheduler.{key} replaces lr_scheduler.{other}={old.pop(other)}.")
+            if new.get(key) is not None and other not in new and (replaced := old.pop(other, None)):
+                notice(f"lr_scheduler.{key} replaces lr_scheduler.{other}={replaced}.")
 
     def _replace_data(self, new: dict[str, Any], old: dict[str, Any]) -> None:
         """Naming the data replaces the parent's data."""
@@ -151,5 +151,7 @@ def _overlay(base: dict[str, Any], top: dict[str, Any]) -> None:
     for key, value in top.items():
         if isinstance(value, dict) and isinstance(base.get(key), dict):
             _overlay(base[key], value)
+        elif isinstance(value, dict) and isinstance(base.get(key), list) and any(str(name).isdigit() for name in value):
+            raise UserError(f"{key} is a list. Override it whole, as in {key}=[a,b].")
         else:
             base[key] = value

@@ -5,6 +5,7 @@ import contextlib
 import io
 import itertools
 import json
+import re
 from collections.abc import Callable, Iterator
 from typing import IO
 
@@ -34,7 +35,8 @@ def _detect(open_bytes: OpenBytes) -> str:
     # share of letters, and so get it wrong for JSON and for tables of numbers.
     if (marked := json.detect_encoding(sample)) != "utf-8":
         return marked
-    detected = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
+    text_only = re.sub(rb"[\x0e-\x1f]", b" ", sample)  # with many escape codes, it would be taken for a binary file
+    detected = chardet.detect(text_only, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
     return "utf-8" if detected in (None, "ascii") else str(detected)
 
 

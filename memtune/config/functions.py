@@ -32,6 +32,11 @@ def load_function(reference: str, setting: str) -> Callable[..., Any]:
         names = _run_file(path) if place.endswith(".py") else vars(importlib.import_module(place))
     except Exception as error:
         raise UserError(f"{setting}: cannot load {place}. {type(error).__name__}: {first_line(error)}") from error
+    if place == "__main__" and name not in names:
+        raise UserError(
+            f"{setting} is {name}, of the notebook or script that started the run. Put it in a file and add "
+            f"{setting}=FILE.py:{name}, or go without it: {setting}=null."
+        )
     if not callable(names.get(name)):
         raise UserError(f"{setting}: {place} has no function '{name}'.{suggestion(name, names)}")
     return names[name]

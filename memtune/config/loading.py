@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,9 @@ def _to_schema(values: dict[str, Any]) -> Config:
     dataset, recipe = values.get("dataset") or {}, values.pop("recipe", None) or {}
     verbatim = {key: dataset.pop(key) for key, kind in _VERBATIM_IN_DATASET.items() if type(dataset.get(key)) is kind}
     mix = dataset["mix"] if isinstance(dataset.get("mix"), list) else []
-    mix_templates = [entry.pop("template", None) if isinstance(entry, dict) else None for entry in mix]
+    mix_templates = [
+        entry.pop("template") if isinstance(entry, dict) and entry.get("template") else None for entry in mix
+    ]
     for key, value in values.items():
         kind = fields.type_of(key)
         if dataclasses.is_dataclass(kind) and value is not None:
@@ -71,8 +73,12 @@ def load_config(config: str | Path | Mapping[str, Any] | Config, overrides: Over
 
     `overrides` is a list of `key=value` texts, or a mapping from dotted keys to values.
     """
+    if isinstance(overrides, Iterator):
+        overrides = list(overrides)
     if isinstance(overrides, str):
         raise UserError(f"overrides is one text. Give a list, as in {overrides.split()}, or a mapping.")
+    if not isinstance(overrides, Mapping | None) and not all(isinstance(text, str) for text in overrides):
+        raise UserError("overrides must be `key=value` texts, or a mapping of dotted keys. Data goes in rows=.")
     if isinstance(config, Config):
         config = dataclasses.asdict(config)
     draft = Draft()

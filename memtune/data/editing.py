@@ -1,7 +1,7 @@
 """What is done to a row between reading and tokenising it: the user's transform, the template, and `to_sample`."""
 
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from memtune.config.functions import load_function
@@ -60,6 +60,8 @@ class RowEditor:
             return Dropped()
         if not isinstance(sample, Sample) or not isinstance(sample.sequences, list | tuple) or not sample.sequences:
             raise UserError("to_sample must return None, or a memtune.Sample with a list of one or more sequences.")
+        if not isinstance(sample.columns, Mapping):
+            raise UserError("A Sample's columns must be a mapping from names to numbers, as in {'reward': [1, 0]}.")
         if self.column_names is None:
             self.column_names = sorted(sample.columns)
         if sorted(sample.columns) != self.column_names:

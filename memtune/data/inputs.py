@@ -14,6 +14,7 @@ from memtune.config.schema import DatasetConfig
 from memtune.data.editing import RowEditor, ToSample
 from memtune.data.forms import detect_form, rename_columns
 from memtune.data.readers.sources import Source
+from memtune.data.readers.tables import Columns
 from memtune.data.rows import BadRow, Row
 from memtune.data.turns import plain_name
 from memtune.errors import UserError, first_line
@@ -69,8 +70,9 @@ def open_inputs(
     """Files are known by their bytes. What the user's code returns can depend on anything, so it runs on every start,
     and its rows are known by their own digest. They wait in a nameless file in `folder`, and not in memory."""
     editor = RowEditor(settings, to_sample)
-    is_header = None if editor.runs_user_code else functools.partial(_is_header, settings, editor)
-    source = Source(settings, is_header, python_rows)
+    source = Source(
+        settings, Columns(functools.partial(_is_header, settings, editor), editor.runs_user_code), python_rows
+    )
     rows = editor.edit(source.rows())
     if source.python_rows is None and not editor.runs_user_code:
         yield Inputs(rows, source.fingerprint(), source.files, None)

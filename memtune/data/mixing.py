@@ -12,6 +12,7 @@ from memtune.config.schema import Config, DatasetConfig
 from memtune.data.cache import TokenCache
 from memtune.data.corpus import Corpus, Examples, first_examples
 from memtune.data.forms import COLUMNS
+from memtune.data.turns import plain_name
 from memtune.errors import UserError, listing, notice, suggestion
 
 _MIX_KEYS = (
@@ -60,6 +61,12 @@ def check_usable(cache: TokenCache, settings: DatasetConfig) -> None:
         if not cache.tally.mapped_columns[ours]:
             unused = cache.tally.unused_columns
             raise UserError(f"dataset.columns: {settings.source} has no column '{theirs}'.{suggestion(theirs, unused)}")
+    for column in settings.template or ():
+        if cache.tally.unused_columns[plain_name(column)] == cache.tally.forms.total():
+            raise UserError(
+                f"dataset.template makes '{column}', and no row of {settings.source} is read in a form that has it. "
+                "Make all of a form's columns, such as question and answer, or map the others with dataset.columns."
+            )
     if counts["images"]:
         for path in (path for index in range(len(cache.lengths)) for path in cache.images(index)):
             if not path.is_file():

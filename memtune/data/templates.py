@@ -33,6 +33,10 @@ class RowTemplate:
         for column, text in self.texts.items():
             if not isinstance(text, str):
                 raise UserError(f'dataset.template.{column} is not text. Put it in quotes, as in "{{subject}}".')
+            if set(_FIELD.sub("", text)) & set("{}"):
+                raise UserError(
+                    f"dataset.template.{column} has a brace around no column's name. Write {{{{ or }}}} for one that is text."
+                )
         self.inputs = {plain_name(name) for text in self.texts.values() for name in _FIELD.findall(text) if name}
 
     def fill(self, row: dict[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from memtune.config import Config, load_config
+from memtune.config.schema import PYTHON_ROWS
 from memtune.data import summary
 from memtune.data.loader import Data
 from memtune.engine.engine import Engine
@@ -31,6 +32,9 @@ def _config(result: Result | None, config_name: str | None, overrides: Sequence[
     # The run's optimizer may be missing here, and its budget has chosen its savers already.
     untrained = dataclasses.replace(result.config, optimizer=Config().optimizer, param_groups=[], memory_budget=None)
     config = load_config(config_name or untrained, overrides)
+    if config.dataset.source == PYTHON_ROWS and (held := config.validation) and held.source:  # which needs no rows
+        dataset = dataclasses.replace(config.dataset, source=held.source, split=held.split or "train")
+        config = dataclasses.replace(config, dataset=dataset, validation=None)
     return dataclasses.replace(config, model=result.config.model, lora=result.config.lora)
 
 

@@ -82,7 +82,7 @@ def _open(source: str) -> Result:
     if (folder / CONFIG_FILE).is_file():
         config = of_run if of_run and of_run.lora else _adapter_config(source)
         assert config.lora is not None
-        config.lora.init_from = source
+        config.lora.init_from, config.model.freeze = source, []  # the adapter's tensors say which layers it has
     elif (folder / "config.json").is_file():
         config = of_run or Config(dataset=DatasetConfig(UNRECORDED))
         config.model, config.lora = ModelConfig(source), None

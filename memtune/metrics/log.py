@@ -56,7 +56,10 @@ class MetricsLog:
         for logger in self.loggers:
             logger.write(line["step"], figures)
 
-    def close(self) -> None:
+    def __enter__(self) -> "MetricsLog":
+        return self
+
+    def __exit__(self, kind: type | None, *_: object) -> None:
         self.file.close()
         for logger in self.loggers:
-            logger.close()
+            logger.close(failed=kind is not None)

@@ -25,7 +25,7 @@ class Logger:
     def write(self, step: int, figures: dict[str, Any]) -> None:
         raise NotImplementedError
 
-    def close(self) -> None:
+    def close(self, failed: bool) -> None:
         raise NotImplementedError
 
 
@@ -39,7 +39,7 @@ class TensorBoard(Logger):
         for name, value in figures.items():
             self.writer.add_scalar(name, value, step)
 
-    def close(self) -> None:
+    def close(self, failed: bool) -> None:
         self.writer.close()
 
 
@@ -55,7 +55,7 @@ class WeightsAndBiases(Logger):
     def write(self, step: int, figures: dict[str, Any]) -> None:
         self.run.log(figures, step=step)
 
-    def close(self) -> None:
+    def close(self, failed: bool) -> None:
         self.run.finish()
 
 
@@ -65,13 +65,14 @@ class MLflow(Logger):
     def __init__(self, config: Config, steps_done: int, started: str) -> None:
         import mlflow
 
-        self.mlflow, is_child = mlflow, mlflow.active_run() is not None
-        earlier = mlflow.search_runs(filter_string=f"tags.memtune_started = '{started}'", output_format="list")
-        if earlier:
+        self.mlflow, parent = mlflow, mlflow.active_run()
+        experiment, is_child = parent.info.experiment_id if parent else None, parent is not None
+        same_start = f"tags.memtune_started = '{started}'"
+        if earlier := mlflow.search_runs([experiment] if parent else None, same_start, output_format="list"):
             self.run_id = mlflow.start_run(earlier[0].info.run_id, nested=is_child).info.run_id
         else:
             name, tags = Path(config.output_dir).name, {"memtune_started": started}
-            self.run_id = mlflow.start_run(run_name=name, nested=is_child, tags=tags).info.run_id
+            self.run_id = mlflow.start_run(None, experiment, name, nested=is_child, tags=tags).info.run_id
             mlflow.log_params(flatten(config))  # MLflow lets no parameter change, so a resume leaves them
 
     @staticmethod
@@ -87,9 +88,9 @@ class MLflow(Logger):
         numeric = {name: float(value) for name, value in figures.items() if isinstance(value, numbers.Real)}
         self.mlflow.log_metrics(numeric, step=step, run_id=self.run_id, synchronous=False)
 
-    def close(self) -> None:
+    def close(self, failed: bool) -> None:
         self.mlflow.flush_async_logging()
-        self.mlflow.end_run()
+        self.mlflow.end_run("FAILED" if failed else "FINISHED")
 
 
 LOGGERS: dict[str, type[Logger]] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases, "mlflow": MLflow}

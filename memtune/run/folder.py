@@ -3,6 +3,8 @@
 import contextlib
 import datetime
 import json
+import os
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,9 +17,12 @@ from memtune.errors import UserError, notice
 from memtune.metrics.log import read_metrics
 from memtune.runtime.files import discard, replace_text
 
-_RESULTS = ("model", "adapter")
-# What a run leaves in its folder, besides run.json.
-_WRITTEN = (*_RESULTS, "checkpoints", "tensorboard", "config.yaml", "metrics.jsonl", "report.html", "trace-step-*.json")
+_RESULTS, _ASIDE = ("model", "adapter"), ".replaced"
+# What a run leaves in its folder.
+_WRITTEN = (
+    *_RESULTS, "checkpoints/step-*", "tensorboard", "config.yaml", "metrics.jsonl", "report.html", "trace-step-*.json",
+    RUN_FILE,
+)  # fmt: skip
 
 
 def _written(folder: Path) -> list[Path]:
@@ -30,8 +35,14 @@ def _refuse_to_write_over_inputs(config: Config, folder: Path) -> None:
         if source in (folder.resolve(), *((folder / name).resolve() for name in _RESULTS)):
             raise UserError(f"output_dir {folder} is where the model being trained is read from. Choose another.")
     if config.overwrite:
-        data = [config.dataset.source, *(entry.get("source") for entry in config.dataset.mix)]
-        for name in filter(None, [*models, *data, config.validation.source if config.validation else None]):
+        inputs = [*models, config.dataset.chat_template, config.validation.source if config.validation else None]
+        for settings in (vars(config.dataset), *config.dataset.mix):
+            inputs += [
+                settings.get("source"),
+                settings.get("image_dir"),
+                (settings.get("transform") or "").rpartition(":")[0],
+            ]
+        for name in filter(os.path.isabs, filter(None, inputs)):  # a path has been made absolute
             if any(Path(name).resolve().is_relative_to(path.resolve()) for path in _written(folder)):
                 raise UserError(f"overwrite=true would remove {name}, which this run reads. Choose another output_dir.")
 
@@ -90,17 +101,28 @@ def claim(config: Config) -> Iterator[None]:
         yield
 
 
-def remove_run(config: Config) -> None:
-    """Remove what an earlier run wrote, and nothing else. Its run.json goes last, so a second try still knows it."""
-    folder = Path(config.output_dir)
+def _move(paths: list[Path], source: Path, target: Path) -> None:
+    for path in paths:
+        os.renames(path, target / path.relative_to(source))
+
+
+def set_run_aside(folder: Path) -> None:
+    """Make room for a new run. The old one stays until `discard_old_run`, and `put_run_back` restores it."""
     if (folder / RUN_FILE).is_file():
-        for path in _written(folder):
-            if path.is_dir() and not path.is_symlink():
-                discard(path)
-            else:
-                path.unlink()
-        (folder / RUN_FILE).unlink()
+        discard_old_run(folder)
+        _move(_written(folder), folder, folder / _ASIDE)
         notice(f"overwrite=true: the run that was in {folder} is replaced.")
+
+
+def discard_old_run(folder: Path) -> None:
+    discard(folder / _ASIDE)
+
+
+def put_run_back(folder: Path) -> None:
+    if (folder / _ASIDE).is_dir():
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            _move(_written(folder), folder, Path(scratch))
+        _move(_written(folder / _ASIDE), folder / _ASIDE, folder)
 
 
 def record(config: Config) -> str:

@@ -54,6 +54,7 @@ class Run:
         anchor_paths(config)
         check_loggers(config)
         self._checkpoint = folder.find_start(config)
+        self._replaces_a_run = config.overwrite and not self._checkpoint
         self._is_first_rank = ranks.rank() == 0
         ranks.barrier()  # every rank has seen the folder as it was
         if self._is_first_rank:
@@ -65,8 +66,10 @@ class Run:
     def __enter__(self) -> "Run":
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self._exits.close()
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._exits.__exit__(kind, error, traceback)
         try:
             self._explain(error)
         finally:
@@ -100,10 +103,11 @@ class Run:
         self._saved_step = steps_done = self._progress.step
         ranks.barrier()
         if self._is_first_rank:
-            if self.config.overwrite and not self._checkpoint:  # only now is it known that the new run can start
-                folder.remove_run(self.config)
+            if self._replaces_a_run:  # it is kept until this one has taken a step
+                folder.set_run_aside(Path(self.config.output_dir))
+                self._exits.callback(folder.put_run_back, Path(self.config.output_dir))
             metrics = MetricsLog(self.config, steps_done, started=folder.record(self.config))
-            self._metrics = self._exits.enter_context(contextlib.closing(metrics))
+            self._metrics = self._exits.enter_context(metrics)
         self._stops = self._exits.enter_context(contextlib.closing(StopRequests()))
         self._bar = self._exits.enter_context(progress_bar(total=len(data), initial=steps_done, unit="step"))
         self._clock = StepClock(self.config, steps_done + 1)
@@ -135,10 +139,16 @@ class Run:
         line |= {name: value for name, value in figures.items() if value is not None}
         if self._is_first_rank:
             self._metrics.write(line)
+            self._let_go_of_old_run()
         self._bar.set_postfix_str(f"loss {result.loss:.3f}, {line['tokens_per_second']:,.0f} tokens/s", refresh=False)
         self._bar.update()
         self._interrupted = self._stops.on_any_rank() and step.number < len(self._data)
         self._clock = StepClock(self.config, step.number + 1)
+
+    def _let_go_of_old_run(self) -> None:
+        if self._replaces_a_run and self._is_first_rank:
+            folder.discard_old_run(Path(self.config.output_dir))
+            self._replaces_a_run = False
 
     def checkpoint_due(self) -> bool:
         step, every, held = self._progress.step, self.config.save_every_n_steps, self.config.validation
@@ -147,6 +157,7 @@ class Run:
         return self._interrupted or bool(held and held.keep_best and self._progress.best_step == step)
 
     def save_checkpoint(self) -> None:
+        self._let_go_of_old_run()
         with self._clock.paused():
             save_checkpoint(self._engine, self.config, self._progress, self._data.tokenizer)
         self._saved_step = self._progress.step
@@ -158,6 +169,7 @@ class Run:
     def finish(self) -> None:
         """Export the model or adapter, and print the summary."""
         self._bar.close()
+        self._let_go_of_old_run()
         progress = self._progress
         if self._interrupted:
             saved = f"saved step {self._saved_step}" if self._saved_step else "saved nothing"

@@ -54,6 +54,7 @@ class Setup:
         loss: LossFunction | None,
         checkpoint: Checkpoint | None,
     ) -> None:
+        config = dataclasses.replace(config, overwrite=False)  # or whoever ran the saved config would remove this run
         if data.config.dataset.source == PYTHON_ROWS:
             config = with_python_rows(config)
         self.progress = progress = _starting_progress(config, data, checkpoint)

@@ -49,6 +49,11 @@ def test_control_characters_do_not_make_utf8_another_encoding(text):
     assert decoded(text.encode()) == text
 
 
+@pytest.mark.parametrize("text", ["\x1b[1mcafé\x1b[0m,b\n" * 500, "café\x1a"], ids=["colours", "end mark"])
+def test_control_characters_do_not_hide_windows_1252(text):
+    assert decoded(text.encode("cp1252")) == text
+
+
 @pytest.mark.parametrize("good_lines", [1, 50, 5000])
 def test_a_mixture_is_refused_with_the_line_of_its_stray_byte(good_lines):
     with pytest.raises(UserError, match=f"line {good_lines + 1}: not valid UTF-8"):

@@ -145,6 +145,8 @@ def test_mappings_give_what_files_and_texts_give_and_are_left_as_they_were():
         ({"lora": {"rnk": 2}}, "Did you mean 'lora.rank'"),
         ({"dataset.transform": lambda row: row}, "Define it with `def`"),
         ({"recipe.thing": object()}, "recipe.thing is a object"),
+        ([{"text": "a row"}], "Data goes in rows="),
+        (["recipe.weights=[1,2]", "recipe.weights.0=3"], "Override it whole"),
         ("epochs=2 seed=1", r"\['epochs=2', 'seed=1'\]"),
     ],
 )

@@ -88,6 +88,43 @@ def test_rows_from_python_give_what_a_file_gives(bench, expected, form):
     assert texts(Data(bench.config(), rows=form(CHATS))) == expected
 
 
+def test_a_data_sets_own_transform_and_choice_of_columns_hold(bench, expected):
+    def to_chats(batch):
+        return {"messages": [CHATS[number]["messages"] for number in batch["number"]]}
+
+    assert (
+        texts(Data(bench.config(), rows=datasets.Dataset.from_dict({"number": [0, 1, 2]}).with_transform(to_chats)))
+        == expected
+    )
+    hidden = datasets.Dataset.from_list([{"question": "one", "answer": "two", "context": "tea"}])
+    assert "tea" not in texts(Data(bench.config(), rows=hidden.with_format("numpy", columns=["question", "answer"])))[0]
+
+
+@pytest.mark.parametrize(
+    ("table", "expected_texts"),
+    [
+        ("id,code,label\n" + '1,"' + "a = 1;\n" * 40 + '",x\n2,b,y\n', ["x", "y"]),
+        ("Export,2024\nid,code,label\n1,a,x\n2,b,y\n", ["x", "y"]),
+        ("text\none, two\ntea, sky\n", ["one, two", "tea, sky"]),
+        ("label\nx\ny\n", ["x", "y"]),
+    ],
+    ids=["cells of many lines", "a title with a comma", "one known column", "one unknown column"],
+)
+def test_a_table_is_cut_rightly_for_code_that_may_read_any_columns(bench, table, expected_texts):
+    (bench.folder / "table.csv").write_text(table)
+    config = bench.config(f"dataset.source={bench.folder / 'table.csv'}")
+    data = Data(config, to_sample=lambda row: Sample([{"text": list(row.values())[-1]}]))
+    assert texts(data) == [f"<s>{text}</s>" for text in expected_texts]
+
+
+def test_a_source_of_a_mix_can_go_without_the_template(bench, expected):
+    mix = [
+        {"source": save_tickets(bench.folder / "tickets.jsonl")},
+        {"source": bench.folder / "chats.jsonl", "template": None},
+    ]
+    assert texts(Data(load_config(bench.config(TEMPLATE), {"dataset.mix": mix}))) == expected * 2
+
+
 def test_the_cache_follows_the_rows_and_is_used_for_the_same_ones(bench, expected, monkeypatch):
     rows = json.loads(json.dumps(CHATS))
     assert texts(Data(bench.config(), rows=rows)) == expected
@@ -152,6 +189,10 @@ def test_a_template_fills_in_names_evaluates_nothing_and_reads_no_column_twice(b
     for field in ("c.__class__", "c!r", "c:>9", "0", "list[0]"):
         with pytest.raises(UserError, match=re.escape(f"dataset.template names '{field}'")):
             filled(bench, {"text": f"{{{field}}}"}, row)
+    with pytest.raises(UserError, match="brace around no column"):
+        filled(bench, {"text": '{"result": {"label": "{c}"}}'}, row)
+    with pytest.raises(UserError, match="makes 'question', and no row"):
+        filled(bench, {"question": "Classify: {text}"}, {"text": "tea", "label": "one"})
     alpaca = {"instruction": "one", "input": "two", "output": "tea"}
     assert "user\ntwo? one<|im_end|>" in filled(bench, {"instruction": "{input}? {instruction}"}, alpaca)
     assert "user\nsay tea<|im_end|>" in filled(bench, {"question": "say {answer}"}, {"answer": "tea"})

@@ -63,7 +63,7 @@ def test_a_run_on_rows_resumes_with_the_same_rows_and_never_passes_for_one_on_th
 
 def test_running_a_cell_again_replaces_the_run_keeps_the_users_files_and_repeats_the_notices(train, notices):
     folder = train({"save_every_n_steps": 2, "profile_step": 1, "offload_optimizer": "host"})
-    (folder / "notes.txt").write_text("mine")
+    (folder / "checkpoints/notes.txt").write_text("mine")
     with pytest.raises(UserError, match="overwrite=true"):
         train()
     train({"overwrite": True, "max_steps": 2, "lora.rank": 2, "offload_optimizer": "host"})
@@ -71,10 +71,13 @@ def test_running_a_cell_again_replaces_the_run_keeps_the_users_files_and_repeats
         "adapter",
         "config.yaml",
         "metrics.jsonl",
-        "notes.txt",
+        "checkpoints",
         "run.json",
     }
-    assert len(read_metrics(folder)) == 2
+    assert len(read_metrics(folder)) == 2 and os.listdir(folder / "checkpoints") == ["notes.txt"]
+    assert not (folder / ".replaced").exists()
+    with pytest.raises(UserError, match="holds another run"):
+        memtune.train(folder / "config.yaml")
     assert len([said for said in notices if "saves nothing" in said]) == 2
 
 
@@ -84,6 +87,7 @@ def test_running_a_cell_again_replaces_the_run_keeps_the_users_files_and_repeats
         ({"dataset.source": "gone.jsonl"}, "does not exist"),
         ({"model.source": "RUN/model"}, "is read from"),
         ({"dataset.source": "RUN/model/rows.jsonl"}, "would remove"),
+        ({"dataset.chat_template": "RUN/model/chat_template.jinja"}, "would remove"),
         ({"model.overrides.intermediate_size": 7}, "do not fit"),
     ],
 )
@@ -97,6 +101,15 @@ def test_a_run_that_cannot_start_overwrites_nothing(train, assets, overrides, me
             | {key: json.loads(json.dumps(value).replace("RUN", str(folder))) for key, value in overrides.items()}
         )
     assert files_in(folder) == before
+
+
+def test_a_run_that_fails_at_its_first_step_puts_the_old_one_back(train, monkeypatch):
+    folder = train({"save_every_n_steps": 2})
+    before = files_in(folder)
+    monkeypatch.setattr(Engine, "train_step", lambda *_, **__: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        train({"overwrite": True, "lora.rank": 2})
+    assert files_in(folder) == before and not (folder / ".replaced").exists()
 
 
 @pytest.mark.parametrize("name", ["model/weights.bin", "config.yaml"])
@@ -174,3 +187,12 @@ def test_mlflow_gets_every_step_in_one_run_across_a_resume(train, tmp_path, monk
     )
     assert history == [(line["step"], line["loss"]) for line in read_metrics(folder)] and len(history) == 4
     assert (run.info.status, run.info.run_name, run.data.params["dataset.max_seq_len"]) == ("FINISHED", "run", "128")
+    monkeypatch.setattr(Engine, "train_step", lambda *_, **__: 1 / 0)
+    with (
+        mlflow.start_run(experiment_id=(experiment := mlflow.create_experiment("mine"))),
+        pytest.raises(ZeroDivisionError),
+    ):
+        train({"log_to": "mlflow", "overwrite": True})
+    assert [run.info.status for run in mlflow.search_runs([experiment], "run_name = 'run'", output_format="list")] == [
+        "FAILED"
+    ]

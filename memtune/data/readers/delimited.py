@@ -6,32 +6,45 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import IO, Any
 
-from memtune.data.readers.tables import HEADER_WITHIN, IsHeader, any_names, header_index, no_header, records
+from memtune.data.readers.tables import HEADER_WITHIN, Columns, IsHeader, any_names, header_index, no_header, records
 from memtune.data.rows import MAX_ROW_CHARACTERS, Row
 from memtune.errors import UserError
 
-_DELIMITERS = ",\t;|"
+_DELIMITERS, _SAMPLE_LINES = ",\t;|", 500
 
 
-def _likeliest_delimiter(top: list[str]) -> str | None:
-    """The one that cuts the most rows, and at least half of them, into the same number of cells."""
-    scores = {}
+def _guess_layout(lines: list[str]) -> tuple[str, IsHeader]:
+    """For a table with unknown names. Its separator cuts most rows into one number of cells, and its header is the first
+    of those rows. If several separators do, the one whose header comes first wins."""
+    layouts = {}
     for delimiter in _DELIMITERS:
-        widths = [len(cells) for cells in csv.reader(top, delimiter=delimiter) if cells]
+        widths = [len(cells) for cells in csv.reader(lines, delimiter=delimiter) if cells]
         for width, rows in Counter(widths).most_common(1):
             if width > 1 and 2 * rows >= len(widths):
-                scores[delimiter] = rows / len(widths), width
-    return max(scores, key=scores.__getitem__, default=None)
+                layouts[delimiter, width] = widths.index(width), -rows / len(widths), -width
+    if not layouts:
+        return "\0", any_names([])
+    delimiter, width = min(layouts, key=layouts.__getitem__)
+    is_more_than_a_title = any_names(csv.reader(lines, delimiter=delimiter))
+    return delimiter, lambda cells: len(cells) >= width and is_more_than_a_title(cells)
 
 
-def read_delimited(file: IO[str], name: str, is_header: IsHeader | None) -> Iterator[Row]:
+def read_delimited(file: IO[str], name: str, columns: Columns) -> Iterator[Row]:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
-    top = [line for line in (file.readline(1 << 16) for _ in range(HEADER_WITHIN)) if line]
+    lines = [line for line in (file.readline(1 << 16) for _ in range(_SAMPLE_LINES)) if line]
     file.seek(0)
-    delimiters = _DELIMITERS
-    if is_header is None:
-        delimiters = _likeliest_delimiter(top) or "\0"
-        is_header = any_names(csv.reader(top, delimiter=delimiters))
+    top = lines[:HEADER_WITHIN]
+    rows = _under_header(file, name, top, _DELIMITERS, columns.are_known)
+    if rows is None and columns.may_be_any:
+        rows = _under_header(file, name, top, *_guess_layout(lines))
+    if rows is None:
+        raise no_header(name, next(csv.reader(line for line in top if line.strip()), []))
+    return rows
+
+
+def _under_header(
+    file: IO[str], name: str, top: list[str], delimiters: str, is_header: IsHeader
+) -> Iterator[Row] | None:
     for (skipped, line), delimiter in itertools.product(enumerate(top), delimiters):
         options: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in line}
         if not is_header(header := next(csv.reader([line], **options), [])):
@@ -46,7 +59,7 @@ def read_delimited(file: IO[str], name: str, is_header: IsHeader | None) -> Iter
         if delimiter == "\t" and not _reads_strictly(file, options):
             options["quoting"] = csv.QUOTE_NONE
         return records(_cells(file, name, skipped, options), is_header)
-    raise no_header(name, next(csv.reader(line for line in top if line.strip()), []))
+    return None
 
 
 def _reads_strictly(file: IO[str], options: dict[str, Any]) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from memtune.data.readers.arrow import dataset_rows
 from memtune.data.rows import MAX_NESTING, BadRow, Row
-from memtune.errors import UserError, listing
+from memtune.errors import UserError, first_line, listing
 
 
 def plain_row(value: Any, depth: int = 0) -> Any:
@@ -30,11 +30,24 @@ def _is_instance(value: Any, library: str, *classes: str) -> bool:
 
 
 def _listed(rows: Iterable[Any]) -> Iterator[Row]:
-    for index, value in enumerate(rows):
-        try:
-            yield Row(f"rows[{index}]", plain_row(value))
-        except BadRow as error:
-            yield Row(f"rows[{index}]", error)
+    try:
+        for index, value in enumerate(rows):
+            try:
+                yield Row(f"rows[{index}]", plain_row(value))
+            except BadRow as error:
+                yield Row(f"rows[{index}]", error)
+    except OSError as error:
+        raise UserError(f"Cannot read rows: {first_line(error)}") from error
+
+
+def _as_shown(dataset: Any) -> Iterator[Row]:
+    """A data set's rows with its own transform and its choice of columns, but as Python's values."""
+    shown = getattr(dataset, "format", None)  # an iterable data set has none of these
+    if shown and shown["type"] == "custom":
+        return _listed(dataset)
+    if shown and not shown["output_all_columns"]:
+        dataset = dataset.select_columns(shown["columns"])
+    return dataset_rows("rows", dataset.with_format(None))
 
 
 def read_python_rows(rows: Any, split: str) -> Iterator[Row]:
@@ -45,9 +58,9 @@ def read_python_rows(rows: Any, split: str) -> Iterator[Row]:
     elif split != "train":
         raise UserError(f"split={split}: these rows have no splits. Pass a DatasetDict, or leave the split unset.")
     if _is_instance(rows, "datasets", "Dataset", "IterableDataset"):
-        return dataset_rows("rows", rows.with_format(None))
+        return _as_shown(rows)
     if _is_instance(rows, "pandas", "DataFrame"):
-        return _listed(rows.to_dict("records"))
+        return _listed(rows.astype(object).where(rows.notna(), None).to_dict("records"))
     if isinstance(rows, str | bytes | os.PathLike | Mapping) or not isinstance(rows, Iterable):
         raise UserError(
             f"rows is a {type(rows).__name__}. Pass a list with a mapping for each row, or a datasets.Dataset. "

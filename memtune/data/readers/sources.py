@@ -16,7 +16,7 @@ from memtune.data.readers.arrow import dataset_rows, read_parquet
 from memtune.data.readers.delimited import read_delimited
 from memtune.data.readers.json_files import read_json
 from memtune.data.readers.python_rows import read_python_rows
-from memtune.data.readers.tables import IsHeader
+from memtune.data.readers.tables import Columns
 from memtune.data.readers.workbooks import read_workbook
 from memtune.data.rows import Row
 from memtune.errors import UserError, first_line, listing, notice
@@ -47,10 +47,8 @@ def _text_rows(file: IO[str], name: str) -> Iterator[Row]:
 
 
 class Source:
-    """`is_header` tells a table's header by its names. It is None when any names may do, as they may for a transform."""
-
-    def __init__(self, settings: DatasetConfig, is_header: IsHeader | None, python_rows: Any = None) -> None:
-        self.settings, self.is_header = settings, is_header
+    def __init__(self, settings: DatasetConfig, columns: Columns, python_rows: Any = None) -> None:
+        self.settings, self.columns = settings, columns
         self.python_rows: Iterator[Row] | None = None
         self.files: list[Path] = []
         self.dataset: Any = None
@@ -145,7 +143,7 @@ class Source:
     def _read(self, path: Path) -> Iterator[Row]:
         suffix, name = _suffix(path), str(path)
         if suffix == ".xlsx":
-            yield from read_workbook(path, self.settings.name, self.is_header)
+            yield from read_workbook(path, self.settings.name, self.columns)
         elif suffix == ".parquet":
             yield from read_parquet(path)
         else:
@@ -156,7 +154,7 @@ class Source:
                     elif suffix in _TEXT:
                         yield from _text_rows(file, name)
                     else:
-                        yield from read_delimited(file, name, self.is_header)
+                        yield from read_delimited(file, name, self.columns)
             except (OSError, EOFError, zlib.error) as error:
                 raise UserError(f"Cannot read {path}: {first_line(error)}. Is the file complete?") from error
 
@@ -169,11 +167,11 @@ class Source:
         return itertools.chain(first, rows)
 
     def _wrapped_list(self, value: Any) -> str | None:
-        if not isinstance(value, dict) or (self.is_header and self.is_header(list(value))):
+        if not isinstance(value, dict) or self.columns.are_known(list(value)):
             return None
         keys = [key for key, item in value.items() if isinstance(item, list)]
         if len(keys) != 1:
             return None
         # With no names to go by, only a list of mappings that are not turns is taken for rows.
         has_rows = all(isinstance(item, dict) and not item.keys() & {"role", "from"} for item in value[keys[0]])
-        return keys[0] if self.is_header or has_rows else None
+        return keys[0] if has_rows or not self.columns.may_be_any else None

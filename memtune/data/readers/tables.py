@@ -2,12 +2,20 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 from memtune.data.rows import BadRow, Row
 from memtune.errors import UserError, listing
 
 IsHeader = Callable[[list[str]], bool]
 HEADER_WITHIN = 30  # rows
+
+
+class Columns(NamedTuple):
+    """How to tell a table's header."""
+
+    are_known: IsHeader  # whether memtune can read rows with these names
+    may_be_any: bool  # if no row has such names, a header of any names will do, since the user's own code reads them
 
 
 def no_header(name: str, first: list[str]) -> UserError:

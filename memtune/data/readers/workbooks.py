@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from memtune.data.readers.tables import IsHeader, any_names, header_index, no_header, records
+from memtune.data.readers.tables import Columns, any_names, header_index, no_header, records
 from memtune.data.rows import Row
 from memtune.errors import UserError, first_line, listing, notice
 
@@ -26,7 +26,7 @@ def _cell_text(cell: Any) -> str:
     return str(value).replace("_x000D_", "").replace("\r\n", "\n")
 
 
-def read_workbook(path: Path, sheet_name: str | None, is_header: IsHeader | None) -> Iterator[Row]:
+def read_workbook(path: Path, sheet_name: str | None, columns: Columns) -> Iterator[Row]:
     import openpyxl
 
     def cells(sheet: Any) -> Iterator[tuple[str, list[str]]]:
@@ -52,7 +52,9 @@ def read_workbook(path: Path, sheet_name: str | None, is_header: IsHeader | None
                 f"{path} has no sheet '{sheet_name}'. Set dataset.name to one of: {listing(book.sheetnames)}."
             )
         sheets = [book[sheet_name]] if sheet_name else book.worksheets
-        is_header = is_header or any_names(row for sheet in sheets for _, row in cells(sheet))
+        is_header = columns.are_known
+        if columns.may_be_any and all(header_index((row for _, row in cells(s)), is_header) is None for s in sheets):
+            is_header = any_names(row for sheet in sheets for _, row in cells(sheet))
         usable = [s for s in sheets if header_index((row for _, row in cells(s)), is_header) is not None]
         usable = [sheet for sheet in usable if sheet.sheet_state == "visible"] or usable
         if not usable:
