@@ -2,6 +2,9 @@ import gc
 import logging
 import os
 
+# Or each process that compiles would first test the CPU, in new interpreters. torch reads it when its compiler is imported.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+
 import pytest
 import torch
 
@@ -20,6 +23,13 @@ def pytest_collection_finish():
     """Or each full garbage collection would walk through all of torch and `transformers`."""
     gc.collect()
     gc.freeze()
+
+
+def pytest_collection_modifyitems(items):
+    """The tests that pin a release are never edited, so those of them that train are marked here."""
+    for item in items:
+        if item.path.parent.name == "release" and {"bench", "release"} & set(item.fixturenames):
+            item.add_marker("slow")
 
 
 def pytest_runtest_setup(item):

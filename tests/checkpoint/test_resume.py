@@ -47,6 +47,7 @@ def signalled(bench, monkeypatch, at_step, number, *overrides):
         return bench.train(*overrides)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "job",
     [
@@ -79,6 +80,7 @@ def test_a_signal_finishes_the_step_and_a_resume_with_other_savers_ends_bit_iden
         assert_identical(resumed, bench.train(*JOB, *job))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bf16", "fp32"])
 def test_runs_killed_at_random_moments_end_bit_identical(bench, dtype):
     job = [*JOB, f"dtype={dtype}", "max_steps=24", "optimizer=memtune.optim.AdamW8bit", "save_every_n_steps=2", RESUME]
@@ -102,6 +104,7 @@ def test_a_second_ctrl_c_exits_at_once(bench):
     assert not list_checkpoints(Path(config.output_dir))
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_previous_checkpoint_whole(bench, monkeypatch):
     job, write = (
         [*JOB, "save_every_n_steps=3", "keep_last_n_checkpoints=1", f"output_dir={bench.folder}/full"],
@@ -120,6 +123,7 @@ def test_a_full_disk_leaves_the_previous_checkpoint_whole(bench, monkeypatch):
     assert_identical(bench.train(*job, RESUME), bench.train(*JOB))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change", ["seed=1", "dtype=bf16", "optimizer=torch.optim.AdamW", "dataset.train_on_input=true", "lora.rank=2"]
 )
@@ -209,6 +213,7 @@ def test_a_run_that_stopped_early_takes_no_more_steps_when_resumed(bench, monkey
     assert len(metrics(bench.train(*job))) == len(metrics(bench.train(*job, RESUME))) == 2
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_even_when_it_also_ends_the_reader_of_the_output(bench):
     arguments = bench.arguments("max_steps=100000")
     command = [sys.executable, "-m", "memtune", "run", "full_finetune_single_device", *arguments]

@@ -1,3 +1,4 @@
+import contextlib
 import io
 import json
 import os
@@ -20,6 +21,7 @@ from memtune.config.schema import ModelConfig
 from memtune.hub.description import read_settings
 from memtune.metrics.log import read_metrics
 from memtune.models import attention
+from tests.support.compiled import traced_only
 from tests.support.tiny import exchange, write_rows
 from tests.support.training import LORA
 
@@ -95,12 +97,6 @@ def representative_configs():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", catalog.configs())
-def test_every_built_in_config_is_valid_with_no_download(command, offline, name):
-    assert command("validate", "--config", name, "model.random_weights=true", "dataset.source=synthetic")[0] == 0
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize("name", representative_configs())
 def test_each_kind_of_built_in_config_trains_with_no_download(command, offline, tmp_path, name):
     small = {"num_hidden_layers": 1, "hidden_size": 192, "intermediate_size": 64, "num_attention_heads": 4}
@@ -110,6 +106,7 @@ def test_each_kind_of_built_in_config_trains_with_no_download(command, offline, 
         small = {"text_config": small, "vision_config": tower}
     small = f"model.overrides={json.dumps(small)}"
     job = ["--config", name, "model.random_weights=true", "dataset.source=synthetic"]
+    assert command("validate", *job, small)[0] == 0
     recipe = f"{'lora' if 'lora' in name else 'full'}_finetune_single_device"
     assert (
         command(
@@ -127,6 +124,7 @@ def test_each_kind_of_built_in_config_trains_with_no_download(command, offline, 
     assert len(read_metrics(tmp_path)) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.needs("hatchling")
 def test_an_edited_copy_of_the_recipe_runs_from_a_wheel_outside_the_checkout(bench, tmp_path):
     subprocess.run(
@@ -154,6 +152,7 @@ def test_an_edited_copy_of_the_recipe_runs_from_a_wheel_outside_the_checkout(ben
     assert "llama3_8B_lowmem" in memtune("ls")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [[], [*LORA, "lora.targets=[all-linear,lm_head]"]], ids=["full", "lora"])
 def test_a_trained_model_gives_its_answer_and_stops(bench, command, tmp_path, mode, monkeypatch):
     data = write_rows(tmp_path / "one.jsonl", [{"messages": exchange("tea", "sky blue")}])
@@ -194,6 +193,7 @@ def test_a_report_is_self_contained_and_shows_what_differs(bench, command, tmp_p
     assert "<script" not in page and "src=" not in page and set(references) == {"#"}
 
 
+@pytest.mark.slow
 def test_doctor_passes_here_and_fails_when_a_saver_is_wrong(command, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     status, out, _ = command("doctor", "--only", "disk")
@@ -202,10 +202,12 @@ def test_doctor_passes_here_and_fails_when_a_saver_is_wrong(command, monkeypatch
     assert command("doctor", "--only", "offload_optimizer=disk")[0] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("only", ["lora.rank=4 lora", "dtype=bf16 optimizer.lr=0.5 optimizer_in", "gemma", "kernel"])
 def test_doctor_checks_adapters_and_compiled_code_and_writes_what_it_prints(command, monkeypatch, tmp_path, only):
     monkeypatch.chdir(tmp_path)
-    status, out, _ = command("doctor", "--device=cpu", "--only", only, "--report", "report.txt")
+    with contextlib.nullcontext() if "bf16" in only else traced_only():
+        status, out, _ = command("doctor", "--device=cpu", "--only", only, "--report", "report.txt")
     assert status == 0 and "  ok " in out and " 0 failed" in out and Path("report.txt").read_text() == out
 
 

@@ -77,6 +77,7 @@ def test_a_capped_epoch_draws_new_rows(theirs):
     assert steps[0].batches[0].lengths != steps[2].batches[0].lengths
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "wanted"),
     [

@@ -32,7 +32,7 @@ LAYER_MAJOR = ["optimizer_in_bwd=true", "gradient_accumulation_steps=3"]
         ["gradient_accumulation_steps=3", "dataset.packed=false", "batch_size=2"],
         ["enable_activation_checkpointing=true"],
         ["loss.chunk_tokens=5", "clip_grad_norm=0.2", "lr_scheduler={name: linear, warmup_steps: 3}"],
-        ["compile=true", "checkpoint_blocks=1", "gradient_accumulation_steps=2"],
+        pytest.param(["compile=true", "checkpoint_blocks=1", "gradient_accumulation_steps=2"], marks=pytest.mark.slow),
     ],
     ids=" ".join,
 )
@@ -40,6 +40,7 @@ def test_ten_steps_match_the_plain_loop(bench, device, optimizer, settings):
     assert_matches(bench.train("max_steps=10", f"device={device}", *optimizer, *settings))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(100, 124))
 def test_any_mix_of_savers_matches_the_plain_loop(bench, device, seed, monkeypatch):
     monkeypatch.setattr(layout, "BUCKET_ELEMENTS", 8192)
@@ -105,6 +106,7 @@ def test_a_diverging_run_names_the_step_and_the_last_good_checkpoint(bench):
         bench.train(*SGD, "optimizer.lr=1e30", "save_every_n_steps=1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "job", [[], ["optimizer=memtune.optim.AdamW8bit"], ["optimizer=torch.optim.AdamW"], [*LORA, "lora.dropout=0.3"]]
 )
@@ -126,6 +128,7 @@ def test_tiles_replay_their_dropout(bench):
     assert first - engine.train_step(batches, CrossEntropy(config)).loss == pytest.approx(moved.item() / 1e-2, rel=0.05)
 
 
+@pytest.mark.slow
 def test_in_bf16_savers_are_no_further_from_fp32_than_the_plain_bf16_loop(bench, device):
     config = bench.train(
         *SGD,
@@ -157,6 +160,7 @@ def test_a_recipe_can_bring_its_own_loss(bench):
     torch.testing.assert_close(*({name: e.tensor(name) for name in e.model.shapes} for e in engines))
 
 
+@pytest.mark.slow
 def test_nothing_is_compiled_after_the_first_step(bench, device):
     config = bench.config(
         "compile=true", f"device={device}", "checkpoint_blocks=1", "validation.share=0.2", "dataset.packed=false"

@@ -3,6 +3,7 @@ import pytest
 from tests.support.processes import on_second_device
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "check",
     [

@@ -39,6 +39,7 @@ def on_one_device(bench, number, ranks):
     return dataclasses.replace(config, batch_size=config.batch_size * ranks)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [2, 3])
 @pytest.mark.needs("bitsandbytes")
 def test_drawn_mixes_on_several_ranks_match_the_plain_loop_on_the_same_global_batch(bench, count):
@@ -48,16 +49,19 @@ def test_drawn_mixes_on_several_ranks_match_the_plain_loop_on_the_same_global_ba
         assert_matches(config, plain_loop(config, prepare=through_nf4 if number == 9 else None))
 
 
+@pytest.mark.slow
 def test_stepping_a_unit_late_as_a_gpu_does_matches_the_plain_loop(bench):
     on_ranks(2, checks.late_reductions, bench.from_the_start())
     for number in range(1, len(LATE_REDUCTIONS) + 1):
         assert_matches(on_one_device(bench, number, 2))
 
 
+@pytest.mark.slow
 def test_collectives_do_not_grow_with_accumulation_and_ranks_hold_only_their_share(bench):
     on_ranks(2, checks.collectives_and_shards, bench.from_the_start())
 
 
+@pytest.mark.slow
 @pytest.mark.needs("torchao", "bitsandbytes")
 def test_8_bit_state_trains_saves_and_resumes_on_awkward_shards(bench, notices):
     on_ranks(2, checks.awkward_shards, bench.from_the_start())
@@ -72,6 +76,7 @@ def test_8_bit_state_trains_saves_and_resumes_on_awkward_shards(bench, notices):
     assert any("quantised again" in said for said in notices)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_from_one_device_resumes_on_three(bench, tmp_path):
     paths, whole = ["torch.optim.AdamW", *EIGHT_BIT], Bench(bench.assets, tmp_path / "unbroken")
     with torch.compiler.set_stance("force_eager"):
@@ -82,6 +87,7 @@ def test_a_checkpoint_from_one_device_resumes_on_three(bench, tmp_path):
         assert len(metrics(resumed)) == 4 and distance(resumed, other) < limit
 
 
+@pytest.mark.slow
 def test_sigterm_makes_all_ranks_save_the_same_step(bench):
     arguments = bench.arguments("max_steps=100000", "lora.rank=2", "dtype=bf16")
     job = subprocess.Popen(
@@ -104,6 +110,7 @@ FAULT = """\
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "said", "users_threads"),
     [

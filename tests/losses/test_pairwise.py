@@ -10,6 +10,7 @@ import pytest
 import memtune
 from memtune import load_config
 from tests.support import pairwise_recipe
+from tests.support.compiled import traced_only
 from tests.support.pairs import assert_matches_plain_pairs, pairs_job
 from tests.support.processes import on_ranks
 from tests.support.tiny import make_model
@@ -31,6 +32,7 @@ def test_the_recipe_imports_only_public_names():
     assert {alias.name for node in imports for alias in node.names} <= set(memtune.__all__)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mode", [[], LORA, [*LORA, "lora.quantize_base=true", "lora.use_dora=true"]], ids=["full", "lora", "qdora"]
 )
@@ -42,6 +44,7 @@ def test_a_pairwise_loss_matches_a_plain_loop_with_every_saver_on(bench, command
     assert_matches_plain_pairs(config, through_nf4 if "lora.quantize_base=true" in mode else None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_it_matches_under_drawn_savers(bench, seed):
     draw = random.Random(seed)
@@ -56,18 +59,22 @@ def test_it_matches_under_drawn_savers(bench, seed):
     assert_matches_plain_pairs(config)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", [["lora.targets=[all-linear,lm_head]"], ["compile=true"]], ids=" ".join)
 def test_it_matches_with_an_adapter_on_the_head_and_when_compiled(bench, job):
-    pairwise_recipe.main(config := bench.config(*pairs_job(bench.folder), *LORA, *job, "checkpoint_blocks=1"))
+    with traced_only():
+        pairwise_recipe.main(config := bench.config(*pairs_job(bench.folder), *LORA, *job, "checkpoint_blocks=1"))
     assert_matches_plain_pairs(config)
 
 
+@pytest.mark.slow
 def test_it_matches_on_a_bridged_model_that_scales_its_logits(bench):
     source = make_model(bench.folder / "source", "granite", logits_scaling=0.5)
     pairwise_recipe.main(config := bench.config(*pairs_job(bench.folder), f"model.source={source}", *LORA, *SAVERS))
     assert_matches_plain_pairs(config)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [[], LORA], ids=["full", "lora"])
 def test_it_matches_on_two_ranks_when_one_has_fewer_pairs_or_none(bench, mode):
     """Steps have 4, 4 and 1 pairs."""

@@ -85,6 +85,7 @@ def assert_model_matches(config, oracle=None, **options):
     return ours
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_matches_the_plain_loop_and_its_export_reloads(bench, tmp_path, family, device, notices):
     job = [source(tmp_path, family), *JOB, f"device={device}"]
@@ -103,6 +104,7 @@ def test_each_family_matches_the_plain_loop_and_its_export_reloads(bench, tmp_pa
     assert list(ours.generate(PackedBatch.from_examples([(IDS[0], IDS[0])]), [], 5, 0)) == greedy.tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "more"),
     [("gpt2", ["lora.use_dora=true"]), ("phi3", []), ("granite", ["lora.quantize_base=true"]), ("mixtral", [])],
@@ -169,6 +171,7 @@ def own_code(tmp_path, hook):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("hook", "reason"),
     [
@@ -192,6 +195,7 @@ def test_remote_code_runs_only_if_trusted_and_as_one_stage_if_it_must(bench, tmp
     assert command("generate", config.output_dir, "tea", "--max-new-tokens=2", "--trust-remote-code")[0] == 0
 
 
+@pytest.mark.slow
 def test_a_model_that_gives_up_its_stages_is_read_once_and_matches_on_two_ranks(bench, tmp_path, monkeypatch):
     job = [f"model.source={own_code(tmp_path, CHANGES_ITS_LOGITS)}", *JOB, "model.trust_remote_code=true"]
     reads, read = [], ModelFiles.read
@@ -253,6 +257,7 @@ def test_a_missing_expert_is_named(bench, tmp_path):
         bench.train(job)
 
 
+@pytest.mark.slow
 def test_the_real_distilgpt2_fine_tunes_and_reloads(bench):
     try:
         download.fetch(name := "distilbert/distilgpt2", (*download.DESCRIPTION, *download.WEIGHTS))

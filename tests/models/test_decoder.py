@@ -89,6 +89,7 @@ def test_the_old_spelling_of_rope_settings_gives_the_same_model(bench, tmp_path)
     assert_same_logits(load(bench, folder), reference)
 
 
+@pytest.mark.slow
 def test_the_real_smollm2_gives_the_logits_of_transformers(bench):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:
@@ -186,6 +187,7 @@ def test_bf16_attention_agrees_with_fp32(device, window):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("lengths", "window"), [((300, 1, 5, 250), 999), ((128, 384), 130), ((20, 3), 9), ((700,), 1)])
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 def test_the_gpus_capped_attention_has_the_right_values_and_skips_only_empty_tiles(lengths, window):

@@ -29,6 +29,7 @@ def seeing(assets):
     }
 
 
+@pytest.mark.slow
 def test_image_conversations_match_the_plain_loop(bench, seeing, device):
     job = [*seeing[40], *JOB, f"device={device}"]
     oracle = plain_loop(bench.config(*job))
@@ -37,6 +38,7 @@ def test_image_conversations_match_the_plain_loop(bench, seeing, device):
     assert len(stock.model.vision_model.gated_positional_embedding.embedding) == 1601
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "more", [["model.freeze=[vision_model]"], LORA, [*LORA, "lora.targets=[all-linear,vision_model.*.mlp]", *SAVERS]]
 )
@@ -50,6 +52,7 @@ def test_the_tower_is_frozen_or_adapted_as_asked(bench, seeing, more, command):
     assert status == 0, error
 
 
+@pytest.mark.slow
 def test_a_run_resumes_with_frozen_weights_and_with_layers_that_have_seen_no_image(bench, seeing, tmp_path, command):
     data = vision.make_image_data(tmp_path / "late.jsonl", (0, 0, 1, 1))
     job = [*seeing[4], f"dataset.source={data}", "shuffle=false", "save_every_n_steps=2", "model.freeze=[vision_model]"]
@@ -121,6 +124,7 @@ def test_a_bad_image_is_found_before_training(bench, seeing, tmp_path, question,
         first_batch(bench, seeing, data)
 
 
+@pytest.mark.slow
 @pytest.mark.needs("torchao", "bitsandbytes")
 def test_two_ranks_train_bridged_models_and_a_1601_row_table_in_8_bits(bench, seeing, tmp_path):
     source(tmp_path, "mixtral")

@@ -27,6 +27,7 @@ def test_any_size_and_stride_follows_torchs_adamw(kind, tolerance, shape, device
     assert (run(kind, start, gradients, weight_decay=0.1)[0] - exact).norm() <= tolerance * exact.norm()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [AdamW, AdamW8bit])
 def test_one_compiled_kernel_serves_every_shape_and_rate_and_equals_the_uncompiled_one(kind, device):
     torch.manual_seed(0)

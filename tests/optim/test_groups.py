@@ -37,6 +37,7 @@ def plain_loop_with_muon(config):
     return first, weights
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_muon_takes_the_blocks_matrices_and_adamw_the_rest_under_drawn_savers(bench, device, seed):
     draw = random.Random(seed)
@@ -53,6 +54,7 @@ def test_muon_takes_the_blocks_matrices_and_adamw_the_rest_under_drawn_savers(be
         assert (ours[name] - weight).norm() < 0.08 * (weight - first[name]).norm(), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run_optimizer", ["memtune.optim.AdamW8bit", "bitsandbytes.optim.PagedAdamW8bit"])
 def test_in_bf16_savers_and_a_resume_change_no_bit(bench, run_optimizer):
     job = [f"optimizer={run_optimizer}", MUON, "dtype=bf16", "save_every_n_steps=2"]

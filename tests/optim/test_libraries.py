@@ -44,6 +44,7 @@ def bucket_for(config, size=8192, dtype=torch.float32):
     return bucket
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("savers", [[], SAVERS], ids=["plain", "savers"])
 @pytest.mark.parametrize("path", [*TORCH, *BITSANDBYTES, *TORCHAO, *OURS])
 def test_each_optimizer_matches_itself_in_a_plain_loop_under_a_schedule(bench, device, path, savers, uncompiled):
@@ -57,8 +58,6 @@ def test_each_optimizer_matches_itself_in_a_plain_loop_under_a_schedule(bench, d
     settings += ["optimizer.eps=1e-6"] * ("SGD" not in path and "Adafactor" not in path)
     config = bench.train(*settings, *savers, "max_steps=5", f"device={device}")
     config.optimizer["_component_"] = path.replace("Paged", "")
-    if path.startswith("memtune"):
-        config.optimizer["compile"] = False
     # A last-bit difference in a gradient can flip a low-bit code, and memtune's noise follows the parameter's name.
     low_bit = "bit" in path.rpartition(".")[2] or "Fp8" in path
     tolerances = (0.02, 1e-3) if path == OURS[1] else (0.01, 1e-4) if low_bit else (1e-3, 1e-5)
@@ -85,6 +84,7 @@ def test_on_the_same_gradients_slices_give_exactly_what_the_class_gives_for_the_
     assert torch.equal(sliced, whole)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", [TORCH[0], BITSANDBYTES[0], BITSANDBYTES[3], *TORCHAO, *OURS])
 def test_pieces_joined_as_on_a_gpu_give_the_same_weights_and_the_same_checkpoint(bench, path, uncompiled, monkeypatch):
     monkeypatch.setattr(layout, "BUCKET_ELEMENTS", 4096)  # the embedding has five full pieces, and the MLP a remainder
@@ -143,6 +143,7 @@ def test_rounding_to_nearest_warns_once_with_the_share_that_was_lost(bench, noti
     assert 90 < int(warning.partition("%")[0]) <= 100 and "stochastic_rounding=true" in warning
 
 
+@pytest.mark.slow
 def test_a_schedule_does_not_recompile_torchaos_step(bench):
     bucket, weight = bucket_for(bench.config(f"optimizer={TORCHAO[2]}", "optimizer.weight_decay=0")), torch.zeros(8192)
     state = bucket.step([weight], [torch.ones(8192)], {}, 1.0, 1)

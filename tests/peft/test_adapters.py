@@ -48,6 +48,7 @@ def assert_stock_libraries_agree(config, command, prepare=None):
     torch.testing.assert_close(merged(IDS[None]).logits[0], ours, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", JOBS)
 def test_adapters_match_peft_in_training_and_after_export(bench, command, job):
     config, prepare = bench.train(*LORA, *SGD, *JOBS[job]), through_nf4 if job.startswith("q") else None
@@ -60,11 +61,13 @@ def test_a_tied_head_exports_right(bench, command, job):
     assert_stock_libraries_agree(bench.train(*LORA, *SGD, bench.model("tied"), *JOBS[job]), command)
 
 
+@pytest.mark.slow
 def test_a_compiled_quantised_dora_block_matches_too(bench, device):
     config = bench.train(*LORA, *SGD, *JOBS["qdora"], "compile=true", f"device={device}", "dataset.packed=false")
     assert_matches(config, plain_loop(config, prepare=through_nf4))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"use_dora": True}, {"use_rslora": True, "modules_to_save": ["lm_head"]}], ids=str
 )
@@ -133,6 +136,7 @@ def test_a_model_stored_in_bitsandbytes_4_bit_loads(bench, tmp_path, double):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [[], LORA], ids=["full", "lora"])
 @pytest.mark.parametrize(("added", "rows"), [(1, 320), (25, 325)])
 def test_new_tokens_train_and_are_exported_and_a_roomy_table_keeps_its_size(

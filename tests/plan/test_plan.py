@@ -8,6 +8,7 @@ import pytest
 from memtune import Model, load_config
 from memtune.config import catalog
 from memtune.config.sizes import GiB, MiB
+from memtune.data.mixing import source_settings
 from memtune.metrics.log import read_metrics
 from memtune.plan.estimate import Planner
 from memtune.runtime.device import parse_device
@@ -59,17 +60,21 @@ def test_lowmem_fits_24_gb_with_another_optimizer_and_its_state_is_counted_on_th
     assert answer["host_memory_bytes"] > 8e9 or "Adafactor" in optimizer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", catalog.configs())
-def test_each_config_states_the_cards_and_the_host_memory_that_the_planner_finds(name):
+def test_each_config_is_valid_with_no_download_and_states_the_memory_that_the_planner_finds(name, monkeypatch):
+    monkeypatch.delattr("memtune.hub.download._download")
     stated = re.search(
         r"(?:(\d+) x )?(\d+) GB cards?, (\d+) GB host", catalog.configs()[name].read_text().splitlines()[0]
     )
     cards, card, host = (int(figure or 1) for figure in stated.groups())
     config, device = load_config(name), parse_device("cuda")
+    assert source_settings(config.dataset)
     estimate = Planner(Model(config, shape_only=True), device, cards).estimate(config)
     assert estimate.device_needs(device) <= card * GiB and estimate.host * cards <= host * GiB
 
 
+@pytest.mark.slow
 def test_a_budget_keeps_the_tokens_a_step_and_its_overrides_give_what_was_promised(plan):
     peaks = []
     for budget in (80, 40, 24, 8):
@@ -90,6 +95,7 @@ def test_a_budget_keeps_the_tokens_a_step_and_its_overrides_give_what_was_promis
     assert plan("llama3_8B_full", "--budget", "24GiB", "--host-budget", "12GiB")["disk_bytes"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "budget"), [("llama3_8B_lowmem", 24), ("llama3_8B_lora", 24), ("llama3_8B_qlora", 16)]
 )
@@ -101,6 +107,7 @@ def test_a_budget_recomputes_no_block_that_it_has_room_to_keep(plan, config, bud
     assert "checkpoint_blocks=0" in plan(config, "--budget", "80GiB")["overrides"]
 
 
+@pytest.mark.slow
 def test_when_nothing_exact_fits_it_says_what_would(plan):
     answer = plan("llama3_8B_full", "--budget", "12GiB", "offload_weights=none")
     assert not answer["fits"] and [text.partition(":")[0] for text in answer["alternatives"]] == [
@@ -114,6 +121,7 @@ def test_more_devices_take_less_each(plan):
     assert one / 8 < eight < one / 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "savers",
     [[], ["optimizer_in_bwd=true", "offload_weights=disk", "offload_optimizer=disk"]],
@@ -124,6 +132,7 @@ def test_the_prediction_for_a_cpu_is_the_resident_peak_of_a_real_process(plan, t
         "model.random_weights=true",
         "dataset.source=synthetic",
         "dataset.max_seq_len=128",
+        "model.overrides.num_hidden_layers=10",
         "max_steps=2",
         "device=cpu",
     ]
@@ -133,4 +142,4 @@ def test_the_prediction_for_a_cpu_is_the_resident_peak_of_a_real_process(plan, t
         check=True,
     )
     measured = read_metrics(tmp_path)[-1]["peak_memory_bytes"]
-    assert plan("smollm2_135M_full", *job)["peak_memory_bytes"] == pytest.approx(measured, rel=0.05, abs=150 * MiB)
+    assert plan("smollm2_135M_full", *job)["peak_memory_bytes"] == pytest.approx(measured, rel=0.05, abs=100 * MiB)

@@ -38,6 +38,7 @@ def files_in(folder):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [{}, {"lora.rank": 2}], ids=["full", "lora"])
 def test_train_on_rows_gives_the_recipes_result_on_a_file_and_leaves_no_engine_behind(bench, train, rows, mode):
     gc.collect()
@@ -48,6 +49,7 @@ def test_train_on_rows_gives_the_recipes_result_on_a_file_and_leaves_no_engine_b
     torch.testing.assert_close(exported(load_config(folder / "config.yaml")), exported(expected), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_run_on_rows_resumes_with_the_same_rows_and_never_passes_for_one_on_the_configs_data(
     bench, train, rows, command
 ):
@@ -61,6 +63,7 @@ def test_a_run_on_rows_resumes_with_the_same_rows_and_never_passes_for_one_on_th
     assert [line["loss"] for line in read_metrics(folder)] == [line["loss"] for line in metrics(bench.train())]
 
 
+@pytest.mark.slow
 def test_running_a_cell_again_replaces_the_run_keeps_the_users_files_and_repeats_the_notices(train, notices):
     folder = train({"save_every_n_steps": 2, "profile_step": 1, "offload_optimizer": "host"})
     (folder / "checkpoints/notes.txt").write_text("mine")
@@ -81,6 +84,7 @@ def test_running_a_cell_again_replaces_the_run_keeps_the_users_files_and_repeats
     assert len([said for said in notices if "saves nothing" in said]) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
@@ -127,6 +131,7 @@ def test_a_resume_wins_over_overwrite(train, notices):
     assert read_metrics(train(job))[:2] == first and any("overwrite does nothing" in said for said in notices)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can reset a process's peak")
 def test_a_run_reports_its_own_peak_and_not_an_earlier_one(train):
     before = read_metrics(train())[-1]["peak_memory_bytes"]
@@ -168,6 +173,7 @@ def test_a_transform_and_a_chat_templates_variables_follow_the_run_to_eval_and_g
     assert make_tokenizer().decode(prompts[0].input_ids).startswith("one two<|im_start|>")
 
 
+@pytest.mark.slow
 @pytest.mark.needs("mlflow")
 def test_mlflow_gets_every_step_in_one_run_across_a_resume(train, tmp_path, monkeypatch):
     import mlflow

@@ -66,6 +66,7 @@ def test_early_stopping_keeps_and_exports_the_best_step(bench, monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_validation_does_not_change_training_and_eval_repeats_it(bench, command):
     job = [*SGD, "lora={rank: 2, dropout: 0.3}"]
     config = bench.train(*job, f"validation={{source: {bench.assets / 'chat.jsonl'}, every_n_steps: 1}}")
@@ -74,7 +75,9 @@ def test_validation_does_not_change_training_and_eval_repeats_it(bench, command)
     assert figures["loss"] == pytest.approx(metrics(config)[-1]["val_loss"], abs=1e-5)
     assert figures["perplexity"] == pytest.approx(2.718281828 ** figures["loss"])
     untrained = json.loads(
-        command("eval", bench.assets / "untied", f"dataset.source={bench.assets / 'chat.jsonl'}", "--json")[1]
+        command(
+            "eval", bench.assets / "untied", f"dataset.source={bench.assets / 'chat.jsonl'}", "compile=false", "--json"
+        )[1]
     )
     assert untrained["loss"] > figures["loss"]
 
@@ -111,6 +114,7 @@ def test_running_out_of_memory_prints_the_breakdown_and_what_to_try(bench, monke
         bench.train("dataset.source=synthetic", "batch_size=64")
 
 
+@pytest.mark.slow
 def test_a_memory_budget_picks_savers_that_are_recorded_and_leave_the_result_alone(bench, command):
     job = [*SGD, "dataset.source=synthetic", "batch_size=16", "max_steps=2"]
     free = json.loads(command("plan", *bench.arguments(*job), "--json")[1])

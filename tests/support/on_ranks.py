@@ -13,6 +13,7 @@ from memtune.hub.tensor_files import SafetensorsFiles
 from memtune.optim import layout
 from memtune.runtime import ranks
 from memtune.runtime.compiler import why_uncompiled
+from tests.support.compiled import traced_only
 from tests.support.training import LORA, SGD, draw_job, draw_savers, recipe, stock_model, summed_loss
 from tests.support.vision import make_image_data
 
@@ -48,8 +49,9 @@ def drawn_mixes(bench):
     seven = [*SGD, "dataset.packed=false", "dataset.max_rows=7", "~max_steps"]  # only one rank has a row at the end
     train(bench, *seven, *LORA, "lora.quantize_base=true", "lora.use_dora=true", "optimizer_in_bwd=true")
     if ranks.world_size() == 2:
-        train(bench, *seven, "compile=true", "gradient_accumulation_steps=3")
-        assert why_uncompiled(torch.device("cpu")) is None
+        with traced_only():
+            train(bench, *seven, "compile=true", "gradient_accumulation_steps=3")
+            assert why_uncompiled(torch.device("cpu")) is None
     else:
         train(bench, *seven, "batch_size=2")
     for setting, message in (
@@ -106,9 +108,8 @@ def awkward_shards(bench):
             bench.count -= 1
             train(bench, f"optimizer={path}", "resume_from_checkpoint=true", f"output_dir={first.output_dir}")
             SafetensorsFiles.read = read
-    train(
-        bench, *awkward_job(bench, "torchao.optim.AdamWFp8"), "max_steps=1", "min_size_for_low_bit=100000"
-    )  # its real, compiled step
+    with traced_only():  # its real step, which it compiles
+        train(bench, *awkward_job(bench, "torchao.optim.AdamWFp8"), "max_steps=1", "min_size_for_low_bit=100000")
 
 
 def resumed_on_other_ranks(bench):

@@ -165,6 +165,8 @@ def plain_loop(config, dtype=torch.float32, prepare=None, data=None, step_loss=m
             for group in config.param_groups:
                 groups[-1] |= {k: v for k, v in group.items() if k != "match" and group["match"] in name}
     arguments = dict(config.optimizer)
+    if arguments["_component_"].startswith("memtune."):
+        arguments["compile"] = False
     optimizer = load_component(arguments.pop("_component_"))(groups, **arguments)
     name, warmup = (
         (config.lr_scheduler.name, config.lr_scheduler.warmup_steps) if config.lr_scheduler else ("constant", 0)
