@@ -98,6 +98,7 @@ def test_runs_killed_at_random_moments_end_bit_identical(bench, dtype):
     assert sorted(path.name for path in (folder / "checkpoints").iterdir()) == ["step-22", "step-24"]
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_exits_at_once(bench):
     config = bench.config()
     assert exit_status(train_until_signalled, config, "engine/passes.py", 60, [signal.SIGINT] * 2) == 130

@@ -299,5 +299,6 @@ def rows_that_differ_by_rank(config):
         Data(config, rows=CHATS[ranks.rank() :])
 
 
+@pytest.mark.slow
 def test_ranks_that_are_given_different_rows_are_refused(bench):
     on_ranks(2, rows_that_differ_by_rank, bench.config())

@@ -64,5 +64,6 @@ def forward_with_uneven_shares(config):
     assert engine.train_step(BATCHES, CrossEntropy(config)).loss > 0
 
 
+@pytest.mark.slow
 def test_ranks_may_have_different_numbers_of_batches(bench):
     on_ranks(2, forward_with_uneven_shares, bench.config("max_steps=1"))
