@@ -1,12 +1,14 @@
 """How memtune talks to the user about their own settings and files."""
 
+import contextlib
 import difflib
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 log = logging.getLogger("memtune")
 _said: set[str] = set()
+_recordings: list[list[str]] = []
 
 
 class UserError(Exception):
@@ -23,9 +25,21 @@ def is_first_rank() -> bool:
 
 def notice(message: str) -> None:
     """Say something once in a run, and only on the first rank."""
+    for recording in _recordings:
+        recording.append(message)
     if message not in _said and is_first_rank():
         _said.add(message)
         log.warning(message)
+
+
+@contextlib.contextmanager
+def recorded_notices() -> Iterator[list[str]]:
+    """The notices that are given meanwhile, on any rank, so that work which is cached can give them again."""
+    _recordings.append([])
+    try:
+        yield _recordings[-1]
+    finally:
+        _recordings.pop()
 
 
 def forget_notices() -> None:
@@ -45,6 +59,10 @@ def listing(names: Iterable[str], limit: int = 6) -> str:
     names = list(names)
     rest = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + rest
+
+
+def sentence(text: str) -> str:
+    return text if text.endswith((".", "?")) else f"{text}."
 
 
 def counted(count: int, noun: str) -> str:

@@ -1,12 +1,17 @@
 """Which changes to a run's settings and data a checkpoint can follow."""
 
+import dataclasses
 import os
 from typing import Any
 
-from memtune.checkpoint.saved import Checkpoint
+from memtune.checkpoint.runs import list_checkpoints
+from memtune.checkpoint.saved import Checkpoint, Progress
 from memtune.config import Config
 from memtune.config.fields import flatten
+from memtune.data.loader import Data
 from memtune.errors import UserError, notice
+from memtune.hub.download import is_hub_id
+from memtune.loading.model import Model
 
 # These decide what the saved tensors and the saved place in the data mean.
 _FIXED = (
@@ -32,7 +37,9 @@ def _settings(config: Config, ranks: int) -> dict[str, Any]:
     values["the optimizer of param_groups"] = {
         group["match"]: _unpaged(group["_component_"]) for group in config.param_groups if "_component_" in group
     }
-    values["model.source"] = os.path.realpath(source) if os.path.isdir(source := config.model.source) else source
+    if not config.model.random_weights:  # see `check_base`
+        del values["model.source"]
+    del values["model.revision"]
     values["dtype"] = "fp32" if config.dtype == "fp32" else "bf16"
     values["dataset.mix weights"] = [entry.get("weight") for entry in config.dataset.mix]
     values["rows in a step"] = config.batch_size * config.gradient_accumulation_steps * ranks
@@ -55,14 +62,77 @@ def check_settings(checkpoint: Checkpoint, config: Config, ranks: int) -> None:
         notice(f"From here on the new settings hold: {'; '.join(telling)}.")
 
 
-def validation_changed(checkpoint: Checkpoint, config: Config) -> bool:
+def _place(source: str) -> str:
+    return os.path.realpath(source) if os.path.exists(source) else source
+
+
+def check_base(checkpoint: Checkpoint, model: Model) -> None:
+    """The base model may have moved, and must be the same."""
+    old, new, recorded = checkpoint.config.model.source, model.config.model.source, checkpoint.progress.base
+    has_moved = _place(old) != _place(new)
+    if recorded and (has_moved or model.needs_base_weights) and (difference := model.difference_from(recorded)):
+        raise UserError(
+            f"Cannot resume from {checkpoint.folder}: {difference}. Name that model with model.source (and "
+            "model.revision, on the hub), or start a new run."
+        )
+    if has_moved and not recorded:
+        if os.path.isdir(old) or is_hub_id(old):
+            raise UserError(
+                f"Cannot resume from {checkpoint.folder}: model.source was {old} and is {new}. Set it back, or start a new run."
+            )
+        notice(f"{old} is gone, and this checkpoint has no record of its content. {new} is taken to be the same model.")
+
+
+def _check_changed_data(checkpoint: Checkpoint, config: Config, data: Data) -> None:
+    goes_on = (
+        "The run goes on from the same place in the data, so a few examples may be repeated or missed in this epoch."
+    )
+    if checkpoint.progress.data_origins == data.origins:
+        notice(
+            f"The data and its settings are the same, and this version of memtune has corrected their tokens. {goes_on}"
+        )
+        return
+    if config.resume_with_changed_data:
+        notice(f"The data's tokens are not those that the run began with. {goes_on}")
+        return
     old, new = flatten(checkpoint.config), flatten(config)
-    return any(old.get(key) != new.get(key) for key in ("validation.source", "validation.split"))
+    keys = [key for key in new if key.startswith("dataset.") and _place(str(old[key])) != _place(str(new[key]))]
+    cause = f"{', '.join(keys) or 'the content of the data or the tokenizer'} changed"
+    if checkpoint.progress.data_origins is None:
+        cause = f"either {cause}, or this version of memtune has corrected the tokens since the checkpoint was written"
+    raise UserError(
+        f"Cannot resume from {checkpoint.folder}: {cause}. Undo any change, or add resume_with_changed_data=true to go on "
+        "from the same place in the data."
+    )
 
 
-def check_data(checkpoint: Checkpoint, config: Config, fingerprint: list[str]) -> None:
-    if checkpoint.progress.data != fingerprint:
-        old, new = flatten(checkpoint.config), flatten(config)
-        keys = [key for key in new if key.startswith("dataset.") and old[key] != new[key]]
-        cause = ", ".join(keys) or "the content of the data or the tokenizer"
-        raise UserError(f"Cannot resume from {checkpoint.folder}: {cause} changed. Set it back, or start a new run.")
+def _why_best_is_lost(checkpoint: Checkpoint, config: Config, data: Data) -> str | None:
+    progress, old, new = checkpoint.progress, flatten(checkpoint.config), flatten(config)
+    if progress.validation_data is None:
+        is_same = progress.data == data.fingerprint
+        is_same = is_same and all(old.get(key) == new.get(key) for key in ("validation.source", "validation.split"))
+    else:
+        is_same = progress.validation_data == data.validation_fingerprint
+    if not is_same:
+        return "The validation data changed"
+    if (
+        config.validation
+        and config.validation.keep_best
+        and progress.best_step not in list_checkpoints(checkpoint.folder.parents[1])
+    ):
+        return f"Step {progress.best_step} had the best validation loss, and its checkpoint was not kept"
+    return None
+
+
+def progress_to_go_on_from(checkpoint: Checkpoint, config: Config, data: Data) -> Progress:
+    """The checkpoint's own, less what no longer holds. Refuses data that has changed."""
+    progress = checkpoint.progress
+    if progress.data != data.fingerprint:
+        _check_changed_data(checkpoint, config, data)
+        if progress.rows_per_epoch:  # the same share of the same epoch
+            rows_done = progress.rows_done * data.rows_per_epoch // progress.rows_per_epoch
+            progress = dataclasses.replace(progress, rows_done=rows_done)
+    if progress.best_step and (reason := _why_best_is_lost(checkpoint, config, data)):
+        notice(f"{reason}, so the search for the best loss starts again.")
+        progress = dataclasses.replace(progress, best_step=None, best_val_loss=None, validations_since_best=0)
+    return progress

@@ -27,6 +27,6 @@ def finished_step(run_folder: Path) -> int:
 
 
 def list_checkpoints(run_folder: Path) -> dict[int, Path]:
-    """Whole checkpoints by step, oldest first."""
-    found = (re.fullmatch(r"step-(\d+)", path.parent.name) for path in run_folder.glob("checkpoints/*/checkpoint.json"))
+    """By step, oldest first. Each was whole when it took its name."""
+    found = (re.fullmatch(r"step-(\d+)", path.name) for path in run_folder.glob("checkpoints/*") if path.is_dir())
     return {step: run_folder / "checkpoints" / f"step-{step}" for step in sorted(int(m[1]) for m in found if m)}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ from memtune.config import Config, to_yaml
 from memtune.engine.engine import Engine, StatePart
 from memtune.hub.tensor_files import write_safetensors
 from memtune.runtime import ranks
-from memtune.runtime.files import discard, whole_folder, write_json
+from memtune.runtime.checksums import write_checksums
+from memtune.runtime.files import discard, whole_folder, write_files, write_json
 from memtune.runtime.tensors import check_finite
 
 
@@ -34,23 +36,25 @@ def _save_rank(engine: Engine, folder: Path) -> None:
         _write_part(part, folder, index)
         del part  # or it would still be on the device when the next one arrives
     write_json(folder / "index.json", index)
+    write_checksums(folder, folder.iterdir())
 
 
-def save_checkpoint(engine: Engine, config: Config, progress: Progress, tokenizer: Any) -> Path:
-    """Save, and only then remove the checkpoints that are no longer wanted."""
+def save_checkpoint(engine: Engine, config: Config, progress: Progress, tokenizer: Mapping[str, bytes]) -> Path:
+    """Save, and only then remove the checkpoints that are no longer wanted. `tokenizer` is its files."""
     folder = Path(config.output_dir) / "checkpoints" / f"step-{progress.step}"
     with whole_folder(folder) as partial:
         _save_rank(engine, partial / f"rank-{ranks.rank()}")
         if ranks.rank() == 0:
             (partial / "config.yaml").write_text(to_yaml(config), "utf-8")
-            if tokenizer is not None:
-                tokenizer.save_pretrained(partial / "tokenizer")
+            write_files(partial / "tokenizer", tokenizer)
             about = {
                 "format_version": FORMAT_VERSION,
+                "has_checksums": True,
                 "ranks": ranks.world_size(),
                 "progress": dataclasses.asdict(progress),
             }
             write_json(partial / "checkpoint.json", about)
+            write_checksums(partial, [*partial.iterdir(), *partial.glob("tokenizer/**/*")])
     if ranks.rank() == 0:
         best = progress.best_step if config.validation and config.validation.keep_best else None
         for step, old in list(list_checkpoints(Path(config.output_dir)).items())[: -config.keep_last_n_checkpoints]:

@@ -1,13 +1,4 @@
-"""Reading a checkpoint. Its layout, in format version 1:
-
-    checkpoint.json                  the version, the step, the place in the data, the best validation so far
-    config.yaml, tokenizer/          as the run had them
-    rank-R/index.json                which rows of each weight, and which elements of each state, this rank wrote
-    rank-R/UNIT.safetensors          trained weights
-    rank-R/state-BUCKET.safetensors  optimizer state
-
-Everything is JSON, YAML or safetensors, so loading runs no pickled code.
-"""
+"""Reading a checkpoint. docs/runs.md has its layout. All is JSON, YAML or safetensors, so no pickled code is run."""
 
 import functools
 from collections.abc import Iterator, Mapping
@@ -37,6 +28,11 @@ class Progress:
     best_step: int | None = None
     best_val_loss: float | None = None
     validations_since_best: int = 0
+    # The first release recorded none of these.
+    base: list[str] | None = None  # the base model's identity
+    data_origins: list[str] | None = None  # digests of the files and settings that each source was made from
+    rows_per_epoch: int | None = None
+    validation_data: list[str] | None = None
 
 
 class _PieceTensors(Mapping[str, torch.Tensor]):

@@ -8,6 +8,7 @@ from memtune.hub import download
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a hub id, or a built-in config's name")
+    parser.add_argument("--revision", help="a branch, tag or commit")
     parser.add_argument("--output-dir", "--to", help="a folder to put the files in, instead of the Hugging Face cache")
 
 
@@ -19,4 +20,8 @@ def run(arguments: argparse.Namespace) -> None:
         draft = Draft()
         draft.add_file(catalog.configs()[source])
         source = draft.values["model"]["source"]
-    print(download.fetch(source, (*download.DESCRIPTION, *download.WEIGHTS, *download.CODE), arguments.output_dir))
+    print(
+        download.fetch(
+            source, (*download.DESCRIPTION, *download.WEIGHTS, *download.CODE), arguments.output_dir, arguments.revision
+        )
+    )

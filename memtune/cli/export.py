@@ -4,14 +4,14 @@ import argparse
 import shutil
 from pathlib import Path
 
-from memtune.cli.launch import add_trust_argument
+from memtune.cli.launch import add_result_arguments
 from memtune.config.sizes import format_size
 from memtune.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="RUN_OR_CHECKPOINT")
-    add_trust_argument(parser)
+    add_result_arguments(parser)
     parser.add_argument("--to", required=True, type=Path, metavar="FOLDER", help="a new or empty folder")
     parser.add_argument("--dtype", choices=("bf16", "fp32"), help="default: the type it was trained in")
 
@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError(f"{arguments.to} is not empty. Export to a new folder.")
     if target.is_mount() or target == Path.cwd():  # the finished folder takes the place of the empty one
         raise UserError(f"{arguments.to} is a mount point or the current folder. Export to {arguments.to / 'model'}.")
-    result = open_result(arguments.source, arguments.trust_remote_code)
+    result = open_result(arguments.source, arguments.trust_remote_code, arguments.base)
     model, dtype = result.model(), weight_dtype(arguments.dtype or result.config.dtype)
     _, plain = plain_model(model, dtype)
     size = sum(parameter.nbytes for parameter in plain.parameters())

@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Iterator
 
-from memtune.cli.launch import add_trust_argument
+from memtune.cli.launch import add_result_arguments
 from memtune.errors import UserError
 
 
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--temperature", type=float, default=0.0, help="0, the default, takes the likeliest token")
     parser.add_argument("--image", action="append", default=[], metavar="FILE", help="shown with the first question")
     parser.add_argument("--device", default="auto")
-    add_trust_argument(parser)
+    add_result_arguments(parser)
 
 
 def _typed() -> Iterator[str]:
@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> None:
     from memtune.evaluation.chat import Chat
 
     chat, prompt = (
-        Chat(arguments.model, arguments.device, arguments.trust_remote_code),
+        Chat(arguments.model, arguments.device, arguments.trust_remote_code, arguments.base),
         arguments.prompt or arguments.text,
     )
     if arguments.system and (arguments.raw or not chat.tokenizer.chat_template):

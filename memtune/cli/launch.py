@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import errno
 import io
 import logging
 import os
@@ -43,6 +44,11 @@ def reporting() -> Iterator[None]:
         raise SystemExit(130) from None
     except BrokenPipeError:  # `memtune preview --json | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        print(f"error: Cannot write {error.filename or 'a file'}: {error.strerror}. Make room for it.", file=sys.stderr)
+        raise SystemExit(1) from None
 
 
 def add_config_arguments(parser: argparse.ArgumentParser, required: bool = True) -> None:
@@ -57,7 +63,9 @@ def add_config_or_file(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser, required=False)
 
 
-def add_trust_argument(parser: argparse.ArgumentParser) -> None:
+def add_result_arguments(parser: argparse.ArgumentParser) -> None:
+    """For the commands that open a run, a checkpoint or an adapter."""
+    parser.add_argument("--base", metavar="FOLDER", help="where the base model is now, if it has moved")
     parser.add_argument(
         "--trust-remote-code", action="store_true", help="run the Python files that come with the model"
     )

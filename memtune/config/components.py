@@ -18,7 +18,7 @@ def load_component(path: Any) -> type:
         raise UserError(f"optimizer '{path}' is not a dotted path. Write one such as torch.optim.AdamW.")
     module = import_library(module_name)
     component = getattr(module, name, None)
-    if not isinstance(component, type) or not hasattr(component, "step"):
+    if not isinstance(component, type) or not all(callable(getattr(component, m, None)) for m in ("step", "zero_grad")):
         raise UserError(f"{module_name} has no optimizer class '{name}'.{suggestion(name, dir(module))}")
     return component
 

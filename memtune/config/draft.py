@@ -110,7 +110,13 @@ class Draft:
         self.inherited -= set(optimizer)
         self._replace_data(values.get("dataset") or {}, self.values.get("dataset") or {})
         self._replace_warmup(values.get("lr_scheduler") or {}, self.values.get("lr_scheduler") or {})
+        self._replace_model(values.get("model") or {}, self.values.get("model") or {})
         _overlay(self.values, values)
+
+    def _replace_model(self, new: dict[str, Any], old: dict[str, Any]) -> None:
+        """A revision belongs to the model that it was written for."""
+        if old.get("source") and new.get("source", old["source"]) != old["source"]:
+            old.pop("revision", None)
 
     def _replace_warmup(self, new: dict[str, Any], old: dict[str, Any]) -> None:
         """A warm-up that is given one way replaces the parent's, which may be given the other way."""

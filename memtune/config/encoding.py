@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import functools
 import io
 import itertools
 import json
@@ -11,22 +12,28 @@ from typing import IO
 
 import chardet
 
-from memtune.errors import UserError, notice
+from memtune.errors import UserError, listing, notice
 
 OpenBytes = Callable[[], IO[bytes]]
 # With every encoding to choose from, a detector takes a short Windows-1252 file for one in another alphabet.
 _ENCODINGS = ("ascii", "utf-8", "utf-16-le", "utf-16-be", "cp1252")
-_PIECE_BYTES, _SAMPLE_PIECES, _FIRST_BYTES = 1024, 1024, 4096
+# Western text has its accents among plain letters. Another alphabet shows as whole words or long runs of them.
+_OTHER_ALPHABET = re.compile(r"^[À-ÿ]{2,}$|([^A-Za-z])(?!\1)[^A-Za-z]{3}")
+_PIECE_BYTES, _SAMPLE_PIECES, _FIRST_BYTES, _BLOCK_BYTES = 1024, 1024, 4096, 1 << 16
 
 
 def _sample(open_bytes: OpenBytes) -> Iterator[tuple[int, bytes]]:
     """A file's start, and its later pieces that are not ASCII, which may come late. Each has its line number."""
     with open_bytes() as file:
         line, position = 1, 0
-        while piece := file.readline(_PIECE_BYTES):
-            if position < _FIRST_BYTES or not piece.isascii():
-                yield line, piece
-            line, position = line + piece.count(b"\n"), position + len(piece)
+        while block := file.read(_BLOCK_BYTES):
+            if position and block.isascii():
+                line, position = line + block.count(b"\n"), position + len(block)
+                continue
+            for piece in iter(functools.partial(io.BytesIO(block).readline, _PIECE_BYTES), b""):
+                if position < _FIRST_BYTES or not piece.isascii():
+                    yield line, piece
+                line, position = line + piece.count(b"\n"), position + len(piece)
 
 
 def _detect(open_bytes: OpenBytes) -> str:
@@ -56,14 +63,31 @@ def _mixture(open_bytes: OpenBytes, name: str) -> UserError:
     )
 
 
+def _check_is_western(open_bytes: OpenBytes, name: str) -> None:
+    """Nearly any bytes are valid Windows-1252, so text in another encoding would be garbled, with no error."""
+    if any(not piece.decode(errors="ignore").isascii() for _, piece in _sample(open_bytes)):  # UTF-8 with a stray byte
+        raise _mixture(open_bytes, name)
+    text = b"".join(piece for _, piece in itertools.islice(_sample(open_bytes), _SAMPLE_PIECES)).decode(
+        "cp1252", "replace"
+    )
+    words = [word for word in re.findall(r"[A-Za-z\x80-\uffff]+", text) if not word.isascii()]
+    line = _first_line_that_is_not_utf8(open_bytes)
+    if 2 * len([word for word in words if _OTHER_ALPHABET.search(word)]) > len(words):
+        raise UserError(
+            f"{name}, line {line}: neither UTF-8 nor Western text in Windows-1252. Save it as UTF-8, or for data name its "
+            "encoding, as in dataset.encoding=cp1251."
+        )
+    shown = listing(map(repr, dict.fromkeys(word[:30] for word in words[:3])))
+    notice(
+        f"{name} is not UTF-8 (line {line}); reading it as Windows-1252. If {shown} looks wrong, set dataset.encoding."
+    )
+
+
 @contextlib.contextmanager
 def open_text(open_bytes: OpenBytes, name: str, stated: str | None = None) -> Iterator[IO[str]]:
     encoding = stated or _detect(open_bytes)
     if encoding == "cp1252" and not stated:
-        # UTF-8 with one stray byte is valid Windows-1252 too. Read as that, the rest of it would be garbled.
-        if any(not piece.decode(errors="ignore").isascii() for _, piece in _sample(open_bytes)):
-            raise _mixture(open_bytes, name)
-        notice(f"{name} is not UTF-8 (line {_first_line_that_is_not_utf8(open_bytes)}); reading it as Windows-1252.")
+        _check_is_western(open_bytes, name)
     try:
         with io.TextIOWrapper(open_bytes(), encoding) as file:  # type: ignore[type-var]
             yield file

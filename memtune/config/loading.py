@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from memtune.config import fields, syntax
+from memtune.config import fields, interpolation, syntax
 from memtune.config.catalog import find_config
 from memtune.config.components import settle_optimizer
 from memtune.config.draft import Draft, Overrides
@@ -33,6 +33,7 @@ def _to_schema(values: dict[str, Any]) -> Config:
         kind = fields.type_of(key)
         if dataclasses.is_dataclass(kind) and value is not None:
             values[key] = {**dataclasses.asdict(kind()), **value}  # type: ignore[operator]
+    interpolation.check_growth(values)
     try:
         config = OmegaConf.to_object(OmegaConf.unsafe_merge(OmegaConf.structured(Config()), values))
     except OmegaConfBaseException as error:
@@ -45,6 +46,22 @@ def _to_schema(values: dict[str, Any]) -> Config:
         if template is not None:
             entry["template"] = template
     return config
+
+
+def _escape_dataset(values: dict[str, Any]) -> dict[str, Any]:
+    """For the `dataset` section, or for an entry of its mix."""
+    written = {
+        key: value if key in _VERBATIM_IN_DATASET else interpolation.escaped(value) for key, value in values.items()
+    }
+    if values.get("mix"):
+        written["mix"] = list(map(_escape_dataset, values["mix"]))
+    return written
+
+
+def _as_written(config: Config) -> dict[str, Any]:
+    """What a file must hold to load to these settings."""
+    values = dataclasses.asdict(config)
+    return interpolation.escaped(values) | {"dataset": _escape_dataset(values["dataset"]), "recipe": values["recipe"]}
 
 
 def _check_relations(config: Config) -> None:
@@ -80,7 +97,7 @@ def load_config(config: str | Path | Mapping[str, Any] | Config, overrides: Over
     if not isinstance(overrides, Mapping | None) and not all(isinstance(text, str) for text in overrides):
         raise UserError("overrides must be `key=value` texts, or a mapping of dotted keys. Data goes in rows=.")
     if isinstance(config, Config):
-        config = dataclasses.asdict(config)
+        config = _as_written(config)
     draft = Draft()
     if isinstance(config, Mapping):
         draft.add_mapping(config, overrides or ())
@@ -110,7 +127,7 @@ def load_saved(path: Path) -> Config:
 
 def with_options(dataset: DatasetConfig, options: dict[str, Any], where: str) -> DatasetConfig:
     """`dataset` with some keys replaced, which are checked as a config's own are."""
-    values = {"dataset": dataclasses.asdict(dataset) | options}
+    values = {"dataset": _escape_dataset(dataclasses.asdict(dataset) | options)}
     try:
         fields.check_keys(values)
         fields.check_limits(config := _to_schema(values))
@@ -127,4 +144,4 @@ def with_python_rows(config: Config) -> Config:
 
 def to_yaml(config: Config) -> str:
     """The config as a file that loads to the same settings."""
-    return syntax.dump(dataclasses.asdict(config))
+    return syntax.dump(_as_written(config))

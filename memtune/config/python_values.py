@@ -6,6 +6,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from memtune.config.syntax import MAX_DEPTH
 from memtune.errors import UserError
 
 
@@ -32,16 +33,21 @@ def _function_reference(function: Any, key: str) -> str:
     return f"{module}:{name}"
 
 
-def plain_value(value: Any, key: str) -> Any:
+def plain_value(value: Any, key: str, depth: int = 0) -> Any:
     """A copy, so that loading a config never changes the caller's own mappings."""
     if value is None or type(value) in (bool, int, float, str):
         return value
+    if depth > MAX_DEPTH:
+        raise UserError(f"{key.partition('.')[0]} is nested more than {MAX_DEPTH} levels deep, or holds itself.")
     if isinstance(value, type):
         return _class_path(value)
     if inspect.isfunction(value):
         return _function_reference(value, key)
     if isinstance(value, Mapping):
-        return {name: plain_value(item, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
+        return {
+            plain_value(name, key): plain_value(item, f"{key}.{name}".lstrip("."), depth + 1)
+            for name, item in value.items()
+        }
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if hasattr(value, "tolist"):  # NumPy's and torch's numbers and arrays
@@ -49,7 +55,7 @@ def plain_value(value: Any, key: str) -> Any:
     if isinstance(value, str):
         return str(value)
     if isinstance(value, Sequence):
-        return [plain_value(item, key) for item in value]
+        return [plain_value(item, key, depth + 1) for item in value]
     if type(value).__module__ == "torch" and type(value).__name__ in ("device", "dtype"):
         return {"torch.float32": "fp32", "torch.bfloat16": "bf16"}.get(str(value), str(value))
     raise UserError(

@@ -24,6 +24,7 @@ class ModelConfig:
         [], "Modules that neither train nor get adapters, by name (`vision_model`, `layers.0-11`) or class."
     )
     trust_remote_code: bool = setting(False, "Run the Python files that come with the model.")
+    revision: str | None = setting(None, "A hub model's branch, tag or commit. A run records the commit that it used.")
 
 
 @dataclass
@@ -35,7 +36,7 @@ class LoraConfig:
     use_dora: bool = setting(False, "Also train each output's magnitude (DoRA).")
     quantize_base: bool = setting(False, "Hold the blocks' frozen linear weights in NF4 (QLoRA).")
     also_train: list[str] = setting([], "Modules trained in full, such as `embed_tokens` or `norm`.")
-    init_from: str | None = setting(None, "A PEFT adapter (folder or hub id) to continue. Its shape is adopted.")
+    init_from: str | None = setting(None, "A run, or a PEFT adapter (folder or hub id), to continue in its shape.")
     use_rslora: bool = setting(False, "Scale by alpha / sqrt(rank) instead (rank-stabilised LoRA).")
 
 
@@ -43,7 +44,7 @@ class LoraConfig:
 class DatasetConfig:
     source: str = setting("", "Hub id, file, folder or glob. `demo` is the packaged data, `synthetic` random tokens.")
     name: str | None = setting(None, "A hub data set's configuration, or a workbook's sheet.")
-    split: str = setting("train", "A hub or saved data set's split.")
+    split: str = setting("train", "The split of a data set or a folder, or a slice such as `train[:95%]`.")
     mix: list[dict[str, Any]] = setting([], "In place of `source`: [{source, weight, and keys for reading it}].")
     streaming: bool = setting(False, "Read a hub data set row by row instead of downloading it first.")
     max_rows: int | None = setting(None, "Read only this many rows of each source.", least=1)
@@ -138,3 +139,4 @@ class Config:
     output_dir: str = setting("", "Default: runs/ and the config's name.")
     overwrite: bool = setting(False, "Replace the run that is in `output_dir`.")
     recipe: dict[str, Any] = setting({}, "Any keys, for a recipe of your own to read: `config.recipe['beta']`.")
+    resume_with_changed_data: bool = setting(False, "Resume from the same place in the data, though its tokens differ.")

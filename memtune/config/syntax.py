@@ -9,23 +9,34 @@ import yaml
 from memtune.config.encoding import open_text
 from memtune.errors import UserError, first_line
 
+MAX_DEPTH, MAX_VALUES, MAX_CHARACTERS = 32, 50_000, 1 << 22
+_DUMP_OPTIONS: dict[str, Any] = {"sort_keys": False, "allow_unicode": True, "width": 120}
+_SPACE_AFTER_KEY = re.compile(r"""(?P<quoted>(?<![^\s\[{])("[^"\n]*"|'[^'\n]*'))|:\xa0""")
+
 
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         seen = set()
         for key, _ in node.value:
-            if isinstance(key.value, str) and key.value in seen:
+            if isinstance(key.value, str) and (key.tag, key.value) in seen:
                 raise yaml.MarkedYAMLError(problem=f"'{key.value}' is set twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
+            seen.add((key.tag, str(key.value)))
         return super().construct_mapping(node, deep)
 
 
-class _Dumper(yaml.SafeDumper):
+class _BareDumper(yaml.SafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
 
-for _side in (_Loader, _Dumper):
+class _Dumper(_BareDumper):
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        """Text with invisible characters goes in double quotes, where they are escaped and `read_file` leaves them alone."""
+        return self.represent_scalar("tag:yaml.org,2002:str", data, None if data.isprintable() else '"')
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+for _side in (_Loader, _BareDumper):
     _side.add_implicit_resolver(
         "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
     )
@@ -37,28 +48,72 @@ _Loader.add_constructor(
 )
 
 
+def _check_size(text: str, where: str) -> None:
+    """Before any value is built. With aliases, a few lines can stand for billions of values."""
+    sizes: dict[str | None, int] = {}  # of the anchors that have closed
+    open_nodes: list[tuple[str | None, int]] = []  # each one's anchor, and the size before it
+    size = 0
+    for event in yaml.parse(text, _Loader):
+        place = f"{where}, line {event.start_mark.line + 1}"
+        if isinstance(event, yaml.AliasEvent):
+            if any(anchor == event.anchor for anchor, _ in open_nodes):
+                raise UserError(f"{place}: *{event.anchor} stands inside itself. Remove that alias.")
+            size += sizes.get(event.anchor, 1)
+        elif isinstance(event, yaml.ScalarEvent):
+            sizes[event.anchor] = 1 + len(event.value) // 100
+            size += sizes[event.anchor]
+        elif isinstance(event, yaml.CollectionStartEvent):
+            open_nodes.append((event.anchor, size))
+            size += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = open_nodes.pop()
+            sizes[anchor] = size - before
+        if len(open_nodes) > MAX_DEPTH:
+            raise UserError(f"{place}: settings are nested more than {MAX_DEPTH} levels deep. Flatten them.")
+        if size > MAX_VALUES:
+            raise UserError(f"{place}: with its aliases filled in, it has more than {MAX_VALUES:,} values. Use fewer.")
+
+
 def parse(text: str, where: str) -> Any:
     try:
+        _check_size(text, where)
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
         tabbed = any(row.lstrip(" ").startswith("\t") for row in text.splitlines()[line : line + 1])
         fix = "Indent with spaces, not tabs." if tabbed else "Check the indentation, brackets and quotes there."
         raise UserError(f"{where}, line {line + 1}: {error.problem}. {fix}") from error
-    except (yaml.YAMLError, RecursionError) as error:
+    except (yaml.YAMLError, ValueError, TypeError, LookupError) as error:
         raise UserError(f"{where} is not YAML: {first_line(error)}.") from error
+
+
+def _is_as_dumped(text: str) -> bool:
+    """Whether a run of the first release wrote it. Those left no-break spaces bare, and each is part of a value."""
+    try:
+        return "\xa0" in text and yaml.dump(parse(text, ""), Dumper=_BareDumper, **_DUMP_OPTIONS) == text
+    except UserError:
+        return False
 
 
 def read_file(path: Path) -> dict[str, Any]:
     with open_text(lambda: path.open("rb"), str(path)) as file:
-        text = file.read()
+        text = file.read(MAX_CHARACTERS + 1)
+    if len(text) > MAX_CHARACTERS:
+        raise UserError(f"{path} has more than {MAX_CHARACTERS >> 20} million characters. Is it a config?")
     # Trailing tabs and no-break spaces come from editors and web pages, and are invisible.
-    text = re.sub(r"(?m)[ \t]+$", "", re.sub(r"(?m)^[ \xa0]+|(?<=:)\xa0", lambda m: " " * len(m[0]), text))
+    if not _is_as_dumped(text):
+        text = re.sub(r"(?m)^[ \xa0]+", lambda found: " " * len(found[0]), text)
+        text = "\n".join(line.rstrip(" \t") for line in _SPACE_AFTER_KEY.sub(_with_plain_space, text).split("\n"))
     values = parse(text.rstrip("\x1a"), str(path))
     if not isinstance(values, dict):
         raise UserError(f"{path} holds no settings. A config is lines of `key: value`.")
     return values
 
 
+def _with_plain_space(found: re.Match) -> str:
+    return found[0] if found["quoted"] else ": "
+
+
 def dump(values: Any) -> str:
-    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
+    text = yaml.dump(values, Dumper=_Dumper, **_DUMP_OPTIONS)
+    return text.replace("\xa0", r"\_")  # each is in double quotes, where this is YAML's escape for it

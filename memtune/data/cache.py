@@ -4,9 +4,9 @@ import contextlib
 import dataclasses
 import hashlib
 import json
-import os
 import shutil
 from collections import Counter
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +14,19 @@ import filelock
 import numpy as np
 
 from memtune.config.schema import DatasetConfig
+from memtune.data.counts import RowCounts
 from memtune.data.editing import ToSample
-from memtune.data.examples import Encoder, Example, RowCounts
+from memtune.data.examples import Encoder
 from memtune.data.inputs import Inputs, open_inputs
+from memtune.data.tokens import Example
 from memtune.data.vision import ImageProcessor
 from memtune.data.workers import encode_all
-from memtune.errors import UserError
+from memtune.errors import UserError, notice, recorded_notices
+from memtune.runtime import checksums
+from memtune.runtime.files import cache_home, sync_folder
 from memtune.runtime.progress import progress_bar
 
-_VERSION = 5  # raise it whenever the same rows and options would give other files
+_VERSION = 6  # raise it whenever the same rows and options would give other files
 _TOKENS = ("ids", "trained", "lengths")
 _SAMPLES = ("examples_per_row", "columns")
 _FILES = (*_TOKENS, *_SAMPLES, "images")  # the last has a line of paths for each row, if the model sees
@@ -31,9 +35,14 @@ _NOT_IN_THE_KEY = ("source", "mix", "streaming", "packed", "transform", "chat_te
 
 
 class TokenCache:
-    def __init__(self, folder: Path, files: list[Path]) -> None:
-        self.folder, self.files = folder, {file.resolve() for file in files}
-        saved = json.loads((folder / "tally.json").read_text())
+    def __init__(self, folder: Path, files: list[Path], origin: str) -> None:
+        self.folder, self.files, self.origin = folder, {file.resolve() for file in files}, origin
+        text = (folder / "tally.json").read_text()
+        for then, now in zip(json.loads(text)["files"], files, strict=False):  # the same rows may have moved
+            text = text.replace(json.dumps(then)[1:-1], json.dumps(str(now))[1:-1])
+        saved = json.loads(text)
+        del saved["files"]
+        self.notices: list[str] = saved.pop("notices")  # those that reading the rows gave
         self.key = saved.pop("digest")  # of the tokens, so a resume holds for as long as they are the same
         self.vocabulary, column_names = saved.pop("vocabulary"), saved.pop("column_names")
         self.tally = RowCounts(
@@ -58,31 +67,45 @@ class TokenCache:
         return np.array(ids), np.array(np.memmap(self.folder / "trained", np.bool_, "r", start, shape))
 
 
-def cache_folder() -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "memtune"
-    return Path(os.environ.get("MEMTUNE_CACHE") or home).expanduser() / "tokens"
+def _digest(parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:32]
 
 
-def _key(inputs: Inputs, settings: DatasetConfig, tokenizer: Any, sees_images: bool) -> str:
-    options = {name: value for name, value in dataclasses.asdict(settings).items() if name not in _NOT_IN_THE_KEY}
+def _origin(inputs: Inputs, settings: DatasetConfig, tokenizer: Any) -> str:
+    """A digest of all that the user gives. Checkpoints record it, so it must stay the same from release to release:
+    it holds only the options that are not at their defaults."""
+    usual = dataclasses.asdict(DatasetConfig())
+    options = {
+        name: value
+        for name, value in dataclasses.asdict(settings).items()
+        if name not in _NOT_IN_THE_KEY and value != usual[name]
+    }
     special = {name: str(token) for name, token in tokenizer.special_tokens_map.items()}
-    parts = [
-        _VERSION,
-        inputs.fingerprint,
-        tokenizer.backend_tokenizer.to_str(),
-        special,
-        tokenizer.chat_template,
-        options,
-    ]
-    if sees_images:
-        parts.append([str(path.absolute()) for path in (Path(), *inputs.files)])  # where images' paths start
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+    return _digest(
+        [inputs.fingerprint, tokenizer.backend_tokenizer.to_str(), special, tokenizer.chat_template, options]
+    )
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """One rank or run builds a cache, and the others wait."""
+    lock = filelock.FileLock(folder.with_suffix(".lock"))
+    try:
+        lock.acquire(timeout=1)
+    except filelock.Timeout:
+        notice(f"Waiting for another process, which is tokenising the same data (it holds {lock.lock_file}).")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _build(folder: Path, inputs: Inputs, encoder: Encoder) -> None:
     total, largest_id, digests = RowCounts(), 0, {name: hashlib.sha1() for name in _FILES}
     with contextlib.ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in _FILES}
+        notices = stack.enter_context(recorded_notices())
         bar = stack.enter_context(progress_bar(desc="Tokenising", unit=" rows", leave=False, delay=1))
         for arrays, tally in encode_all(inputs.rows, encoder):
             for name, data in arrays.items():
@@ -93,8 +116,11 @@ def _build(folder: Path, inputs: Inputs, encoder: Encoder) -> None:
             bar.update(tally.counts["rows"])
     telling = _TOKENS if inputs.column_names is None else (*_TOKENS, *_SAMPLES)
     digest = hashlib.sha1(b"".join(digests[name].digest() for name in telling)).hexdigest()
-    about = {"digest": digest, "vocabulary": largest_id + 1, "column_names": inputs.column_names}
+    about: dict[str, Any] = {"digest": digest, "vocabulary": largest_id + 1, "column_names": inputs.column_names}
+    about |= {"notices": notices, "files": list(map(str, inputs.files))}
     (folder / "tally.json").write_text(json.dumps(vars(total) | about))
+    checksums.write_checksums(folder, folder.iterdir())
+    sync_folder(folder)
 
 
 def tokenize(
@@ -103,22 +129,31 @@ def tokenize(
     processor: ImageProcessor | None = None,
     python_rows: Any = None,
     to_sample: ToSample | None = None,
+    stop_tokens: Collection[str] = (),
 ) -> TokenCache:
-    caches = cache_folder()
+    caches = cache_home() / "tokens"
     try:
         caches.mkdir(parents=True, exist_ok=True)
         with open_inputs(settings, python_rows, to_sample, caches) as inputs:
-            folder = caches / _key(inputs, settings, tokenizer, bool(processor))
+            origin = _origin(inputs, settings, tokenizer)
+            image_roots = [path.absolute() for path in (Path(), *inputs.files)] if processor else None
+            folder = caches / _digest([_VERSION, origin, sorted(stop_tokens), image_roots])
             partial = folder.with_suffix(".partial")
-            with filelock.FileLock(folder.with_suffix(".lock")):  # one rank or run builds it, and the others wait
-                if not all((folder / name).is_file() for name in (*_FILES, "tally.json")):
-                    shutil.rmtree(folder, ignore_errors=True)
-                    partial.mkdir(exist_ok=True)
+            with _locked(folder):
+                if folder.exists() and (damage := checksums.find_damage(folder)):
+                    notice(f"The token cache is damaged, so it is built again: {damage}.")
+                    shutil.rmtree(folder)
+                if not folder.exists():
+                    shutil.rmtree(partial, ignore_errors=True)
+                    partial.mkdir()
                     try:
-                        _build(partial, inputs, Encoder(tokenizer, settings, processor, partial))
+                        _build(partial, inputs, Encoder(tokenizer, settings, processor, partial, stop_tokens))
                         partial.rename(folder)
                     finally:
                         shutil.rmtree(partial, ignore_errors=True)
     except OSError as error:
         raise UserError(f"Cannot write the token cache in {caches}: {error.strerror}. Set MEMTUNE_CACHE.") from error
-    return TokenCache(folder, inputs.files)
+    cache = TokenCache(folder, inputs.files, origin)
+    for message in cache.notices:
+        notice(message)
+    return cache

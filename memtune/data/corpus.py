@@ -8,12 +8,14 @@ import numpy as np
 
 from memtune.config.schema import SYNTHETIC, DatasetConfig
 from memtune.data.batch import IGNORED
-from memtune.data.examples import Example, RowCounts
+from memtune.data.counts import RowCounts
+from memtune.data.tokens import Example
 from memtune.errors import UserError
 
 
 class Examples(Protocol):
-    key: str
+    key: str  # a digest of its tokens
+    origin: str  # and one of the files and settings that they were made from
     vocabulary: int  # above every id in it
     files: set[Path]
     tally: RowCounts
@@ -33,7 +35,7 @@ class Synthetic:
     def __init__(self, settings: DatasetConfig, vocabulary: int, seed: int) -> None:
         rows = settings.max_rows or 1024
         self.vocabulary, self.seed = vocabulary, seed
-        self.key = f"{SYNTHETIC}-{rows}-{settings.max_seq_len}"
+        self.key = self.origin = f"{SYNTHETIC}-{rows}-{settings.max_seq_len}"
         self.lengths, self.row_of = np.full(rows, settings.max_seq_len), np.arange(rows)
         self.sample_sizes = np.ones(rows, np.int32)
         self.columns: dict[str, np.ndarray] = {}

@@ -3,22 +3,25 @@
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from memtune.config.schema import DatasetConfig
-from memtune.data.chat import ChatTemplate, Span
+from memtune.data.chat.answers import AnswerWriter
+from memtune.data.chat.template import ChatTemplate
+from memtune.data.counts import RowCounts
 from memtune.data.forms import Conversation, Text, read_row
 from memtune.data.rows import BadRow, Dropped, Row
 from memtune.data.samples import Sample, column_values
+from memtune.data.tokens import Example, TextEncoder
+from memtune.data.turns import Message
 from memtune.data.vision import ImageProcessor, keep_image
-from memtune.errors import UserError
+from memtune.errors import UserError, sentence
 
-Example = tuple[np.ndarray, np.ndarray]  # ids, and for each whether it is trained
+_MANY_TURNS = 32
 
 
 class EncodedRow(NamedTuple):
@@ -27,92 +30,107 @@ class EncodedRow(NamedTuple):
     columns: Sequence[Sequence[float]] = ()  # of a sample: for each example, a value of each column
 
 
-@dataclass
-class RowCounts:
-    """What became of a source's rows."""
-
-    counts: Counter[str] = field(default_factory=Counter)  # rows, chat, and the keys in summary.py
-    forms: Counter[str] = field(default_factory=Counter)
-    rewrites: Counter[str] = field(default_factory=Counter)
-    mapped_columns: Counter[str] = field(default_factory=Counter)
-    unused_columns: Counter[str] = field(default_factory=Counter)
-    first_skipped: str = ""
-
-    def count_if(self, key: str, applies: object) -> None:
-        if applies:
-            self.counts[key] += 1
-
-    def add(self, other: "RowCounts") -> None:
-        self.counts.update(other.counts)
-        self.forms.update(other.forms)
-        self.rewrites.update(other.rewrites)
-        self.mapped_columns.update(other.mapped_columns)
-        self.unused_columns.update(other.unused_columns)
-        self.first_skipped = self.first_skipped or other.first_skipped
-
-
 class Encoder:
-    """Images that rows hold themselves are written to `folder`."""
+    """Images that rows hold themselves are written to `folder`. `stop_tokens` are the model's own."""
 
     def __init__(
-        self, tokenizer: Any, settings: DatasetConfig, processor: ImageProcessor | None = None, folder: Path = Path()
+        self,
+        tokenizer: Any,
+        settings: DatasetConfig,
+        processor: ImageProcessor | None = None,
+        folder: Path = Path(),
+        stop_tokens: Collection[str] = (),
     ) -> None:
         self.tokenizer, self.settings, self.processor, self.folder = tokenizer, settings, processor, folder
+        self.stop_tokens, self.texts = {*stop_tokens, tokenizer.eos_token}, TextEncoder(tokenizer)
 
     @functools.cached_property
-    def template(self) -> ChatTemplate:
-        image_token = self.processor.token if self.processor else None
-        return ChatTemplate(self.tokenizer, image_token, self.settings.chat_template_kwargs)
+    def writer(self) -> AnswerWriter:
+        image_token, variables = self.processor.token if self.processor else None, self.settings.chat_template_kwargs
+        return AnswerWriter(ChatTemplate(self.tokenizer, image_token, variables, self.stop_tokens))
 
-    def _tokens(self, text: str, spans: list[Span], add_special_tokens: bool) -> Example:
-        if not text.isascii():
-            try:
-                text.encode()
-            except UnicodeEncodeError as error:
-                raise BadRow("its text holds half of a character (a lone surrogate, often a cut emoji)") from error
-        encoded = self.tokenizer(
-            text, add_special_tokens=add_special_tokens, return_offsets_mapping=True, verbose=False
-        )
-        ids = np.array(encoded["input_ids"], np.int32)
-        starts, ends = np.array(encoded["offset_mapping"], np.int64).reshape(-1, 2).T
-        trained = np.full(len(ids), self.settings.train_on_input)
-        for first, last in spans:  # a token that straddles the prompt and the answer is trained
-            trained |= (starts < last) & ((ends > first) | (starts >= first))
-        if self.processor:
-            trained &= ids != self.processor.token_id  # the head has no such row
-        return ids, trained
+    @functools.cached_property
+    def _own_template(self) -> ChatTemplate | None:
+        """For telling whether plain text has been through it. Plain text trains even where the template is broken."""
+        try:
+            return self.writer.template if self.tokenizer.chat_template else None
+        except UserError:
+            return None
+
+    def _text_examples(self, content: Text, tally: RowCounts) -> Iterator[Example]:
+        if content.is_document and not content.completion.strip():
+            return
+        template, limit, completion = self._own_template, self.settings.max_seq_len, content.completion
+        leading, end_token = self.texts.leading, self.tokenizer.eos_token
+        if template and template.is_templated(content.prompt or completion):
+            tally.counts["templated"] += 1
+            leading = [token for token in leading if self.tokenizer.decode(token) in template.prompt_start]
+            if template.is_prompt(content.prompt):
+                end_token = template.ending.token
+        stop_tokens = tuple(template.stop_tokens if template else self.stop_tokens)
+        ids, trained = self.texts.plain(content.prompt, completion, None if content.is_document else limit)
+        if ids[: len(leading)].tolist() == leading:  # the text had its own
+            leading = []
+        has_ended = (content.prompt[-256:] + completion[-256:]).rstrip().endswith(stop_tokens)
+        trailing = [] if has_ended else [self.tokenizer.convert_tokens_to_ids(end_token)]
+        ids = np.concatenate([np.array(leading, np.int32), ids, np.array(trailing, np.int32)])
+        trained = np.pad(trained, (len(leading), len(trailing)), constant_values=(content.is_document, True))
+        trained[-1] = True
+        tally.count_if("empty", not completion)
+        size = limit if content.is_document else len(ids)
+        yield from ((ids[at : at + size], trained[at : at + size]) for at in range(0, len(ids), size))
+
+    def _within_reach(self, messages: list[Message]) -> list[Message]:
+        """A long conversation up to its first answer that is sure to be cut off. Rendering all of it would take time
+        that grows with the square of its turns."""
+        if len(messages) < _MANY_TURNS:
+            return messages
+        limit, tokens = self.settings.max_seq_len, 0
+        for index, message in enumerate(messages):
+            if tokens >= limit and message["role"] == "assistant" and "weight" not in message:
+                return messages[: index + 1]
+            tokens += 1
+            if tokens < limit:  # a template may drop earlier reasoning
+                tokens += self.texts.count(message["content"].rpartition("</think>")[2], limit)
+        return messages
+
+    def _chat_examples(self, content: Conversation, tally: RowCounts) -> Iterator[Example]:
+        settings, messages = self.settings, self._within_reach(content.messages)
+        if settings.system_prompt and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": settings.system_prompt}, *messages]
+        rendered = self.writer.render(dataclasses.replace(content, messages=messages), settings.last_turn_only)
+        tally.rewrites.update(rendered.rewritten)
+        tally.counts.update({"chat", *rendered.findings})
+        tally.count_if("empty", any(m["role"] != "system" and not m["content"] and len(m) == 2 for m in messages))
+        if any("name" in m and m["role"] != "tool" for m in messages) and not self.writer.template.shows_names:
+            tally.unread_keys["name"] += 1
+        if settings.train_on_input:
+            examples = [self.texts.plain("", text, settings.max_seq_len) for text, _ in rendered.sequences[-1:]]
+        else:
+            examples = [
+                one for sequence in rendered.sequences for one in self.texts.answers(sequence, settings.max_seq_len)
+            ]
+        tally.count_if("split", len(examples) > 1)
+        yield from examples
 
     def _examples(self, content: Conversation | Text, tally: RowCounts) -> Iterator[Example]:
-        if isinstance(content, Text):
-            text = content.prompt + content.completion
-            if content.is_document and not text.strip():
-                return
-            ids, trained = self._tokens(text, [(len(content.prompt), len(text))], add_special_tokens=True)
-            if len(ids) > 1 and ids[0] == ids[1] == self.tokenizer.bos_token_id:  # the text had its own
-                ids, trained = ids[1:], trained[1:]
-            if not len(ids) or ids[-1] != self.tokenizer.eos_token_id:
-                ids, trained = np.append(ids, np.int32(self.tokenizer.eos_token_id)), np.append(trained, True)
-            trained[-1] = True
-            tally.count_if("empty", not content.completion)
-            size = self.settings.max_seq_len if content.is_document else len(ids)
-            yield from ((ids[at : at + size], trained[at : at + size]) for at in range(0, len(ids), size))
-            return
-        if self.settings.system_prompt and content.messages[0]["role"] != "system":
-            system = {"role": "system", "content": self.settings.system_prompt}
-            content = dataclasses.replace(content, messages=[system, *content.messages])
-        sequences = self.template.sequences(content, self.settings.last_turn_only)
-        tally.rewrites.update(self.template.rewrites)
-        self.template.rewrites.clear()
-        tally.counts["chat"] += 1
-        tally.count_if("omitted", self.template.omitted)
-        tally.count_if("split", len(sequences) > 1)
-        tally.count_if(
-            "empty", any(m["role"] != "system" and not m["content"] and len(m) == 2 for m in content.messages)
+        if isinstance(content, Conversation) and len(content.messages) == 2 and not (content.tools or content.images):
+            question, answer = content.messages
+            if (
+                len(answer) == 2
+                and answer["role"] == "assistant"
+                and self.writer.template.is_prompt(question["content"])
+            ):
+                content = Text(question["content"], answer["content"])  # it must not be templated a second time
+        examples = (
+            self._text_examples(content, tally) if isinstance(content, Text) else self._chat_examples(content, tally)
         )
-        if self.settings.train_on_input:
-            sequences = sequences[-1:]
-        for text, spans in sequences:
-            yield self._tokens(text, spans, add_special_tokens=False)  # the template has written them
+        for ids, trained in examples:
+            if self.settings.train_on_input:
+                trained[:] = True
+            if self.processor:
+                trained &= ids != self.processor.token_id  # the head has no such row
+            yield ids, trained
 
     def _images(self, content: Conversation | Text, examples: list[Example], beside: Path | None) -> list[str]:
         if not (self.processor and isinstance(content, Conversation) and content.images):
@@ -130,6 +148,8 @@ class Encoder:
         images = self._images(reading.content, examples, folder)
         tally.mapped_columns.update(reading.mapped)
         tally.unused_columns.update(reading.unused)
+        tally.unread_keys.update(reading.unread_keys)
+        tally.counts.update(reading.findings)
         return reading.form, EncodedRow(examples, images)
 
     def _read_sample(self, sample: Sample, folder: Path | None, tally: RowCounts) -> tuple[str, EncodedRow]:
@@ -178,7 +198,8 @@ class Encoder:
                 encoded.append(self._encode_row(row, tally))
             except BadRow as error:
                 if not self.settings.skip_bad_rows:
-                    raise UserError(f"{row.where}: {error}. Fix the row, or set dataset.skip_bad_rows=true.") from error
+                    problem = sentence(f"{row.where}: {error}")
+                    raise UserError(f"{problem} Fix the row, or set dataset.skip_bad_rows=true.") from error
                 tally.counts["skipped"] += 1
                 tally.first_skipped = tally.first_skipped or f"{row.where}: {error}"
                 encoded.append(EncodedRow())

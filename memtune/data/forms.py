@@ -6,18 +6,10 @@ from typing import Any, NamedTuple
 
 from memtune.data import image_marks
 from memtune.data.rows import BadRow, check_nesting
-from memtune.data.turns import (
-    REASONING_KEYS,
-    Message,
-    as_structure,
-    as_text,
-    exchange,
-    plain_keys,
-    plain_name,
-    read_turns,
-    reasoning_of,
-)
-from memtune.errors import listing
+from memtune.data.tools import read_tools
+from memtune.data.turns import REASONING_KEYS, Message, TurnReader, exchange, take_reasoning
+from memtune.data.values import as_structure, as_text, is_false, is_filled, plain_keys, plain_name, take
+from memtune.errors import listing, suggestion
 
 # For each form, the sets of columns that show it. The first form that fits is taken.
 _SIGNATURES: dict[str, list[tuple[str, ...]]] = {
@@ -32,7 +24,9 @@ _SIGNATURES: dict[str, list[tuple[str, ...]]] = {
     ],
     "text": [("text",)],
 }
-COLUMNS = {"system", "history", "context", "tools", *REASONING_KEYS, *image_marks.COLUMNS} | {
+# Of a pair of answers, the chosen one is read. These are tried last, and stand for a conversation.
+_PAIR_SIGNATURES = [(asked, "chosen") for asked in ("prompt", "question", "instruction")] + [("chosen", "rejected")]
+COLUMNS = {"chosen", "system", "history", "context", "tools", *REASONING_KEYS, *image_marks.COLUMNS} | {
     column for signatures in _SIGNATURES.values() for signature in signatures for column in signature
 }
 
@@ -58,6 +52,8 @@ class Reading(NamedTuple):
     content: Conversation | Text
     mapped: list[str]  # the names in dataset.columns that the row has
     unused: list[str]  # its filled columns that the form does not read
+    unread_keys: set[str]  # the same for the keys of its turns
+    findings: list[str]  # keys of the lines in summary.py
 
 
 def rename_columns(row: dict[str, Any], columns: dict[str, str]) -> dict[str, Any]:
@@ -67,58 +63,111 @@ def rename_columns(row: dict[str, Any], columns: dict[str, str]) -> dict[str, An
     return kept | {ours: row[name] for ours, name in theirs.items() if name in row}
 
 
+def missing_column(names: list[str], columns: dict[str, str]) -> str:
+    """A sentence about a name in dataset.columns that looks like a slip for one of these, or nothing."""
+    for theirs in columns.values():
+        if plain_name(theirs) not in map(plain_name, names) and (hint := suggestion(theirs, names)):
+            return f"dataset.columns names '{theirs}', and there is no such column.{hint}"
+    return ""
+
+
 def detect_form(row: dict[str, Any], wanted: str = "auto") -> tuple[str, tuple[str, ...]] | None:
-    fitting = [
-        (form, signature)
-        for form, signatures in _SIGNATURES.items()
-        for signature in signatures
-        if wanted in ("auto", form) and all(column in row for column in signature)
+    signatures = [
+        (form, columns) for form, listed in _SIGNATURES.items() for columns in listed if wanted in ("auto", form)
     ]
-    # In a table that mixes forms, the other forms' columns are there, but null.
-    filled = [(form, columns) for form, columns in fitting if all(row[column] is not None for column in columns)]
-    return next(iter(filled or fitting), None)
+    if wanted == "auto":
+        signatures += [("chosen", columns) for columns in _PAIR_SIGNATURES]
+    fitting = [(form, columns) for form, columns in signatures if all(column in row for column in columns)]
+
+    def fullness(entry: tuple[str, tuple[str, ...]]) -> tuple[bool, ...]:
+        """In a table that mixes forms, the other forms' columns are there too, but null or empty."""
+        values = [row[column] for column in entry[1]]
+        return any(map(is_filled, values)), None not in values, is_filled(values[-1]) and entry[0] != "text"
+
+    return max(fitting, key=fullness, default=None)
 
 
-def _pair(row: dict[str, Any], asked: str, answered: str) -> list[Message]:
-    history = as_structure(row.get("history"), "history") or []
+def _take_question(row: dict[str, Any], asked: str) -> list[Message]:
+    """With the history before it."""
+    history = as_structure(row.pop("history", None), "history") or []
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise BadRow("history is not a list of [question, answer] pairs")
     messages = [m for pair in history for m in exchange(*(as_text(part, "history", needed=True) for part in pair))]
-    parts = [as_text(row.get(column), f"'{column}'") for column in dict.fromkeys((asked, "input", "context"))]
-    if not any(parts) and (row[asked] is None or asked == "input"):
+    is_null = row[asked] is None
+    parts = [as_text(row.pop(column, None), f"'{column}'") for column in (asked, "input", "context")]
+    if not any(parts) and (is_null or asked == "input"):
+        raise BadRow(f"'{asked}' is null" if is_null else "it has no 'instruction', and its 'input' is empty")
+    return [*messages, {"role": "user", "content": "\n\n".join(filter(None, parts))}]
+
+
+def _take_answer(row: dict[str, Any], column: str, reader: TurnReader) -> list[Message]:
+    """A column's text as an answer, or its turns."""
+    value = row.pop(column)
+    if isinstance(value, dict) and value.keys() & {"role", "from"}:
+        value = [value]
+    if isinstance(value, list) and not any(
+        isinstance(item, dict) and "type" in item and "role" not in item for item in value
+    ):
+        return reader.read(value, f"'{column}'")
+    answer = {"role": "assistant", "content": value if isinstance(value, list) else as_text(value, f"'{column}'", True)}
+    return reader.read([answer | {"reasoning_content": take_reasoning(row)}], f"'{column}'")
+
+
+def _untrained(messages: list[Message]) -> list[Message]:
+    return [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in messages]
+
+
+def _take_chosen(row: dict[str, Any], asked: str, reader: TurnReader) -> list[Message]:
+    answer = _take_answer(row, "chosen", reader)
+    if any(turn["role"] == "user" for turn in answer):  # it holds its prompt too
+        row.pop(asked, None)
+        return answer
+    if asked == "chosen":
         raise BadRow(
-            f"'{asked}' is null" if row[asked] is None else "it has no 'instruction', and its 'input' is empty"
+            "it is a pair of texts with no prompt. dataset.columns.text=chosen trains on the chosen one, whole"
         )
-    messages += exchange("\n\n".join(filter(None, parts)), as_text(row[answered], f"'{answered}'", needed=True))
-    messages[-1] |= reasoning_of(row)
-    return messages
+    if isinstance(row[asked], list):
+        return _untrained(reader.read(row.pop(asked), f"'{asked}'")) + answer
+    return _take_question(row, asked) + answer
 
 
-def _conversation(row: dict[str, Any], form: str, signature: tuple[str, ...], sees_images: bool) -> Conversation:
-    images: list[Any] | None = [] if sees_images else None
+def _take_turns(row: dict[str, Any], form: str, signature: tuple[str, ...], reader: TurnReader) -> list[Message]:
+    first, last = signature[0], signature[-1]
+    if form == "chosen":
+        return _take_chosen(row, first, reader)
     if form == "messages":
-        messages = read_turns(row[signature[0]], f"'{signature[0]}'", images)
-    elif form != "prompt_completion":
-        messages = _pair(row, *signature)
-    else:
-        prompt, answer = read_turns(row["prompt"], "'prompt'", images), row["completion"]
-        last = (
-            read_turns(answer, "'completion'", images)
-            if isinstance(answer, list)
-            else exchange("", as_text(answer, "'completion'", True))[1:]
-        )
-        messages = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in prompt] + last
+        messages = reader.read(row.pop(first), f"'{first}'")
+        if is_filled(row.get("chosen")) and messages and messages[-1]["role"] != "assistant":
+            messages += _take_answer(row, "chosen", reader)
+        return messages
+    if form == "prompt_completion":
+        return _untrained(reader.read(row.pop(first), f"'{first}'")) + _take_answer(row, last, reader)
+    return _take_question(row, first) + _take_answer(row, last, reader)
+
+
+def _take_conversation(row: dict[str, Any], form: str, signature: tuple[str, ...], reader: TurnReader) -> Conversation:
+    messages = _take_turns(row, form, signature, reader)
     if not any(message["role"] == "assistant" for message in messages):
         raise BadRow("it has no assistant turn to train on")
     system = as_text(row.get("system"), "'system'")
     if system and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
-    tools = as_structure(row.get("tools"), "'tools'") or []
-    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
-        raise BadRow("'tools' is not a list of objects")
-    tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
-    column = next((row[name] for name in image_marks.COLUMNS if row.get(name)), None)
-    return Conversation(messages, tools or None, [] if images is None else image_marks.place(messages, images, column))
+    if system == messages[0]["content"]:
+        row.pop("system", None)
+    tools = read_tools(take(row, "tools", "functions")) or None
+    if reader.images is None:
+        return Conversation(messages, tools)
+    return Conversation(messages, tools, image_marks.place(messages, reader.images, take(row, *image_marks.COLUMNS)))
+
+
+def _signs_of_another_method(form: str, unused: dict[str, Any]) -> list[str]:
+    """What the unused columns say about data that was made for something other than supervised fine-tuning."""
+    if "rejected" in unused or "rejected_response" in unused:
+        return ["unchosen" if "chosen" in unused else "pair"]
+    labels = [unused[name] for name in ("label", "labels", "kto_tag") if name in unused]
+    if labels and form == "text":
+        return ["labelled text"]
+    return ["false label"] if any(map(is_false, labels)) else []
 
 
 def read_row(value: Any, columns: dict[str, str], wanted: str, sees_images: bool = False) -> Reading:
@@ -129,25 +178,21 @@ def read_row(value: Any, columns: dict[str, str], wanted: str, sees_images: bool
     if not isinstance(value, dict):
         raise BadRow(f"it is {json.dumps(value, default=repr)[:40]}, where an object belongs")
     check_nesting(value)
-    row = rename_columns(value, columns)
+    row = rename_columns(value, columns)  # each column is taken out of this copy as it is read
     if not (found := detect_form(row, wanted)):
         needed = "; ".join(" + ".join(s[0]) for form, s in _SIGNATURES.items() if wanted in ("auto", form))
         raise BadRow(
-            f"its columns are {listing(map(repr, value))}, and memtune needs {needed}. dataset.columns maps others"
+            missing_column(list(map(str, value)), columns)
+            or f"its columns are {listing(map(repr, value))}, and memtune needs {needed}. dataset.columns maps others"
         )
     form, signature = found
-    read = set(signature)
+    mapped, reader = [name for name in columns if name in row], TurnReader(sees_images)
     content: Conversation | Text
     if form == "text":
-        content = Text("", as_text(row["text"], "'text'", needed=True), is_document=True)
+        content = Text("", as_text(row.pop("text"), "'text'", needed=True), is_document=True)
     elif form == "prompt_completion" and not isinstance(row["prompt"], list):
-        content = Text(as_text(row["prompt"], "'prompt'"), as_text(row["completion"], "'completion'", needed=True))
+        content = Text(as_text(row.pop("prompt"), "'prompt'"), as_text(row.pop("completion"), "'completion'", True))
     else:
-        content = _conversation(row, form, signature, sees_images)
-        read = (read - {"images"}) | {"system", "tools"}
-        if sees_images:
-            read.update(image_marks.COLUMNS)
-        if form in ("alpaca", "question_answer"):
-            read.update(("input", "context", "history", *REASONING_KEYS))
-    unused = [name for name in row.keys() - read if row[name] not in (None, "", [])]
-    return Reading(form, content, [name for name in columns if name in row], unused)
+        content = _take_conversation(row, form, signature, reader)
+    unused = {name: item for name, item in row.items() if is_filled(item)}
+    return Reading(form, content, mapped, list(unused), reader.unread, _signs_of_another_method(form, unused))

@@ -9,23 +9,6 @@ COLUMNS = ("images", "image")
 _PLACEHOLDER = "<image>"
 
 
-def lift_parts(turns: Any, found: list[Any]) -> Any:
-    """The turns with each image part as a mark. Its image goes to `found`, or None if a column holds it."""
-
-    def lifted(part: Any) -> Any:
-        if not isinstance(part, dict) or part.get("type") not in ("image", "image_url"):
-            return part
-        found.append(next((part[key] for key in ("image", "image_url", "path", "url") if part.get(key)), None))
-        return {"type": "text", "text": MARK}
-
-    def has_parts(turn: Any) -> bool:
-        return isinstance(turn, dict) and isinstance(turn.get("content"), list)
-
-    if not isinstance(turns, list):
-        return turns
-    return [turn | {"content": list(map(lifted, turn["content"]))} if has_parts(turn) else turn for turn in turns]
-
-
 def place(messages: list[dict[str, Any]], in_parts: list[Any], column: Any) -> list[Any]:
     """The images in order. Those of a column fill empty image parts, or else `<image>`s, or else lead the first question."""
     if isinstance(column, list):

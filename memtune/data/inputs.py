@@ -16,7 +16,7 @@ from memtune.data.forms import detect_form, rename_columns
 from memtune.data.readers.sources import Source
 from memtune.data.readers.tables import Columns
 from memtune.data.rows import BadRow, Row
-from memtune.data.turns import plain_name
+from memtune.data.values import plain_name
 from memtune.errors import UserError, first_line
 
 
@@ -71,7 +71,9 @@ def open_inputs(
     and its rows are known by their own digest. They wait in a nameless file in `folder`, and not in memory."""
     editor = RowEditor(settings, to_sample)
     source = Source(
-        settings, Columns(functools.partial(_is_header, settings, editor), editor.runs_user_code), python_rows
+        settings,
+        Columns(functools.partial(_is_header, settings, editor), editor.runs_user_code, settings.columns),
+        python_rows,
     )
     rows = editor.edit(source.rows())
     if source.python_rows is None and not editor.runs_user_code:

@@ -11,13 +11,13 @@ from memtune.config.loading import with_python_rows
 from memtune.config.schema import SYNTHETIC, Config, DatasetConfig
 from memtune.data.batch import PackedBatch
 from memtune.data.cache import tokenize
-from memtune.data.chat import ChatTemplate
+from memtune.data.chat.template import ChatTemplate
 from memtune.data.corpus import Examples, Synthetic
+from memtune.data.counts import RowCounts
 from memtune.data.editing import ToSample
-from memtune.data.examples import RowCounts
 from memtune.data.mixing import check_usable, load_corpora, source_settings
 from memtune.data.packed_rows import PackedRows
-from memtune.data.tokenizer import DEFAULT_TEMPLATE, load_tokenizer
+from memtune.data.tokenizer import DEFAULT_TEMPLATE, load_tokenizer, stop_tokens
 from memtune.data.vision import open_processor
 from memtune.errors import UserError
 from memtune.hub.description import read_settings, stated_vocabulary
@@ -64,11 +64,12 @@ class Data:
         own_template = processor.chat_template if processor else None
         self.tokenizer: Any = load_tokenizer(config, tokenizer, own_template) if needs_tokenizer else tokenizer
         stated = stated_vocabulary(read_settings(config.model))
+        self.stop_tokens = stop_tokens(config, self.tokenizer) if needs_tokenizer else set()
         self.vocabulary = len(self.tokenizer) if needs_tokenizer else stated
 
         def open_source(settings: DatasetConfig, seed: int) -> Examples:
             if settings.source != SYNTHETIC:
-                cache = tokenize(settings, self.tokenizer, processor, rows, to_sample)
+                cache = tokenize(settings, self.tokenizer, processor, rows, to_sample, self.stop_tokens)
                 check_usable(cache, settings)
                 return cache
             if to_sample or settings.transform or settings.template:
@@ -91,8 +92,9 @@ class Data:
         if self.has_default_template:
             self.tokenizer.chat_template = DEFAULT_TEMPLATE
         self.end_token: str | None = None
-        if self.tally.counts["chat"]:
-            self.end_token = ChatTemplate(self.tokenizer, variables=config.dataset.chat_template_kwargs).end_token
+        if self.tally.counts["chat"] or self.tally.counts["templated"]:
+            variables = config.dataset.chat_template_kwargs
+            self.end_token = ChatTemplate(self.tokenizer, None, variables, self.stop_tokens).ending.token
         self.steps_done = self.rows_done = 0
         self.ended = False
         if rows is not None or to_sample or any(settings.transform for settings, _ in source_settings(config.dataset)):
@@ -117,6 +119,14 @@ class Data:
     @property
     def fingerprint(self) -> list[str]:
         return [source.key for source in self.training.corpus.sources]
+
+    @property
+    def validation_fingerprint(self) -> list[str]:
+        return [source.key for source in self.held_out.corpus.sources] if self.held_out else []
+
+    @property
+    def origins(self) -> list[str]:
+        return [source.origin for source in self.training.corpus.sources]
 
     @property
     def rows_per_step(self) -> int:

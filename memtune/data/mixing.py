@@ -1,7 +1,7 @@
 """Choosing a run's samples: its sources, mixed by weight, less the rows that are held out for validation."""
 
 import dataclasses
-import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -12,12 +12,13 @@ from memtune.config.schema import Config, DatasetConfig
 from memtune.data.cache import TokenCache
 from memtune.data.corpus import Corpus, Examples, first_examples
 from memtune.data.forms import COLUMNS
-from memtune.data.turns import plain_name
+from memtune.data.values import plain_name
 from memtune.errors import UserError, listing, notice, suggestion
 
 _MIX_KEYS = (
     "source", "weight", "name", "split", "form", "columns", "max_rows", "encoding", "image_dir", "transform", "template",
 )  # fmt: skip
+_MAX_REPEATS = 50_000_000
 OpenSource = Callable[[DatasetConfig, int], Examples]  # from a source's settings, and a seed for random tokens
 
 
@@ -33,7 +34,7 @@ def source_settings(dataset: DatasetConfig) -> list[tuple[DatasetConfig, float |
         weight = entry.get("weight")
         if not entry.get("source"):
             raise UserError(f"{where} needs a source.")
-        if weight is not None and not (isinstance(weight, int | float) and 0 < weight < math.inf):
+        if weight is not None and not (isinstance(weight, int | float) and 0 < weight <= sys.float_info.max):
             raise UserError(f"{where}.weight is {weight!r}. Use a number above 0.")
         options = {key: value for key, value in entry.items() if key != "weight"}
         settings = with_options(dataset, {"mix": [], **options}, where) if dataset.mix else dataset
@@ -53,7 +54,10 @@ def check_usable(cache: TokenCache, settings: DatasetConfig) -> None:
     if not len(cache.lengths):
         cause = cache.tally.first_skipped or "it has no rows"
         if counts["dropped"]:
-            cause = f"in all {counts['dropped']} rows, no trained token is within dataset.max_seq_len={settings.max_seq_len}"
+            cause = (
+                f"in all {counts['dropped']} rows, no answer is to be trained, or no trained token is within "
+                f"dataset.max_seq_len={settings.max_seq_len}"
+            )
         elif counts["filtered"] and not counts["skipped"]:
             cause = f"your function returned None for all {counts['filtered']} rows"
         raise UserError(f"{settings.source} gives nothing to train on: {cause}.")
@@ -87,6 +91,11 @@ def _is_held_out(source: Examples, share: float, name: str) -> np.ndarray:
 def _in_proportion(parts: list[tuple[Examples, np.ndarray]], weights: list[float], seed: int) -> list[Any]:
     """Samples come in the proportions of the weights. Sources are repeated, so that none loses a sample."""
     unit = max(len(chosen) / weight for (_, chosen), weight in zip(parts, weights, strict=True))
+    if unit * sum(weights) - sum(len(chosen) for _, chosen in parts) > _MAX_REPEATS:
+        raise UserError(
+            f"The weights in dataset.mix would add over {_MAX_REPEATS:,} repeated examples, since no source may lose "
+            "one. Bring the weights closer together, or give the lightest source a max_rows."
+        )
     repeated = []
     for (source, chosen), weight in zip(parts, weights, strict=True):
         extra = np.resize(np.random.default_rng(seed).permutation(chosen), round(unit * weight) - len(chosen))
@@ -111,7 +120,9 @@ def load_corpora(config: Config, open_source: OpenSource) -> tuple[Corpus, Corpu
         dataset = dataclasses.replace(config.dataset, mix=[], source=name, split=held.split or split)
         source = open_source(dataset, config.seed + 1)
         validation.append((source, np.arange(len(source.sample_sizes))))
-        if shared := sorted(str(file) for other, _ in training for file in other.files & source.files):
+        shared = sorted(str(file) for other, _ in training for file in other.files & source.files)
+        has_other_slice = "[" in config.dataset.split and dataset.split not in (config.dataset.split, "train")
+        if shared and not has_other_slice:
             notice(
                 f"The validation data is also trained on, so its loss will look better than it is: {listing(shared)}."
             )

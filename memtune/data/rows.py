@@ -5,10 +5,17 @@ from typing import Any, NamedTuple
 
 MAX_ROW_CHARACTERS = 64 << 20
 MAX_NESTING = 64
+TOO_LONG = f"it is longer than {MAX_ROW_CHARACTERS >> 20} million characters"
 
 
 class BadRow(Exception):
     """Why one row cannot be used. The rows after it still can."""
+
+
+class BadCell(str):
+    """A workbook's cell with no usable value. Its row is bad only if the cell is read."""
+
+    problem = ""
 
 
 class Dropped:
@@ -21,14 +28,14 @@ class Row(NamedTuple):
     folder: Path | None = None  # of its file, where its images' paths start
 
 
-def _children(container: Any) -> Any:
+def children(container: Any) -> Any:
     return container.values() if isinstance(container, dict) else container
 
 
 def check_nesting(value: Any) -> None:
     level = [value]
     for _ in range(MAX_NESTING):
-        level = [child for item in level for child in _children(item) if isinstance(child, dict | list)]
+        level = [child for item in level for child in children(item) if isinstance(child, dict | list)]
         if not level:
             return
     raise BadRow(f"it is nested more than {MAX_NESTING} levels deep")

@@ -2,18 +2,34 @@
 
 import re
 
-from memtune.data.examples import RowCounts
+from memtune.data.counts import RowCounts
 from memtune.data.loader import Data
-from memtune.errors import counted, listing
+from memtune.errors import counted, listing, sentence
 
 _LOSSES = {
     "truncated": "truncated at dataset.max_seq_len, and so lost the end of an answer",
-    "dropped": "dropped, with no trained token within dataset.max_seq_len",
+    "dropped": "dropped, with no token to train within dataset.max_seq_len",
     "filtered": "left out by your own function",
     "skipped": "skipped as bad",
     "empty": "had an empty question or answer",
-    "omitted": "had answer text that the chat template leaves out (dataset.chat_template sets another)",
-    "split": "became several examples, since the template rewrites earlier turns",
+    "omitted": "had turns that the chat template leaves out (dataset.chat_template sets another)",
+    "unprompted": "began with an answer, which has no prompt and so is not trained",
+    "split": "became several examples, so that each answer follows the prompt that it has at inference",
+    "no reasoning": "had an answer with no reasoning where the prompt asks for some, so an empty one is trained",
+    "reasoning off": (
+        "had reasoning where the prompt turns reasoning off, so it is trained after that prompt. To train it with "
+        "reasoning on, set the template's variable, as in dataset.chat_template_kwargs.enable_thinking=true"
+    ),
+    "pair": "had a rejected answer, which is not used: only the chosen one is trained, as in supervised fine-tuning",
+    "unchosen": "had a chosen and a rejected answer, and neither is trained: only the other columns are",
+    "false label": (
+        "had a false label, and are trained as good answers all the same. To leave them out, name a dataset.transform "
+        "that returns None for them"
+    ),
+    "labelled text": (
+        "had a label, which is not trained: the model learns only to continue the text. To train it to answer with the "
+        "label, set dataset.columns='{question: text, answer: label}'"
+    ),
 }
 
 
@@ -21,7 +37,9 @@ def _losses(tally: RowCounts, kind: str) -> list[str]:
     counts = {text: tally.counts[key] for key, text in _LOSSES.items() if tally.counts[key]}
     lines = [f"{counted(count, kind)} {text}." for text, count in counts.items()]
     if tally.first_skipped:
-        lines.append(f"The first bad {kind}: {tally.first_skipped}.")
+        lines.append(sentence(f"The first bad {kind}: {tally.first_skipped}"))
+    if tally.unread_keys:
+        lines.append(f"In the turns of {kind}s, these keys are not used: {listing(sorted(tally.unread_keys), 12)}.")
     return lines
 
 
@@ -62,8 +80,10 @@ def describe(data: Data) -> list[str]:
         )
     if tally.rewrites:
         lines.append(f"The chat template has no form for {', '.join(sorted(tally.rewrites))}: written as plain text.")
-    if tally.counts["chat"] and not data.end_token:
-        lines.append("The chat template ends an answer with no special token, so the model will not learn to stop.")
+    if count := tally.counts["templated"]:
+        lines.append(f"{counted(count, 'row')} had the chat template's tokens already, and are trained as they stand.")
+    if data.end_token and data.end_token not in data.stop_tokens:
+        lines.append(f"Answers end with {data.end_token}, at which the base model does not stop. The export will.")
     chat_only = [
         key for key in ("system_prompt", "last_turn_only", "chat_template_kwargs") if getattr(config.dataset, key)
     ]

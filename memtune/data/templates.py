@@ -8,7 +8,7 @@ from typing import Any
 from memtune.config.schema import DatasetConfig
 from memtune.data.forms import detect_form, rename_columns
 from memtune.data.rows import BadRow
-from memtune.data.turns import plain_name
+from memtune.data.values import as_text, plain_name
 from memtune.errors import UserError, listing, suggestion
 
 _FIELD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
@@ -16,7 +16,7 @@ _FIELD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 
 def _as_text(value: Any, column: str) -> str:
     if isinstance(value, str):
-        return value
+        return as_text(value, f"'{column}'")
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     try:
@@ -47,7 +47,7 @@ class RowTemplate:
             if field[1] is None:
                 return field[0][1:]  # a doubled brace stands for one
             if plain_name(field[1]) not in values:
-                hint = suggestion(field[1], values).rstrip("?") or " Write {{ and }} for braces that are text"
+                hint = suggestion(field[1], values) or " Write {{ and }} for braces that are text"
                 raise BadRow(
                     f"dataset.template names '{field[1]}', and its columns are {listing(map(repr, row))}.{hint}"
                 )

@@ -3,9 +3,12 @@
 from pathlib import Path
 from typing import Any
 
+from memtune.config.encoding import open_text
 from memtune.config.schema import Config
 from memtune.errors import UserError, first_line
 from memtune.hub import download
+from memtune.hub.adapters import adapter_folder
+from memtune.hub.description import read_generation_settings, read_settings, stop_ids
 
 # For a base model. It uses no token that the model has not been trained on, so it works under LoRA too.
 DEFAULT_TEMPLATE = (
@@ -20,11 +23,11 @@ def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
 
 
-def open_tokenizer(source: str, trust_remote_code: bool = False) -> Any:
+def open_tokenizer(source: str, trust_remote_code: bool = False, revision: str | None = None) -> Any:
     from transformers import AutoTokenizer
 
     patterns = (*download.DESCRIPTION, *download.CODE) if trust_remote_code else download.DESCRIPTION
-    folder = download.fetch(source, patterns)
+    folder = download.fetch(source, patterns, revision=revision)
     if not has_tokenizer(folder):
         raise UserError(f"{source} has no tokenizer files. Copy the base model's tokenizer.json and its config there.")
     try:
@@ -36,8 +39,9 @@ def open_tokenizer(source: str, trust_remote_code: bool = False) -> Any:
 def _template(setting: str) -> str:
     if "{{" in setting or "{%" in setting:
         return setting
-    if Path(setting).expanduser().is_file():
-        return Path(setting).expanduser().read_text("utf-8-sig")
+    if (path := Path(setting).expanduser()).is_file():
+        with open_text(lambda: path.open("rb"), setting) as file:
+            return file.read()
     if setting.endswith((".jinja", ".j2", ".txt")):
         raise UserError(f"dataset.chat_template: the file {setting} does not exist.")
     if not (template := open_tokenizer(setting).chat_template):
@@ -45,13 +49,24 @@ def _template(setting: str) -> str:
     return template
 
 
+def _continued_adapter(config: Config) -> Path | None:
+    return adapter_folder(config.lora.init_from) if config.lora and config.lora.init_from else None
+
+
+def stop_tokens(config: Config, tokenizer: Any) -> set[str]:
+    """Those at which the model stops generating, by its own files."""
+    folders = [_continued_adapter(config), Path(tokenizer.name_or_path) if tokenizer.name_or_path else None]
+    if not config.model.random_weights:
+        folders.append(download.fetch_model(config.model))
+    ids = stop_ids(read_settings(config.model), *(read_generation_settings(folder) for folder in folders if folder))
+    return {tokenizer.eos_token, *filter(None, tokenizer.convert_ids_to_tokens(ids))}
+
+
 def load_tokenizer(config: Config, tokenizer: Any = None, processor_template: str | None = None) -> Any:
     if tokenizer is None:
-        adapter = config.lora.init_from if config.lora else None
-        source = (
-            adapter if adapter and has_tokenizer(download.fetch(adapter, download.DESCRIPTION)) else config.model.source
-        )
-        tokenizer = open_tokenizer(source, config.model.trust_remote_code)
+        adapter = _continued_adapter(config)
+        source = adapter if adapter and has_tokenizer(adapter) else config.model.source
+        tokenizer = open_tokenizer(str(source), config.model.trust_remote_code, config.model.revision)
         tokenizer.chat_template = processor_template or tokenizer.chat_template
     if config.dataset.special_tokens:
         tokenizer.add_tokens(config.dataset.special_tokens, special_tokens=True)

@@ -1,120 +1,136 @@
-"""The turns of a conversation, from the ways that people spell them to OpenAI's form."""
+"""The turns of a conversation, from the ways that people spell them to OpenAI's form.
 
-import json
-import math
+A turn has `role` and `content`, and may have `tool_calls`, `reasoning_content`, `name` and `tool_call_id`. An answer
+that is not to be trained has `"weight": 0`, and no other turn has that key.
+"""
+
 from typing import Any
 
 from memtune.data import image_marks
-from memtune.data.rows import BadRow, check_nesting
-from memtune.errors import listing
+from memtune.data.rows import BadRow
+from memtune.data.tools import read_calls, read_result
+from memtune.data.values import as_structure, as_text, is_false, is_filled, plain_keys, plain_name, take, take_text
 
 Message = dict[str, Any]
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_CALL_TYPES = ("function_call", "tool_call", "tool_use")
+_RESULT_TYPES = ("function_response", "tool_response", "tool_result")
 _ROLES = {
     "system": ("system", "developer"),
     "user": ("user", "human"),
-    "assistant": ("assistant", "gpt", "model", "bot", "ai", "function_call"),
-    "tool": ("tool", "observation", "function", "function_response", "ipython"),
+    "assistant": ("assistant", "gpt", "model", "bot", "ai", "chatbot", *_CALL_TYPES),
+    "tool": ("tool", "observation", "function", "ipython", *_RESULT_TYPES),
 }
 _ROLE_OF = {spelling: role for role, spellings in _ROLES.items() for spelling in spellings}
+_WEIGHT_KEYS = ("weight", "loss", "loss_weight", "loss_mask", "loss_scale", "train", "training")
+# For an item that holds a whole exchange, and has no role.
+_QUESTION_KEYS = (*_ROLES["user"], "input", "question", "prompt", "instruction", "query")
+_ANSWER_KEYS = ("assistant", "gpt", "bot", "output", "answer", "response", "completion")
 
 
-def plain_name(name: Any) -> str:
-    return str(name).strip().strip("\ufeff\u200b").lower()
-
-
-def plain_keys(values: dict[str, Any]) -> dict[str, Any]:
-    plain = {plain_name(key): value for key, value in values.items()}
-    if len(plain) < len(values):
-        names = [plain_name(key) for key in values if plain_name(key)]
-        if len(set(names)) < len(names):
-            raise BadRow(f"two of its keys are '{max(names, key=names.count)}', apart from case or spaces")
-    return plain
-
-
-def as_text(value: Any, what: str, needed: bool = False) -> str:
-    if isinstance(value, str):
-        return value
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        if needed:
-            raise BadRow(f"{what} is null")
-        return ""
-    if isinstance(value, int | float):
-        return json.dumps(value)
-    if isinstance(value, list) and all(isinstance(part, dict) and "type" in part for part in value):
-        if others := [str(part["type"]) for part in value if not isinstance(part.get("text"), str)]:
-            raise BadRow(f"{what} holds parts that are not text ({listing(others)})")
-        return "".join(part["text"] for part in value)
-    raise BadRow(f"{what} is a {type(value).__name__}, where text belongs")
-
-
-def as_structure(value: Any, what: str) -> Any:
-    """A list or mapping, which tables and some exports hold as JSON text."""
-    if not isinstance(value, str):
-        return value
-    try:
-        value = json.loads(value, strict=False) if value.strip() else None
-    except (ValueError, RecursionError) as error:
-        raise BadRow(f"{what} is not valid JSON ({error})") from error
-    check_nesting([value])
-    return value
-
-
-def _tool_calls(calls: Any) -> list[dict[str, Any]]:
-    if not isinstance(calls, list):
-        calls = [calls]
-    found = []
-    for call in calls:
-        function = call.get("function", call) if isinstance(call, dict) else None
-        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-            raise BadRow("a tool call has no name")
-        arguments = as_structure(function.get("arguments", function.get("parameters")), "a tool call's arguments")
-        identity = {"id": call["id"]} if call.get("id") else {}
-        found.append(
-            {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments or {}}}
-        )
-    return found
-
-
-def _message(turn: Any, number: int) -> Message:
-    if not isinstance(turn, dict):
-        raise BadRow(f"turn {number} is not an object with a role and content")
-    turn = plain_keys(turn)
-    spelling = plain_name(turn.get("role", turn.get("from")))
-    if spelling not in _ROLE_OF:
-        raise BadRow(f"turn {number} has the role '{spelling}'. Use one of: {', '.join(_ROLES)}")
-    content, calls = turn.get("content", turn.get("value")), turn.get("tool_calls") or turn.get("function_call")
-    if spelling == "function_call":
-        content, calls = "", as_structure(content, f"the call in turn {number}")
-    if _ROLE_OF[spelling] == "tool" and isinstance(content, dict):
-        content = json.dumps(content, ensure_ascii=False)
-    message: Message = {
-        "role": _ROLE_OF[spelling],
-        "content": as_text(content, f"the content of turn {number}", needed=not calls),
-    }
-    if calls:
-        message["tool_calls"] = _tool_calls(as_structure(calls, "tool_calls"))
-    extras = {key: turn[key] for key in ("name", "tool_call_id", "weight") if turn.get(key) is not None}
-    if message["role"] != "assistant":
-        extras.pop("weight", None)
-    return message | extras | reasoning_of(turn)
-
-
-def reasoning_of(values: dict[str, Any]) -> Message:
-    found = [as_text(values[key], key) for key in REASONING_KEYS if values.get(key)]
-    return {"reasoning_content": found[0]} if found else {}
-
-
-def read_turns(value: Any, what: str, images: list[Any] | None) -> list[Message]:
-    """`images` collects those in the turns, if the model sees any."""
-    turns = as_structure(value, what)
-    if not isinstance(turns, list):
-        raise BadRow(f"{what} is not a list of turns")
-    if turns and all(isinstance(turn, dict) and {"user", "assistant"} <= turn.keys() for turn in turns):
-        turns = [message for pair in turns for message in exchange(pair["user"], pair["assistant"])]
-    turns = turns if images is None else image_marks.lift_parts(turns, images)
-    return [_message(turn, number) for number, turn in enumerate(turns, 1)]
-
-
-def exchange(question: str, answer: str) -> list[Message]:
+def exchange(question: Any, answer: Any) -> list[Message]:
     return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+
+
+def take_reasoning(values: dict[str, Any]) -> str:
+    reasoning = take(values, *REASONING_KEYS)
+    for key in REASONING_KEYS:
+        if values.get(key) == reasoning:  # some exports hold it under two names
+            values.pop(key, None)
+    return as_text(reasoning or "", "the reasoning")
+
+
+class TurnReader:
+    """`images` collects those in the turns, if the model sees any, and `unread` the keys that have no use."""
+
+    def __init__(self, sees_images: bool) -> None:
+        self.images: list[Any] | None = [] if sees_images else None
+        self.unread: set[str] = set()
+
+    def read(self, value: Any, what: str) -> list[Message]:
+        turns = as_structure(value, what)
+        if not isinstance(turns, list):
+            raise BadRow(f"{what} is not a list of turns")
+        messages = []
+        for number, item in enumerate(turns, 1):
+            if not isinstance(item, dict):
+                raise BadRow(f"turn {number} is not an object with a role and content")
+            for turn in _as_turns(plain_keys(item)):
+                messages += self._messages(turn, f"turn {number}")
+        return messages
+
+    def _messages(self, turn: dict[str, Any], what: str) -> list[Message]:
+        """Usually one. Tools' results that stand among a turn's parts become turns before it."""
+        if (spelling := take(turn, "role", "from", "speaker")) is None:
+            raise BadRow(f"{what} has no role. Its keys are: {', '.join(turn)}")
+        if (spelling := plain_name(spelling)) not in _ROLE_OF:
+            raise BadRow(f"{what} has the role '{spelling}'. Use one of: {', '.join(_ROLES)}")
+        role, content = _ROLE_OF[spelling], take(turn, "content", "value", "text", "parts")
+        message: Message = {"role": role, "content": ""}
+        if role == "assistant":
+            message["reasoning_content"] = take_reasoning(turn)
+            message["tool_calls"] = read_calls(take(turn, "tool_calls", "function_call"), self.unread)
+        results = []
+        if spelling in _CALL_TYPES:
+            message["tool_calls"] += read_calls(content, self.unread)
+        elif role == "tool":
+            message["content"] = read_result(content, f"the content of {what}")
+        elif isinstance(content, list):
+            for part in content:
+                results += self._add_part(message, part, what)
+        else:
+            message["content"] = as_text(content, f"the content of {what}", needed=not message.get("tool_calls"))
+        message |= {key: take(turn, key) for key in ("name", "tool_call_id")}
+        message = {key: value for key, value in message.items() if key == "content" or is_filled(value)}
+        if not self._take_is_trained(turn, role):
+            message["weight"] = 0
+        self.unread.update(key for key, value in turn.items() if is_filled(value))
+        return results if results and not message["content"] else [*results, message]
+
+    def _take_is_trained(self, turn: dict[str, Any], role: str) -> bool:
+        """Only answers are trained, each in full or not at all. Any other wish stays unread, and so is reported."""
+        weights = {key: turn.pop(key) for key in _WEIGHT_KEYS if is_filled(turn.get(key))}
+        for key, weight in weights.items():
+            if not is_false(weight) and role != "assistant":
+                self.unread.add(f"{key} on a turn that is no answer")
+            elif not is_false(weight) and plain_name(weight) not in ("1", "1.0", "true", "yes"):
+                self.unread.add(f"{key} other than 0 or 1")
+        return role != "assistant" or not any(map(is_false, weights.values()))
+
+    def _add_part(self, message: Message, part: Any, what: str) -> list[Message]:
+        """Returns a tool's result, which is a turn of its own."""
+        part = plain_keys(part) if isinstance(part, dict) else {"text": part}
+        kind, results = plain_name(part.get("type") or "text"), []
+        if (text := take_text(part)) is not None:
+            message["content"] += text
+        elif kind in REASONING_KEYS and message["role"] == "assistant":
+            message["reasoning_content"] += as_text(
+                take(part, kind, "text", "value", "content"), f"the {kind} of {what}"
+            )
+        elif kind in _CALL_TYPES and message["role"] == "assistant":
+            calls = take(part, kind, "value", "content", "text")
+            message["tool_calls"] += read_calls(calls or part, self.unread)
+            if not calls:
+                return []
+        elif kind in _RESULT_TYPES:
+            result = read_result(take(part, kind, "content", "value", "text"), f"a result in {what}")
+            call_id = take(part, "tool_call_id", "tool_use_id")
+            results = [{"role": "tool", "content": result} | ({"tool_call_id": call_id} if call_id else {})]
+        elif kind in ("image", "image_url") and self.images is not None:
+            self.images.append(take(part, "image", "image_url", "path", "url") or None)  # None if a column holds it
+            message["content"] += image_marks.MARK
+        else:
+            keys = f", with the keys {', '.join(part)}" if kind == "text" else ""
+            raise BadRow(f"the content of {what} holds parts that are not text ({kind}{keys})")
+        self.unread.update(key for key, value in part.items() if key != "type" and is_filled(value))
+        return results
+
+
+def _as_turns(item: dict[str, Any]) -> list[dict[str, Any]]:
+    """An item such as {"human": ..., "assistant": ...} stands for a question and its answer."""
+    if item.keys() & {"role", "from"} or not (item.keys() & _QUESTION_KEYS and item.keys() & _ANSWER_KEYS):
+        return [item]
+    system = take(item, "system")
+    question, answer = exchange(take(item, *_QUESTION_KEYS), take(item, *_ANSWER_KEYS))
+    turns = [question, item | answer]
+    return [{"role": "system", "content": system}, *turns] if system else turns

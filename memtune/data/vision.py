@@ -63,22 +63,20 @@ def keep_image(value: Any, beside: Path | None, folder: Path) -> str:
 class ImageProcessor:
     """Llama 3.2 Vision's: an image is one token, and the text after it attends to the image's tiles."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, model: ModelConfig) -> None:
         from transformers import AutoProcessor
 
         if not find_spec("PIL"):
             raise UserError("This model reads images, which needs Pillow. Run: pip install pillow")
         try:
-            processor = AutoProcessor.from_pretrained(
-                download.fetch(source, download.DESCRIPTION), trust_remote_code=False
-            )
+            processor = AutoProcessor.from_pretrained(download.fetch_model(model), trust_remote_code=False)
             self.tiler, self.token, self.token_id = (
                 processor.image_processor,
                 processor.image_token,
                 processor.image_token_id,
             )
         except (OSError, ValueError, AttributeError, ImportError) as error:
-            raise UserError(f"Cannot load the image processor of {source}: {first_line(error)}") from error
+            raise UserError(f"Cannot load the image processor of {model.source}: {first_line(error)}") from error
         self.chat_template = processor.chat_template
 
     def inputs(self, ids: Sequence[int], paths: Sequence[Path]) -> dict[str, torch.Tensor]:
@@ -98,4 +96,4 @@ class ImageProcessor:
 
 
 def open_processor(model: ModelConfig) -> ImageProcessor | None:
-    return ImageProcessor(model.source) if sees_images(read_settings(model)) else None
+    return ImageProcessor(model) if sees_images(read_settings(model)) else None

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from memtune.data import image_marks
 from memtune.data.batch import PackedBatch
-from memtune.data.chat import ChatTemplate
+from memtune.data.chat.fitting import Fitter
+from memtune.data.chat.template import ChatTemplate
 from memtune.data.forms import Conversation
 from memtune.data.rows import BadRow
 from memtune.data.turns import Message
@@ -20,8 +21,10 @@ from memtune.runtime.memory import host_capacity
 
 
 class Chat:
-    def __init__(self, source: str, device_name: str = "auto", trust_remote_code: bool = False) -> None:
-        result, device = open_result(source, trust_remote_code), claim_device(device_name)
+    def __init__(
+        self, source: str, device_name: str = "auto", trust_remote_code: bool = False, base: str | None = None
+    ) -> None:
+        result, device = open_result(source, trust_remote_code, base), claim_device(device_name)
         model = result.model()
         # One token at a time cannot hide the cost of converting weights, so convert them once if there is room.
         roomy = 4 * sum(shape.nbytes for shape in model.shapes.values()) < host_capacity()
@@ -67,7 +70,7 @@ class Chat:
             try:
                 image_marks.place(messages, [], list(images))
                 template = ChatTemplate(self.tokenizer, image_token, self.variables)
-                *_, text = template.fit(Conversation(messages), as_prompt=True)
+                text = Fitter(template).fit(Conversation(messages), as_prompt=True).text
             except BadRow as error:
                 raise UserError(f"This chat cannot be rendered: {error}. --raw skips the template.") from error
             prompt = self.tokenizer(text, add_special_tokens=False)["input_ids"]

@@ -22,6 +22,11 @@ from memtune.plan.estimate import Planner
 from memtune.runtime.device import claim_device
 from memtune.runtime.progress import progress_bar
 
+_OWN_FLAGS = {
+    "model.trust_remote_code": "Use --trust-remote-code.",
+    "model.source": "If its base has moved, use --base.",
+}
+
 
 def _config(result: Result | None, config_name: str | None, overrides: Sequence[str]) -> Config:
     """The named config, or else the one that the result was trained with. The model is always the result's."""
@@ -39,13 +44,13 @@ def _config(result: Result | None, config_name: str | None, overrides: Sequence[
 
 
 def measure_loss(
-    source: str | None, config_name: str | None, overrides: Sequence[str], trust_remote_code: bool
+    source: str | None, config_name: str | None, overrides: Sequence[str], trust_remote_code: bool, base: str | None
 ) -> dict[str, float]:
     """On the validation data if there is any, and else on the data. With no `source`, the model is the config's."""
     if source and (idle := [text for text in overrides if re.match(r"~?(model|lora)\b", text)]):
-        fix = "Use --trust-remote-code." if "trust_remote_code" in idle[0] else "Leave it out."
+        fix = _OWN_FLAGS.get(idle[0].partition("=")[0], "Leave it out.")
         raise UserError(f"{idle[0]} cannot change {source}, which is evaluated as it is. {fix}")
-    result = open_result(source, trust_remote_code) if source else None
+    result = open_result(source, trust_remote_code, base) if source else None
     config = _config(result, config_name, overrides)
     if trust_remote_code:
         config.model.trust_remote_code = True

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from memtune.export.description import Vocabulary, write_description
 from memtune.export.huggingface import Reader
+from memtune.hub.adapters import CONFIG_FILE, WEIGHTS_FILE
 from memtune.hub.tensor_files import write_safetensors
 from memtune.loading.model import Model
 from memtune.peft import format as peft
@@ -13,8 +14,11 @@ from memtune.runtime.files import write_json
 def write_adapter(folder: Path, model: Model, vocabulary: Vocabulary, read: Reader) -> None:
     assert model.lora is not None
     names = model.trained_names
-    shapes = {peft.peft_name(name): model.shapes[held] for name, held in names.items()}
+    paths = model.decoder.served_paths()
+    shapes = {peft.peft_name(peft.moved(name, paths)): model.shapes[held] for name, held in names.items()}
     trained_on = {"quantize_base": str(model.lora.quantize_base), "dtype": model.config.dtype}
-    write_safetensors(folder / peft.WEIGHTS_FILE, shapes, map(read, names.values()), **trained_on)
-    write_json(folder / peft.CONFIG_FILE, peft.adapter_settings(model.decoder, model.lora, model.config.model.source))
+    if model.identity:
+        trained_on["base"] = " ".join(model.identity)
+    write_safetensors(folder / WEIGHTS_FILE, shapes, map(read, names.values()), **trained_on)
+    write_json(folder / CONFIG_FILE, peft.adapter_settings(model.decoder, model.lora, model.config.model))
     write_description(folder, model, vocabulary, "peft")

@@ -6,11 +6,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from memtune.config import Config
+from memtune.data.tokenizer_files import tokenizer_files, with_template
+from memtune.export.chat_defaults import template_with_defaults
 from memtune.export.model_card import model_card
 from memtune.hub import download
-from memtune.hub.description import read_json_object, text_settings
+from memtune.hub.description import read_generation_settings, stop_ids
 from memtune.loading.model import Model
-from memtune.runtime.files import write_json
+from memtune.peft.format import shortest
+from memtune.peft.placement import ALL_LINEAR, linear_layers_in_blocks
+from memtune.runtime.files import write_files, write_json
+
+_COPIED = ("*processor_config.json", "LICEN[CS]E*", "NOTICE*", "USE_POLICY*")
 
 
 @dataclass(frozen=True)
@@ -19,37 +26,52 @@ class Vocabulary:
 
     tokenizer: Any
     end_token: str | None = None
+    trained_on_chat: bool = True  # or it may have
 
     def stop_ids(self, model: Model) -> list[int]:
-        stated = [generation_settings(model).get("eos_token_id"), text_settings(model.settings).get("eos_token_id")]
+        ids = stop_ids(generation_settings(model), model.settings)
         if self.tokenizer is not None:
-            stated.append(self.tokenizer.eos_token_id)
-            if self.end_token:
-                stated.append(self.tokenizer.convert_tokens_to_ids(self.end_token))
-        ids: list[int | None] = []
-        for entry in stated:
-            ids += entry if isinstance(entry, list) else [entry]
-        return [token for token in dict.fromkeys(ids) if token is not None]
+            tokens = filter(None, (self.tokenizer.eos_token, self.end_token))
+            ids += self.tokenizer.convert_tokens_to_ids(list(tokens))
+        return list(dict.fromkeys(ids))
 
 
 def generation_settings(model: Model) -> dict[str, Any]:
     for folder in (model.adapter.folder if model.adapter else None, model.folder):
-        if folder and (folder / "generation_config.json").is_file():
-            return read_json_object(folder / "generation_config.json")
+        if folder and (settings := read_generation_settings(folder)):
+            return settings
     return {}
+
+
+def _write_tokenizer(folder: Path, model: Model, vocabulary: Vocabulary) -> None:
+    files = tokenizer_files(vocabulary.tokenizer, model.folder, model.config.model.trust_remote_code)
+    if vocabulary.trained_on_chat and (template := template_with_defaults(vocabulary.tokenizer, model.config.dataset)):
+        files = with_template(files, template)
+    write_files(folder, files)
+
+
+def _card_config(model: Model) -> Config:
+    """With the adapter's own settings. A saved adapter lists each of its layers, so their names are shortened."""
+    lora = model.lora
+    if lora and model.adapter:
+        modules = [name for name, _ in model.stored.named_modules()]
+        in_blocks = linear_layers_in_blocks(model.stored)
+        targets = shortest(lora.targets, modules)
+        if in_blocks <= set(lora.targets):
+            targets = [ALL_LINEAR, *sorted(set(lora.targets) - in_blocks)]
+        lora = dataclasses.replace(lora, targets=targets, also_train=shortest(lora.also_train, modules))
+    return dataclasses.replace(model.config, lora=lora)
 
 
 def write_description(folder: Path, model: Model, vocabulary: Vocabulary, library: str) -> None:
     generation = {k: v for k, v in generation_settings(model).items() if k != "_from_model_config"}
-    if stop_ids := vocabulary.stop_ids(model):
-        generation["eos_token_id"] = stop_ids if len(stop_ids) > 1 else stop_ids[0]
+    if ids := vocabulary.stop_ids(model):
+        generation["eos_token_id"] = ids if len(ids) > 1 else ids[0]
     write_json(folder / "generation_config.json", generation)
     if vocabulary.tokenizer is not None:
-        vocabulary.tokenizer.save_pretrained(folder)
-    patterns = ["*processor_config.json"]
-    if model.config.model.trust_remote_code:
-        patterns += download.CODE
+        _write_tokenizer(folder, model, vocabulary)
+    patterns = (*_COPIED, *download.CODE) if model.config.model.trust_remote_code else _COPIED
     if source := model.folder:
-        for path in (path for pattern in patterns for path in source.glob(pattern)):
+        for path in (path for pattern in patterns for path in source.glob(pattern) if path.is_file()):
             shutil.copyfile(path, folder / path.name)
-    (folder / "README.md").write_text(model_card(dataclasses.replace(model.config, lora=model.lora), library), "utf-8")
+    (folder / "README.md").write_text(model_card(_card_config(model), library), "utf-8")

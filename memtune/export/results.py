@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from safetensors import safe_open
-
+from memtune.checkpoint.damage import is_checkpoint, open_checkpoint
 from memtune.checkpoint.runs import RUN_FILE, finished_step, list_checkpoints
 from memtune.checkpoint.saved import Checkpoint
 from memtune.config import Config
@@ -14,10 +13,12 @@ from memtune.data.tokenizer import has_tokenizer, open_tokenizer
 from memtune.errors import UserError, notice
 from memtune.export.description import Vocabulary
 from memtune.hub import download
+from memtune.hub.adapters import CONFIG_FILE
 from memtune.loading.model import Model
-from memtune.peft.format import CONFIG_FILE, WEIGHTS_FILE, SavedAdapter
+from memtune.peft.format import SavedAdapter
 
 UNRECORDED = "unrecorded data"
+_NAME_THE_BASE = "Name the base model's folder or hub id with --base."
 
 
 @dataclass
@@ -28,7 +29,13 @@ class Result:
 
     def model(self) -> Model:
         model = Model(self.config, self.checkpoint.progress.vocabulary if self.checkpoint else 0)
-        return model.with_trained(self.checkpoint)
+        model = model.with_trained(self.checkpoint)
+        recorded = model.adapter.base_identity if model.adapter else None
+        if self.checkpoint:
+            recorded = self.checkpoint.progress.base
+        if model.needs_base_weights and (difference := model.difference_from(recorded)):
+            raise UserError(f"Cannot use this result: {difference}. {_NAME_THE_BASE}")
+        return model
 
     def vocabulary(self) -> Vocabulary:
         tokenizer = (
@@ -36,35 +43,49 @@ class Result:
             if self.tokenizer_folder
             else None
         )
-        return Vocabulary(tokenizer, self.checkpoint.progress.end_token if self.checkpoint else None)
+        if self.checkpoint is None:
+            return Vocabulary(tokenizer)
+        end_token = self.checkpoint.progress.end_token
+        return Vocabulary(tokenizer, end_token, trained_on_chat=bool(end_token))
+
+
+def _find_base(config: Config, base: str | None) -> None:
+    source = config.model.source
+    if base and base != source:
+        config.model.source, config.model.revision = base, None
+    elif not (Path(source).expanduser().is_dir() or download.is_hub_id(source)):
+        raise UserError(f"The base model is no longer in {source}. {_NAME_THE_BASE}")
 
 
 def _with_tokenizer(config: Config, folder: Path, checkpoint: Checkpoint | None = None) -> Result:
     if not has_tokenizer(folder):
         if config.model.random_weights:
             return Result(config, None, checkpoint)
-        folder = download.fetch(config.model.source, download.DESCRIPTION)
+        folder = download.fetch_model(config.model)
     return Result(config, folder if has_tokenizer(folder) else None, checkpoint)
 
 
 def _adapter_config(source: str) -> Config:
     adapter = SavedAdapter(source)
-    with safe_open(adapter.folder / WEIGHTS_FILE, "pt") as file:
-        trained_on = file.metadata() or {}
+    trained_on = adapter.trained_on
     if not (base := adapter.settings.get("base_model_name_or_path")):
         raise UserError(f"{adapter.folder / CONFIG_FILE} names no base model. Set base_model_name_or_path there.")
     lora = LoraConfig(quantize_base=trained_on.get("quantize_base") == "True")
-    return Config(ModelConfig(base), lora, DatasetConfig(UNRECORDED), dtype=trained_on.get("dtype", "auto"))
+    model = ModelConfig(base, revision=adapter.settings.get("revision"))
+    return Config(model, lora, DatasetConfig(UNRECORDED), dtype=trained_on.get("dtype", "auto"))
 
 
-def open_result(source: str, trust_remote_code: bool = False) -> Result:
-    """Whether a model's own code runs is the caller's decision, never that of a config.yaml found beside it."""
-    result = _open(source)
+def open_result(source: str, trust_remote_code: bool = False, base: str | None = None) -> Result:
+    """`base` is where the base model is now, if it has moved.
+
+    Whether a model's own code runs is the caller's decision, never that of a config.yaml found beside it.
+    """
+    result = _open(source, base)
     result.config.model.trust_remote_code = trust_remote_code
     return result
 
 
-def _open(source: str) -> Result:
+def _open(source: str, base: str | None) -> Result:
     folder = download.fetch(source, download.DESCRIPTION)
     if (folder / RUN_FILE).is_file():
         saved, finished = list_checkpoints(folder), finished_step(folder)
@@ -75,15 +96,19 @@ def _open(source: str) -> Result:
         folder, source = found, str(found)
         if later:
             notice(f"The run exported nothing at its latest step, so this uses {found}.")
-    if (folder / "checkpoint.json").is_file():
-        checkpoint = Checkpoint(folder)
+    if is_checkpoint(folder):
+        checkpoint = open_checkpoint(folder)
+        _find_base(checkpoint.config, base)
         return _with_tokenizer(checkpoint.config, folder / "tokenizer", checkpoint)
     of_run = load_saved(folder.parent / "config.yaml") if (folder.parent / RUN_FILE).is_file() else None
     if (folder / CONFIG_FILE).is_file():
         config = of_run if of_run and of_run.lora else _adapter_config(source)
         assert config.lora is not None
         config.lora.init_from, config.model.freeze = source, []  # the adapter's tensors say which layers it has
+        _find_base(config, base)
     elif (folder / "config.json").is_file():
+        if base:
+            notice(f"--base does nothing here: {source} is a whole model.")
         config = of_run or Config(dataset=DatasetConfig(UNRECORDED))
         config.model, config.lora = ModelConfig(source), None
     else:

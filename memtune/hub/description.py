@@ -27,7 +27,7 @@ def read_settings(model: ModelConfig, shape_only: bool = False) -> dict[str, Any
     if (shape_only or model.random_weights) and model.source in shapes and download.is_hub_id(model.source):
         settings = shapes[model.source]
     else:
-        settings = read_json_object(download.fetch(model.source, download.DESCRIPTION) / "config.json")
+        settings = read_json_object(download.fetch_model(model) / "config.json")
     settings = _overridden(settings, model.overrides, "model.overrides")
     if "num_hidden_layers" in model.overrides and "layer_types" in settings:
         settings["layer_types"] = settings["layer_types"][: model.overrides["num_hidden_layers"]]
@@ -45,6 +45,20 @@ def _overridden(settings: dict[str, Any], overrides: dict[str, Any], where: str)
         raise UserError(f"{where}.{key} is not a setting of this model.{suggestion(key, known)}")
     parts = [key for key in overrides if key.endswith("_config") and isinstance(settings.get(key), dict)]
     return settings | overrides | {key: _overridden(settings[key], overrides[key], f"{where}.{key}") for key in parts}
+
+
+def read_generation_settings(folder: Path) -> dict[str, Any]:
+    path = folder / "generation_config.json"
+    return read_json_object(path) if path.is_file() else {}
+
+
+def stop_ids(*descriptions: dict[str, Any]) -> list[int]:
+    """The tokens that config.json and generation_config.json say a model stops at."""
+    ids: list[Any] = []
+    for settings in descriptions:
+        for stated in (settings.get("eos_token_id"), text_settings(settings).get("eos_token_id")):
+            ids += stated if isinstance(stated, list) else [stated]
+    return [token for token in dict.fromkeys(ids) if isinstance(token, int) and token >= 0]
 
 
 def sees_images(settings: dict[str, Any]) -> bool:

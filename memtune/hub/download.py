@@ -4,6 +4,7 @@ import functools
 import re
 from pathlib import Path
 
+from memtune.config.schema import ModelConfig
 from memtune.errors import UserError, first_line
 
 DESCRIPTION = ("*.json", "*.jinja", "tokenizer.model", "merges.txt")
@@ -11,11 +12,15 @@ CODE = ("*.py",)
 WEIGHTS = ("model*.safetensors", "adapter_model.safetensors")
 
 
+class NoAccess(UserError):
+    """The hub has no such model, or does not let this user have it."""
+
+
 def is_hub_id(source: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source)) and not Path(source).exists()
 
 
-def fetch(source: str, patterns: tuple[str, ...], to: str | None = None) -> Path:
+def fetch(source: str, patterns: tuple[str, ...], to: str | None = None, revision: str | None = None) -> Path:
     """The folder that holds the files of `source` which match `patterns`, downloading them if need be."""
     if Path(source).expanduser().is_dir():
         if to:
@@ -23,11 +28,26 @@ def fetch(source: str, patterns: tuple[str, ...], to: str | None = None) -> Path
         return Path(source).expanduser()
     if not is_hub_id(source):
         raise UserError(f"'{source}' is neither a folder nor a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct.")
-    return _download(source, patterns, to)
+    return _download(source, patterns, to, revision)
+
+
+def fetch_model(model: ModelConfig, patterns: tuple[str, ...] = DESCRIPTION) -> Path:
+    try:
+        return fetch(model.source, patterns, revision=model.revision)
+    except NoAccess as error:
+        raise UserError(
+            f"{error} To try memtune meanwhile, --config smollm2_135M_full and the qwen configs need no licence, and "
+            "model.random_weights=true dataset.source=synthetic runs any built-in config with no download."
+        ) from error
+
+
+def commit_of(model: ModelConfig) -> str | None:
+    """The commit that a hub model's files come from. The hub's cache names their folder after it."""
+    return fetch_model(model).name if is_hub_id(model.source) and not model.random_weights else None
 
 
 @functools.cache
-def _download(source: str, patterns: tuple[str, ...], to: str | None) -> Path:
+def _download(source: str, patterns: tuple[str, ...], to: str | None, revision: str | None) -> Path:
     from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils import tqdm
 
@@ -39,12 +59,24 @@ def _download(source: str, patterns: tuple[str, ...], to: str | None) -> Path:
 
     try:
         folder = snapshot_download(
-            source, allow_patterns=list(patterns), ignore_patterns=["*/*"], local_dir=to, tqdm_class=_LateBar
+            source,
+            revision=revision,
+            allow_patterns=list(patterns),
+            ignore_patterns=["*/*"],
+            local_dir=to,
+            tqdm_class=_LateBar,
         )
-    except (errors.HfHubHTTPError, errors.HFValidationError, OSError) as error:
-        raise UserError(
+    except errors.RevisionNotFoundError as error:
+        raise UserError(f"'{source}' has no revision '{revision}'. Check model.revision.") from error
+    except (errors.HfHubHTTPError, errors.HFValidationError, errors.LocalEntryNotFoundError) as error:
+        raise NoAccess(
             f"Cannot get '{source}': there is no such folder, and the hub said: {first_line(error).rstrip('.')}. "
             f"Check the name and your connection. If the model is gated, ask for access at "
             f"https://huggingface.co/{source} and run `hf auth login`."
+        ) from error
+    except Exception as error:  # each of the hub's transports has its own kinds of error
+        raise UserError(
+            f"The download of '{source}' did not finish: {first_line(error).rstrip('.')}. Check your connection and the "
+            "free disk space, and run the command again: finished files are kept."
         ) from error
     return Path(folder)

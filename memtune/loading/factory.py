@@ -39,7 +39,7 @@ def _parse(settings: dict[str, Any], config: Config, own_code: bool) -> Any:
     text = json.dumps({key: value for key, value in settings.items() if key != "quantization_config"})
     settings = json.loads(text, object_hook=lambda v: float(v["__float__"]) if "__float__" in v else v)  # its infinity
     if own_code:
-        settings["name_or_path"] = str(download.fetch(config.model.source, (*download.DESCRIPTION, *download.CODE)))
+        settings["name_or_path"] = str(download.fetch_model(config.model, (*download.DESCRIPTION, *download.CODE)))
     try:
         if own_code and (reference := settings["auto_map"].get("AutoConfig")):
             return get_class_from_dynamic_module(reference, settings["name_or_path"])(**settings)

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from memtune.config.schema import Config, LoraConfig
 from memtune.errors import UserError, listing, notice
 from memtune.hub import download
 from memtune.hub.description import read_settings, with_text_setting
+from memtune.hub.identity import Identity, identify
 from memtune.loading.adapted import AdaptedTensors
 from memtune.loading.factory import build_model
 from memtune.loading.files import ModelFiles
@@ -41,7 +43,9 @@ class Model:
         self.config = config
         self.settings: dict[str, Any] = read_settings(config.model, shape_only)
         self.stored = build_model(self.settings, config, weight_dtype(config.dtype))  # as its files have it
-        self.adapter = SavedAdapter(config.lora.init_from) if config.lora and config.lora.init_from else None
+        self.adapter = (
+            SavedAdapter(config.lora.init_from, self.stored) if config.lora and config.lora.init_from else None
+        )
         self.trained: TensorSource | None = None  # see `with_trained`
         self._check_quantization()
         self.lora = self._effective_lora(config.lora) if config.lora else None
@@ -121,14 +125,34 @@ class Model:
         """Where the model's description is, unless it is only a shape."""
         if self.config.model.random_weights:
             return None
-        return download.fetch(self.config.model.source, download.DESCRIPTION)
+        return download.fetch_model(self.config.model)
 
     @functools.cached_property
     def _files(self) -> ModelFiles | None:
         if self.config.model.random_weights:
             return None
-        folder = download.fetch(self.config.model.source, (*download.DESCRIPTION, *download.WEIGHTS))
+        folder = download.fetch_model(self.config.model, (*download.DESCRIPTION, *download.WEIGHTS))
         return ModelFiles(folder, self.stored)
+
+    @functools.cached_property
+    def identity(self) -> Identity | None:
+        """That of the base model's files. Random weights have none."""
+        return identify(self.folder, self._files.files.paths.values()) if self.folder and self._files else None
+
+    @property
+    def needs_base_weights(self) -> bool:
+        return not (self.trained and all(shape.requires_grad for shape in self.shapes.values()))
+
+    def difference_from(self, recorded: Sequence[str] | None) -> str | None:
+        """Words for how the base model differs from the one with this identity, if it does."""
+        if not (recorded and self.identity):
+            return None
+        source, expected = self.config.model.source, Identity(*recorded)
+        if self.identity.weights != expected.weights:
+            return f"the weights in {source} are not those of the base model that it was trained on"
+        if self.identity.settings != expected.settings:
+            return f"the config.json in {source} is not that of the base model that it was trained on"
+        return None
 
     def _already_quantized(self, name: str) -> torch.Tensor | None:
         return self._files.packed(name) if self._files else None
@@ -140,7 +164,7 @@ class Model:
 
     def tensors(self, device: torch.device = HOST) -> TensorSource:
         """The first value of each of the decoder's tensors."""
-        if self.trained and all(shape.requires_grad for shape in self.shapes.values()):
+        if self.trained and not self.needs_base_weights:
             return self.trained
         base = self.base_tensors()
         if self.lora:

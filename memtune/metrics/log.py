@@ -1,6 +1,7 @@
 """metrics.jsonl: a line of figures for each step."""
 
 import json
+import math
 import statistics
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,19 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
         return [json.loads(line) for line in text.split("\n")[:-1] if line.strip()]
     except ValueError as error:
         raise UserError(f"{folder / FILE} has a line that is not JSON ({error}). Remove that line.") from error
+
+
+def as_figure(name: str, value: Any) -> Any:
+    """A tensor's or NumPy's one number as Python's, which JSON can hold."""
+    if hasattr(value, "tolist"):
+        value = value.item() if math.prod(value.shape) == 1 else value.tolist()
+    try:
+        json.dumps(value)
+    except TypeError:
+        raise UserError(
+            f"The figure '{name}' is a {type(value).__name__}. Log a number, or a tensor with one."
+        ) from None
+    return value
 
 
 def warm_speed(lines: list[dict[str, Any]]) -> float:

@@ -71,12 +71,20 @@ def _summary(run: _Run) -> list[str]:
 def _chart(runs: Sequence[_Run], key: str, title: str, unit: int) -> str:
     curves = []
     for run in runs:
-        lines = [line for line in run.lines if line.get(key) is not None and math.isfinite(line[key])]
+        lines = [line for line in run.lines if isinstance(line.get(key), int | float) and math.isfinite(line[key])]
         if lines:
             curves.append(Curve(run.colour, [(line["step"], line[key] / unit) for line in lines]))
     if not curves:
         return ""
-    return f'<div><h2>{title}</h2><div role="img" aria-label="{title}">{draw(curves, "loss" not in key)}</div></div>'
+    from_zero = key in ("lr", "tokens_per_second", "peak_memory_bytes", "grad_norm")
+    return f'<div><h2>{title}</h2><div role="img" aria-label="{title}">{draw(curves, from_zero)}</div></div>'
+
+
+def _charts(runs: Sequence[_Run]) -> str:
+    """The usual figures, and then those that a recipe or its loss logged."""
+    usual = {"step", "tokens", "peak_reserved_bytes", *(key for key, _, _ in _CHARTS)}
+    own = dict.fromkeys(key for run in runs for line in run.lines for key in line if key not in usual)
+    return "".join(_chart(runs, *chart) for chart in (*_CHARTS, *((key, escape(key), 1) for key in own)))
 
 
 def _settings(runs: Sequence[_Run]) -> str:
@@ -99,5 +107,5 @@ def render(folders: Sequence[Path]) -> str:
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
         f"<title>memtune report</title><style>{_STYLE}</style><h1>memtune report</h1>"
         f"{_table(header, [_summary(run) for run in runs])}"
-        f'<div class="charts">{"".join(_chart(runs, *chart) for chart in _CHARTS)}</div>{_settings(runs)}</html>'
+        f'<div class="charts">{_charts(runs)}</div>{_settings(runs)}</html>'
     )

@@ -132,6 +132,10 @@ class StagedModel(nn.Module):
         """How `transformers` would save these tensors."""
         return [FileMapping((name,), (name,)) for name in names]
 
+    def served_paths(self) -> dict[str, str]:
+        """If this is only the language part of the class that config.json names: where its top modules are in that."""
+        return {}
+
     def head(self, options: HeadOptions | None = None) -> Head:
         projection: Any = self.get_submodule(self.head_path) if self.block_paths else None
         return Head(projection, self.logit_scale, self.logit_cap, options or HeadOptions())

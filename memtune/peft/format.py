@@ -1,20 +1,21 @@
 """An adapter folder as the `peft` library reads and writes it."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 
-from memtune.config.schema import LoraConfig
+from memtune.config.schema import LoraConfig, ModelConfig
 from memtune.errors import UserError, listing
-from memtune.hub import download
+from memtune.hub.adapters import CONFIG_FILE, WEIGHTS_FILE, adapter_folder
 from memtune.hub.description import read_json_object
 from memtune.hub.tensor_files import SafetensorsFiles
 from memtune.models.stages import StagedModel
 from memtune.peft.lora import LoraLinear, trained_in_full
 
-CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."
 _SUFFIXES = {".lora_A": ".lora_A.weight", ".lora_B": ".lora_B.weight", ".magnitude": ".lora_magnitude_vector"}
 _UNSUPPORTED = (
@@ -30,27 +31,52 @@ def peft_name(name: str) -> str:
     return _PREFIX + name
 
 
-def _shortest(chosen: list[str], among: list[str]) -> list[str]:
+def moved(name: str, paths: dict[str, str]) -> str:
+    """A module's or a parameter's name, if the modules in `paths` are elsewhere."""
+    for old, new in paths.items():
+        if f"{name}.".startswith(f"{old}."):
+            return new + name.removeprefix(old)
+    return name
+
+
+def shortest(chosen: list[str], among: list[str]) -> list[str]:
     """Names cut to their last part wherever that picks no other module. peft matches by a name's ending."""
     tails = {name.rpartition(".")[2] for name in chosen}
     safe = {tail for tail in tails if all(name in chosen for name in among if name.endswith(tail))}
     return sorted({name.rpartition(".")[2] if name.rpartition(".")[2] in safe else name for name in chosen})
 
 
-def adapter_settings(decoder: StagedModel, lora: LoraConfig, base: str) -> dict[str, Any]:
+def _pattern(endings: Sequence[str], paths: dict[str, str], adapted: list[str]) -> str:
+    """A regular expression, as peft takes it, for the adapted layers where the whole model has them.
+
+    It matches nothing in the language part alone, so peft refuses that class, on which it would load no weight.
+    """
+    choices = [re.escape(moved(ending, paths)) for ending in endings if ending in adapted]
+    if short := "|".join(re.escape(ending) for ending in endings if ending not in adapted):
+        choices += [rf"{re.escape(path)}\..*\.({short})" for path in paths.values()]
+    return "|".join(choices)
+
+
+def adapter_settings(decoder: StagedModel, lora: LoraConfig, base: ModelConfig) -> dict[str, Any]:
     modules = dict(decoder.named_modules())
     adapted = [name for name, module in modules.items() if isinstance(module, LoraLinear)]
+    targets: str | list[str] = shortest(adapted, list(modules))
+    in_full = shortest(trained_in_full(decoder), list(modules))
+    if paths := decoder.served_paths():  # the other towers may have layers with the same names
+        targets = _pattern(targets, paths, adapted)
+        in_full = [moved(name, paths) for name in trained_in_full(decoder)]
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base,
+        "base_model_name_or_path": base.source,
+        "revision": base.revision,
         "r": lora.rank,
         "lora_alpha": int(lora.alpha) if float(lora.alpha).is_integer() else lora.alpha,
         "lora_dropout": lora.dropout,
         "use_dora": lora.use_dora,
         "use_rslora": lora.use_rslora,
-        "target_modules": _shortest(adapted, list(modules)),
-        "modules_to_save": _shortest(trained_in_full(decoder), list(modules)) or None,
+        "target_modules": targets,
+        "modules_to_save": in_full or None,
         "fan_in_fan_out": any(modules[name].stored_transposed for name in adapted),
         "bias": "none",
         "inference_mode": True,
@@ -60,8 +86,8 @@ def adapter_settings(decoder: StagedModel, lora: LoraConfig, base: str) -> dict[
 class SavedAdapter:
     """An adapter on disk or on the hub. Its tensors, not its patterns, say which layers it has."""
 
-    def __init__(self, source: str) -> None:
-        self.folder: Path = download.fetch(source, (*download.DESCRIPTION, *download.WEIGHTS))
+    def __init__(self, source: str, model: StagedModel | None = None) -> None:
+        self.folder: Path = adapter_folder(source)
         self.settings = read_json_object(self.folder / CONFIG_FILE)
         unsupported = [key for key in _UNSUPPORTED if self.settings.get(key)]
         if self.settings.get("peft_type") != "LORA" or self.settings.get("bias", "none") != "none":
@@ -69,6 +95,13 @@ class SavedAdapter:
         if re.match("pissa|olora|corda|loftq", str(self.settings.get("init_lora_weights"))):
             unsupported.append("an initialisation that changes the base weights")
         self.files = SafetensorsFiles([self.folder / WEIGHTS_FILE])
+        with safe_open(self.folder / WEIGHTS_FILE, "pt") as file:
+            self.trained_on = file.metadata() or {}  # memtune's adapters say how their base was held, and which it was
+        # Its keys by the names that `model` would give them. They may be named for a model that also has other towers.
+        served = model.served_paths() if model else {}
+        paths = {_PREFIX + theirs: _PREFIX + ours for ours, theirs in served.items()}
+        self.keys = {moved(key, paths): key for key in self.files.shapes}
+        self.shapes = {name: self.files.shapes[key] for name, key in self.keys.items()}
         if any("lora_embedding" in key for key in self.files.shapes):
             unsupported.append("an adapter on the embedding")
         if unsupported:
@@ -76,11 +109,15 @@ class SavedAdapter:
                 f"The adapter in {source} uses {listing(unsupported)}. Merge it with peft and train the result."
             )
 
+    @property
+    def base_identity(self) -> list[str] | None:
+        return self.trained_on["base"].split() if "base" in self.trained_on else None
+
     def lora(self, quantize_base: bool = False, dropout: float = 0.0) -> LoraConfig:
-        names = [key.removeprefix(_PREFIX) for key in self.files.shapes]
+        names = [key.removeprefix(_PREFIX) for key in self.keys]
         # peft saves a copy of the frozen embedding beside an adapter on the head. That is not a trained module.
         in_full = {name.rpartition(".")[0] for name in names if not re.search("lora_|base_layer", name)}
-        endings = tuple(self.settings.get("modules_to_save") or ())
+        endings = tuple(name.rpartition(".")[2] for name in self.settings.get("modules_to_save") or ())
         return LoraConfig(
             rank=self.settings["r"],
             alpha=float(self.settings["lora_alpha"]),
@@ -94,11 +131,11 @@ class SavedAdapter:
 
     def vocab_size(self, decoder: StagedModel) -> int:
         """Rows of the embedding that the adapter carries, or 0."""
-        return self.files.shapes.get(peft_name(decoder.embedding_weight), (0,))[0]
+        return self.shapes.get(peft_name(decoder.embedding_weight), (0,))[0]
 
     def check_fits(self, decoder: StagedModel) -> None:
         for name, parameter in decoder.named_parameters(remove_duplicate=False):
-            stored = self.files.shapes.get(peft_name(name))
+            stored = self.shapes.get(peft_name(name))
             if parameter.requires_grad and stored != tuple(parameter.shape):
                 found = f"has shape {stored}" if stored else "is missing"
                 raise UserError(f"The adapter in {self.folder} does not fit this model: {name} {found}.")
@@ -110,4 +147,4 @@ class SavedAdapter:
                 raise UserError(f"The adapter in {self.folder} unties the embedding from the head. Merge it with peft.")
 
     def read(self, name: str, rows: range, dtype: torch.dtype) -> torch.Tensor:
-        return self.files.read(peft_name(name), rows, dtype)
+        return self.files.read(self.keys[peft_name(name)], rows, dtype)

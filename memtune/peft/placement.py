@@ -21,12 +21,17 @@ class _Choice(NamedTuple):
     in_full: set[str]
 
 
+def linear_layers_in_blocks(decoder: StagedModel) -> set[str]:
+    prefixes = tuple(f"{path}." for path in decoder.block_paths) or ("",)
+    layers = {path for path, module in decoder.named_modules() if isinstance(module, Linear)}
+    return {path for path in layers if path.startswith(prefixes)} - {decoder.head_path}
+
+
 def _choose(decoder: StagedModel, lora: LoraConfig, frozen: Collection[str]) -> _Choice:
     modules = dict(decoder.named_modules())
     layers = [path for path, module in modules.items() if isinstance(module, Linear)]
     leaves = [path for path, module in modules.items() if next(module.children(), None) is None]
-    block_prefixes = tuple(f"{path}." for path in decoder.block_paths) or ("",)
-    in_blocks = {path for path in layers if path.startswith(block_prefixes)} - {decoder.head_path}
+    in_blocks = linear_layers_in_blocks(decoder)
 
     adapted = select(layers, [target for target in lora.targets if target != ALL_LINEAR], "lora.targets")
     in_full = select(leaves, lora.also_train, "lora.also_train")

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import filelock
 
+from memtune.checkpoint.damage import open_checkpoint
 from memtune.checkpoint.runs import FORMAT_VERSION, RUN_FILE, check_version, finished_step, list_checkpoints
 from memtune.checkpoint.saved import Checkpoint
 from memtune.config import Config, to_yaml
@@ -73,7 +74,7 @@ def find_start(config: Config) -> Checkpoint | None:
     if config.resume_from_checkpoint and checkpoints:
         if config.overwrite:
             notice("overwrite does nothing here: resume_from_checkpoint=true has a checkpoint to go on from.")
-        return Checkpoint(checkpoints[max(checkpoints)])
+        return open_checkpoint(checkpoints[max(checkpoints)])
     if has_result or checkpoints or (read_metrics(folder) and not config.resume_from_checkpoint):
         resumable = ", or continue it with resume_from_checkpoint=true" if checkpoints else ""
         raise UserError(f"output_dir {folder} holds another run. {ways_out}{resumable}.")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from memtune.checkpoint.damage import open_checkpoint
 from memtune.checkpoint.runs import list_checkpoints
 from memtune.checkpoint.saved import Checkpoint, Progress
 from memtune.data.loader import Data
@@ -43,13 +44,17 @@ def export_result(engine: Engine, data: Data, progress: Progress) -> Path:
     model, held, folder = engine.model, engine.config.validation, Path(engine.config.output_dir)
     read: Reader = functools.partial(_read_present, engine)
     best = list_checkpoints(folder).get(progress.best_step or 0)
-    if held and held.keep_best and best and progress.best_step != progress.step:
-        notice(f"Exporting step {progress.best_step}, which had the best validation loss.")
-        read = functools.partial(_read_whole, Checkpoint(best), engine)
+    if progress.best_step and progress.best_step != progress.step:
+        if held and held.keep_best and best:
+            notice(f"Exporting step {progress.best_step}, which had the best validation loss.")
+            read = functools.partial(_read_whole, open_checkpoint(best), engine)
+        else:
+            reason = "its checkpoint is not there" if held and held.keep_best else "validation.keep_best is not set"
+            notice(f"Exporting the last step, {progress.step}. Step {progress.best_step} was better, but {reason}.")
     tokenizer = data.tokenizer
     if tokenizer is None and model.folder and has_tokenizer(model.folder):
         tokenizer = open_tokenizer(str(model.folder), engine.config.model.trust_remote_code)
-    vocabulary = Vocabulary(tokenizer, data.end_token)
+    vocabulary = Vocabulary(tokenizer, data.end_token, bool(data.tally.counts["chat"]))
     target = folder / ("adapter" if model.lora else "model")
     with whole_folder(target) as partial:
         if ranks.rank():  # it only lends its shards, in the order that the first rank asks for them

@@ -1,6 +1,7 @@
 """A run's bookkeeping. The recipe owns the loop and calls this; nothing here calls the recipe."""
 
 import contextlib
+import functools
 from pathlib import Path
 from types import TracebackType
 from typing import Any
@@ -11,12 +12,13 @@ from memtune.config import Config
 from memtune.config.paths import anchor_paths
 from memtune.data import summary
 from memtune.data.loader import Data, Step
+from memtune.data.tokenizer_files import tokenizer_files
 from memtune.engine.engine import Engine, StepResult
 from memtune.engine.step import NonFiniteError
 from memtune.errors import RunFailed, UserError, forget_notices
 from memtune.loading.model import Model
 from memtune.losses.loss import LossFunction
-from memtune.metrics.log import MetricsLog, summarize
+from memtune.metrics.log import MetricsLog, as_figure, summarize
 from memtune.metrics.loggers import check_loggers
 from memtune.plan import text
 from memtune.run import folder, preflight
@@ -28,7 +30,7 @@ from memtune.runtime import ranks
 from memtune.runtime.allocator import configure_allocators
 from memtune.runtime.device import claim_device
 from memtune.runtime.memory import is_out_of_memory, peak_memory, reset_peak_memory
-from memtune.runtime.progress import progress_bar
+from memtune.runtime.progress import progress_bar, show
 
 
 class Run:
@@ -54,6 +56,8 @@ class Run:
         anchor_paths(config)
         check_loggers(config)
         self._checkpoint = folder.find_start(config)
+        if self._checkpoint and config.model.source == self._checkpoint.config.model.source:
+            config.model.revision = config.model.revision or self._checkpoint.config.model.revision
         self._replaces_a_run = config.overwrite and not self._checkpoint
         self._is_first_rank = ranks.rank() == 0
         ranks.barrier()  # every rank has seen the folder as it was
@@ -121,14 +125,17 @@ class Run:
             return True
         return step.number % held.every_n_steps == 0 if held.every_n_steps else step.ends_epoch
 
-    def log(self, step: Step, result: StepResult, **extra: float | None) -> None:
+    def log(self, step: Step, result: StepResult, **extra: Any) -> None:
         """Record a finished step. `extra` figures go to metrics.jsonl too; `val_loss` also decides the best step."""
+        extra = {name: as_figure(name, value) for name, value in extra.items()}
         seconds, progress, val_loss = self._clock.stop(), self._progress, extra.get("val_loss")
         progress.step, progress.rows_done = step.number, step.rows_done
         if val_loss is not None:
             progress.validations_since_best += 1
             if progress.best_val_loss is None or val_loss < progress.best_val_loss:
                 progress.best_step, progress.best_val_loss, progress.validations_since_best = step.number, val_loss, 0
+            best = "" if progress.best_step == step.number else f" (best: {progress.best_val_loss:.4f})"
+            show(f"Step {step.number}: validation loss {val_loss:.4f}{best}")
         line: dict[str, Any] = {"step": step.number, "loss": result.loss, "lr": result.lr, "tokens": result.tokens}
         line["tokens_per_second"] = result.tokens / seconds
         line |= {name: ranks.all_max(size) for name, size in peak_memory(self._device).items()}
@@ -159,8 +166,14 @@ class Run:
     def save_checkpoint(self) -> None:
         self._let_go_of_old_run()
         with self._clock.paused():
-            save_checkpoint(self._engine, self.config, self._progress, self._data.tokenizer)
+            save_checkpoint(self._engine, self.config, self._progress, self._tokenizer_files)
         self._saved_step = self._progress.step
+
+    @functools.cached_property
+    def _tokenizer_files(self) -> dict[str, bytes]:
+        if self._data.tokenizer is None or not self._is_first_rank:
+            return {}
+        return tokenizer_files(self._data.tokenizer, self._engine.model.folder, self.config.model.trust_remote_code)
 
     def should_stop(self) -> bool:
         """Whether a signal asked for it, or validation has run out of patience."""

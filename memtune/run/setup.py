@@ -13,12 +13,14 @@ from memtune.data import summary
 from memtune.data.loader import Data
 from memtune.engine.engine import Engine
 from memtune.errors import notice
+from memtune.hub import download
 from memtune.loading.model import Model
 from memtune.losses.loss import LossFunction, as_loss
 from memtune.plan.budget import within_budget
 from memtune.plan.estimate import Planner
 from memtune.run import preflight
 from memtune.runtime import ranks
+from memtune.runtime.device import device_name
 
 
 def out_of_patience(config: Config, progress: Progress) -> bool:
@@ -26,17 +28,33 @@ def out_of_patience(config: Config, progress: Progress) -> bool:
     return patience is not None and progress.validations_since_best >= patience
 
 
-def _starting_progress(config: Config, data: Data, checkpoint: Checkpoint | None) -> Progress:
+def _as_recorded(config: Config, data: Data) -> Config:
+    """The config that the run saves. Whoever runs that again must not remove this run, or get a newer base model."""
+    if config.model.revision and not download.is_hub_id(config.model.source):
+        notice("model.revision does nothing here: the model is a folder.")
+    model = dataclasses.replace(config.model, revision=download.commit_of(config.model))
+    config = dataclasses.replace(config, model=model, overwrite=False, resume_with_changed_data=False)
+    return with_python_rows(config) if data.config.dataset.source == PYTHON_ROWS else config
+
+
+def _starting_progress(config: Config, model: Model, data: Data, checkpoint: Checkpoint | None) -> Progress:
     progress = Progress()
     if checkpoint:
         resume.check_settings(checkpoint, config, ranks.world_size())
-        resume.check_data(checkpoint, config, data.fingerprint)
-        progress = checkpoint.progress
-        if resume.validation_changed(checkpoint, config):
-            notice("The validation data changed, so the search for its best loss starts again.")
-            progress = dataclasses.replace(progress, best_step=None, best_val_loss=None, validations_since_best=0)
+        resume.check_base(checkpoint, model.with_trained(checkpoint))
+        progress = resume.progress_to_go_on_from(checkpoint, config, data)
         notice(f"Resuming from {checkpoint.folder}.")
-    return dataclasses.replace(progress, data=data.fingerprint, vocabulary=data.vocabulary, end_token=data.end_token)
+    if config.resume_with_changed_data and not (checkpoint and checkpoint.progress.data != data.fingerprint):
+        notice("resume_with_changed_data does nothing here: the run is not resumed with other tokens.")
+    return dataclasses.replace(
+        progress,
+        data=data.fingerprint,
+        data_origins=data.origins,
+        validation_data=data.validation_fingerprint,
+        rows_per_epoch=data.rows_per_epoch,
+        vocabulary=data.vocabulary,
+        end_token=data.end_token,
+    )
 
 
 class Setup:
@@ -54,10 +72,10 @@ class Setup:
         loss: LossFunction | None,
         checkpoint: Checkpoint | None,
     ) -> None:
-        config = dataclasses.replace(config, overwrite=False)  # or whoever ran the saved config would remove this run
-        if data.config.dataset.source == PYTHON_ROWS:
-            config = with_python_rows(config)
-        self.progress = progress = _starting_progress(config, data, checkpoint)
+        self.progress = progress = _starting_progress(config, model, data, checkpoint)
+        config = _as_recorded(config, data)
+        count = ranks.world_size()
+        notice(f"Device: {device_name(device)}" + (f", {count} ranks." if count > 1 else "."))
         data.continue_from(progress.step, progress.rows_done, ended=out_of_patience(config, progress))
         for line in summary.describe(data):
             notice(line)
@@ -69,6 +87,14 @@ class Setup:
         self.data, self.checkpoint = data, checkpoint
         self.model = model.with_config(self.config).with_trained(checkpoint or model.trained)
         self._check()
+        self._record_base()
+
+    def _record_base(self) -> None:
+        model = self.model
+        if not self.progress.base and model.needs_base_weights and model.identity:
+            self.progress.base = list(model.identity)
+        if model.adapter and not self.checkpoint and (difference := model.difference_from(model.adapter.base_identity)):
+            notice(f"The adapter in lora.init_from may not fit: {difference}.")
 
     def _check(self) -> None:
         config, planner, data = self.config, self.planner, self.data

@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,12 @@ from memtune.runtime import ranks
 
 def write_json(path: Path, values: Any) -> None:
     path.write_text(json.dumps(values, indent=2) + "\n", "utf-8")
+
+
+def write_files(folder: Path, contents: Mapping[str, bytes]) -> None:
+    for name, content in contents.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
 
 
 def replace_text(path: Path, text: str) -> None:
@@ -29,6 +35,17 @@ def _sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def sync_folder(folder: Path) -> None:
+    """Wait until all that is in it is on the disk."""
+    for path in (*folder.rglob("*"), folder):
+        _sync(path)
+
+
+def cache_home() -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "memtune"
+    return Path(os.environ.get("MEMTUNE_CACHE") or home).expanduser()
 
 
 def discard(folder: Path) -> None:
@@ -50,8 +67,7 @@ def whole_folder(folder: Path) -> Iterator[Path]:
             partial.mkdir(parents=True)
         ranks.barrier()
         yield partial
-        for path in (*partial.rglob("*"), partial):
-            _sync(path)
+        sync_folder(partial)
         ranks.barrier()
         if is_first_rank:
             discard(folder)

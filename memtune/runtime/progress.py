@@ -29,3 +29,9 @@ STDERR = _Stderr()
 
 def progress_bar(*arguments: Any, **options: Any) -> tqdm:
     return tqdm(*arguments, disable=not is_first_rank(), dynamic_ncols=True, file=STDERR, **options)
+
+
+def show(line: str) -> None:
+    """Print a line above the bars."""
+    if is_first_rank():
+        tqdm.write(line, STDERR)

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from memtune.errors import UserError
+from memtune.runtime.parent import end_with_parent
 
 
 def join(device: torch.device) -> None:
@@ -16,6 +17,8 @@ def join(device: torch.device) -> None:
     if "RANK" not in os.environ:
         raise UserError("This recipe runs on several processes. Start it with `memtune run --nproc_per_node N`.")
     if not dist.is_initialized():
+        if dist.is_torchelastic_launched():  # torchrun cannot stop its ranks if it is killed outright
+            end_with_parent(os.getppid())
         # Counts and flags live on the host. Sending them over gloo keeps them from stalling the GPU.
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
 

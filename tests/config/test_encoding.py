@@ -58,3 +58,18 @@ def test_control_characters_do_not_hide_windows_1252(text):
 def test_a_mixture_is_refused_with_the_line_of_its_stray_byte(good_lines):
     with pytest.raises(UserError, match=f"line {good_lines + 1}: not valid UTF-8"):
         decoded("café 你好\n".encode() * good_lines + b"caf\xe9\n")
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [("cp1251", "Да"), ("cp1251", "Что такое PyTorch? Это — библиотека"), ("koi8-r", "Привет"), ("cp1253", "Καλημέρα"),
+     ("gbk", "你好"), ("shift_jis", "こんにちは"), ("euc-kr", "안녕하세요")],
+)  # fmt: skip
+def test_another_alphabet_is_refused_and_not_garbled(encoding, text):
+    with pytest.raises(UserError, match=r"line 2: .*dataset\.encoding"):
+        decoded(f"question,answer\n{text},b\n".encode(encoding))
+
+
+def test_the_notice_shows_words_by_which_a_wrong_guess_can_be_seen(notices):
+    decoded("question,answer\nmęka,b\n".encode("cp1250"))
+    assert "If 'mêka' looks wrong" in notices[0]

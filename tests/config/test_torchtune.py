@@ -141,3 +141,15 @@ def test_the_vision_models_three_parts_cover_every_tensor_once(theirs, tmp_path)
     assert sorted(name for names in trained.values() for name in names) == sorted(model.shapes)
     assert "model.language_model.layers.1.mlp.up_proj.weight" in trained["fusion"]
     assert "model.language_model.layers.0.mlp.up_proj.weight" in trained["decoder"]
+
+
+def test_a_validation_set_and_slices_of_a_file_are_translated(theirs, command, notices, assets):
+    held = f"{{_component_: torchtune.datasets.chat_dataset, source: json, data_files: {assets}/chat.jsonl, split: 'train[80%:]'}}"
+    job = ["dataset.split=train[:80%]", f"dataset_val={held}", "batch_size_val=2"]
+    assert load_config(theirs, job).validation is None and "dataset_val" in notices[0]
+    config = load_config(theirs, [*job, "run_val_every_n_steps=3"])
+    data = Data(config)
+    assert (len(data.training.corpus), len(data.held_out.corpus), config.validation.every_n_steps) == (18, 5, 3)
+    assert not [said for said in notices if "also trained on" in said]
+    with pytest.raises(UserError, match="dataset_val's train_on_input"):
+        load_config(theirs, [*job, "run_val_every_n_steps=3", "dataset_val.train_on_input=True"])

@@ -241,20 +241,21 @@ def test_ranks_share_every_row_once(tokens):
 STRICT_CALLS = (
     "{% for m in messages %}{{ '<|head|>' + m.role + '\n' }}{% for call in m.tool_calls %}"
     "{% if not loop.first or call.id | length != 9 %}{{ raise_exception('one call, with an id') }}{% endif %}"
-    "{{ call.function.name + '#' + call.id }}{% else %}{{ m.content + m.tool_call_id | default('') }}{% endfor %}<|eot|>{% endfor %}"
+    "{{ call.function.name + call.function.arguments | tojson + call.id }}{% else %}"
+    "{{ m.content + m.tool_call_id | default('') }}{% endfor %}<|eot|>{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|head|>assistant\n' }}{% endif %}"
 )
 
 
-def test_calls_take_the_form_that_a_strict_template_needs_and_text_that_it_leaves_out_is_counted():
+def test_calls_take_the_form_that_a_strict_template_needs_and_text_that_it_leaves_out_is_kept():
     def row(count, content=""):
         calling = {"role": "assistant", "content": content, "tool_calls": [{"name": "brew"}] * count}
         return {"messages": [CHAT[0], calling, {"role": "tool", "content": "done"}, CHAT[3]]}
 
     ((text, trained),) = encode(row(1), STRICT_CALLS)
-    assert trained[0] == "brew#call00000<|eot|>" and "donecall00000" in text
+    assert trained[0] == "brew{}call00000<|eot|>" and "donecall00000" in text
     assert encode(row(2), STRICT_CALLS)[0][1][0].count("<tool_call>") == 2
-    rows = [Row("here", row(1, content)) for content in ("", "Let me see.")]
-    assert Encoder(make_tokenizer(STRICT_CALLS), DatasetConfig()).encode(rows)[1].counts["omitted"] == 1
+    assert encode(row(1, "Let me see."), STRICT_CALLS)[0][1][0] == "Let me see.\n\nbrew{}call00000<|eot|>"
 
 
 def test_a_prompt_of_several_turns_fits_a_template_that_wants_them_to_alternate():

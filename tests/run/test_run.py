@@ -147,3 +147,33 @@ def test_weights_that_the_last_step_spoilt_are_not_saved(bench, saving):
     with pytest.raises(RunFailed, match="NaN or infinite"):
         recipe()(config)
     assert not list(Path(config.output_dir).rglob("*.safetensors"))
+
+
+def test_a_tensor_is_logged_as_a_number_and_the_report_draws_it(bench, command, monkeypatch):
+    log = Run.log
+    monkeypatch.setattr(
+        Run, "log", lambda run, step, result, **_: log(run, step, result, mine=torch.tensor([step.number / 2]))
+    )
+    config = bench.train()
+    assert [line["mine"] for line in metrics(config)] == [0.5, 1.0, 1.5, 2.0]
+    assert 'aria-label="mine"' in Path(command("report", config.output_dir)[1].strip()).read_text()
+    monkeypatch.setattr(Run, "log", lambda run, step, result, **_: log(run, step, result, mine=run))
+    with pytest.raises(UserError, match="'mine' is a Run"):
+        bench.train()
+
+
+def test_a_run_names_its_device_and_shows_each_validation_loss(bench, capsys, notices):
+    config = bench.train("validation={share: 0.2, every_n_steps: 2}")
+    assert "Device: cpu." in notices
+    shown = capsys.readouterr().err
+    assert all(
+        f"Step {line['step']}: validation loss {line['val_loss']:.4f}" in shown for line in metrics(config)[1::2]
+    )
+
+
+def test_an_adapter_is_continued_from_its_runs_folder(bench):
+    run = bench.train("lora.rank=3").output_dir
+    by_run, by_adapter = (exported(bench.train(f"lora.init_from={source}")) for source in (run, f"{run}/adapter"))
+    torch.testing.assert_close(by_run, by_adapter, atol=0, rtol=0)
+    with pytest.raises(UserError, match="holds no adapter"):
+        bench.train(f"lora.init_from={bench.assets / 'untied'}")

@@ -6,7 +6,7 @@ Each key is taken exactly once: to be translated, or to be reported as no longer
 from collections.abc import Sequence
 from typing import Any
 
-from memtune.config.torchtune.dataset import translate_dataset
+from memtune.config.torchtune.dataset import translate_dataset, translate_validation
 from memtune.config.torchtune.keys import Keys, Translation
 from memtune.config.torchtune.model import translate_model
 from memtune.config.torchtune.overrides import apply_overrides
@@ -41,6 +41,7 @@ def translate(values: dict[str, Any], overrides: Sequence[str] = ()) -> Translat
     result = Translation()
     keys = Keys(apply_overrides(values, overrides, result), result)
     result.values = translate_model(keys) | {"dataset": translate_dataset(keys)} | translate_training(keys)
+    result.values |= translate_validation(keys, result.values["dataset"])
     for reason, names in _NEEDLESS.items():
         keys.needless(reason, *names)
     for section in ("lr_scheduler", "loss", "metric_logger", "tokenizer", "fsdp"):  # may be null

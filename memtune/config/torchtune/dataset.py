@@ -93,3 +93,20 @@ def translate_dataset(keys: Keys) -> dict[str, Any]:
     keys.only("tokenizer.special_tokens_path", None, "list new tokens in dataset.special_tokens")
     sources = [{key: value for key, value in source.items() if value not in (None, {})} for source in sources]
     return (sources[0] if len(sources) == 1 else {"mix": sources}) | shared | {"max_seq_len": length}
+
+
+def translate_validation(keys: Keys, dataset: dict[str, Any]) -> dict[str, Any]:
+    """`dataset` is the translation of the training data, whose options memtune reads the validation data with."""
+    keys.needless("validation takes the same micro-batches as training", "batch_size_val")
+    if not (every := keys.take("run_val_every_n_steps")):
+        keys.needless("run_val_every_n_steps is not set", "dataset_val")
+        return {}
+    if not (values := keys.take("dataset_val")):
+        keys.refuse("run_val_every_n_steps", every, "it needs a dataset_val section")
+    source, *others = _sources(values, keys.result, "dataset_val.")
+    if others:
+        keys.refuse("dataset_val.data_files", "several files", "name one file, or a glob")
+    for key in ("form", "columns", "name", "image_dir", "train_on_input", "system_prompt"):
+        if (source[key] or None) != (dataset.get(key) or None) and not (key == "form" and "mix" in dataset):
+            keys.refuse(f"dataset_val's {key}", source[key], "memtune reads it with the training data's options")
+    return {"validation": {"source": source["source"], "split": source["split"], "every_n_steps": every}}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from memtune.config import fields, syntax
+from memtune.config import fields, interpolation, syntax
 from memtune.config.torchtune.keys import SAME, Translation
 from memtune.errors import UserError, first_line
 
@@ -50,6 +50,7 @@ def apply_overrides(values: dict[str, Any], overrides: Sequence[str], result: Tr
         if isinstance(value, str) and isinstance(section.get(name), dict) and "_component_" in section[name]:
             section, name = section[name], "_component_"
         section[name] = value
+    interpolation.check_growth(values)
     try:
         resolved: Any = OmegaConf.to_container(OmegaConf.create(values), resolve=True)
     except OmegaConfBaseException as error:

@@ -19,7 +19,7 @@ def _arrow_rows(name: object, rows: Iterable[dict[str, Any]]) -> Iterator[Row]:
     try:
         for number, row in enumerate(rows, 1):
             yield Row(f"{name}, row {number}", {key: _without_nulls(value) for key, value in row.items()})
-    except OSError as error:
+    except Exception as error:  # Arrow, the file system and the network each have their own kinds
         raise UserError(f"Cannot read {name}: {first_line(error)}. Check the file, or your connection.") from error
 
 
@@ -44,6 +44,6 @@ def read_parquet(path: Path) -> Iterator[Row]:
 
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
-            yield from _arrow_rows(path, (row for part in file.iter_batches(1024) for row in part.to_pylist()))
+            yield from _arrow_rows(path, (row for part in file.iter_batches(64) for row in part.to_pylist()))
     except (pyarrow.ArrowException, OSError) as error:
         raise UserError(f"Cannot read {path} as Parquet: {first_line(error)}") from error

@@ -1,16 +1,28 @@
 """CSV and TSV files."""
 
+import bisect
 import csv
 import itertools
+import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import IO, Any
 
-from memtune.data.readers.tables import HEADER_WITHIN, Columns, IsHeader, any_names, header_index, no_header, records
-from memtune.data.rows import MAX_ROW_CHARACTERS, Row
-from memtune.errors import UserError
+from memtune.data.readers.tables import (
+    HEADER_WITHIN,
+    MAX_COLUMNS,
+    Columns,
+    IsHeader,
+    any_names,
+    header_index,
+    no_header,
+    records,
+)
+from memtune.data.rows import MAX_ROW_CHARACTERS, TOO_LONG, Row
+from memtune.errors import UserError, counted, notice
 
-_DELIMITERS, _SAMPLE_LINES = ",\t;|", 500
+_DELIMITERS, _SAMPLE_LINES, _SAMPLE_CHARACTERS = ",\t;|", 500, 1 << 21
+_MAX_ROW_LINES = 1 << 20
 
 
 def _guess_layout(lines: list[str]) -> tuple[str, IsHeader]:
@@ -32,13 +44,15 @@ def _guess_layout(lines: list[str]) -> tuple[str, IsHeader]:
 def read_delimited(file: IO[str], name: str, columns: Columns) -> Iterator[Row]:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     lines = [line for line in (file.readline(1 << 16) for _ in range(_SAMPLE_LINES)) if line]
+    lines = lines[: bisect.bisect(list(itertools.accumulate(map(len, lines))), _SAMPLE_CHARACTERS)]
     file.seek(0)
     top = lines[:HEADER_WITHIN]
     rows = _under_header(file, name, top, _DELIMITERS, columns.are_known)
     if rows is None and columns.may_be_any:
         rows = _under_header(file, name, top, *_guess_layout(lines))
     if rows is None:
-        raise no_header(name, next(csv.reader(line for line in top if line.strip()), []))
+        delimiter, _ = _guess_layout(lines)
+        raise no_header(name, csv.reader(top, delimiter=delimiter), columns)
     return rows
 
 
@@ -56,26 +70,94 @@ def _under_header(
                 continue
             options["delimiter"] = "\0"
         # In a TSV file quotes are often just text. They are quoting only if the whole file reads that way.
-        if delimiter == "\t" and not _reads_strictly(file, options):
+        if delimiter == "\t" and not _reads_strictly(file, name, options):
             options["quoting"] = csv.QUOTE_NONE
-        return records(_cells(file, name, skipped, options), is_header)
+        return records(_cells(file, name, skipped, options, len(header)), is_header)
     return None
 
 
-def _reads_strictly(file: IO[str], options: dict[str, Any]) -> bool:
+class _Lines:
+    """A file's lines for `csv.reader`, which would otherwise take a row of any size into memory."""
+
+    def __init__(self, file: IO[str], name: str, options: dict[str, Any]) -> None:
+        self.file, self.name, self.delimiter = file, name, options["delimiter"]
+        quoted = r'"[^"]*"?|' if options.get("quoting") != csv.QUOTE_NONE else ""
+        self.quoted_or_separator = re.compile(quoted + re.escape(self.delimiter))
+        self.first_line, self.row = 1, list[str]()  # the lines of the row that is being read
+        self.characters = self.separators = 0
+
+    @property
+    def where(self) -> str:
+        return f"{self.name}, line {self.first_line}"
+
+    def end_row(self) -> None:
+        self.first_line += len(self.row)
+        self.row, self.characters, self.separators = [], 0, 0
+
+    def _count_separators(self, line: str) -> int:
+        """Those outside quotes, up to the limit. A row's later lines start inside quotes."""
+        start = line.find('"') + 1 if self.row else 0
+        if self.row and not start:
+            return 0
+        if line.find('"', start) < 0:
+            return line.count(self.delimiter, start)
+        found = (match for match in self.quoted_or_separator.finditer(line, start) if match[0] == self.delimiter)
+        return len(list(itertools.islice(found, MAX_COLUMNS)))
+
+    def __iter__(self) -> Iterator[str]:
+        while line := self.file.readline(MAX_ROW_CHARACTERS + 1 - self.characters):
+            self.characters += len(line)
+            self.separators += self._count_separators(line)
+            if self.separators >= MAX_COLUMNS:
+                raise UserError(f"{self.where}: the row has more than {MAX_COLUMNS:,} cells. Is this file a table?")
+            if self.characters > MAX_ROW_CHARACTERS or len(self.row) > _MAX_ROW_LINES:
+                raise UserError(
+                    f"{self.where}: {TOO_LONG}, or has over a million lines. Check its quotes, or split it."
+                )
+            self.row.append(line)
+            yield line
+
+
+def _reads_strictly(file: IO[str], name: str, options: dict[str, Any]) -> bool:
+    lines = _Lines(file, name, options)
     try:
-        return all(True for _ in csv.reader(file, strict=True, **options))
+        for _ in csv.reader(lines, strict=True, **options):
+            lines.end_row()
     except csv.Error:
         return False
     finally:
         file.seek(0)
+    return True
 
 
-def _cells(file: IO[str], name: str, skipped: int, options: dict[str, Any]) -> Iterator[tuple[str, list[str]]]:
-    reader, line = csv.reader(itertools.islice(file, skipped, None), strict=True, **options), skipped + 1
+def _check_open_quote(lines: _Lines, width: int) -> None:
+    """A quote that opens in one row and closes in another makes one cell of them. Each line then looks like a row."""
+    if width < 2 or len(lines.row) < 2:
+        return
+    for line in lines.row:
+        cells = line.split(lines.delimiter, width)
+        if len(cells) != width or not all(cell.strip() for cell in cells):
+            return
+    problem = f"{lines.where}: a quote opens here and closes {counted(len(lines.row) - 1, 'line')} on"
+    if lines.delimiter == "\t":
+        raise UserError(
+            f"{problem}, though each of these lines looks like a row. Close the quote in its own row, or if they are "
+            "one row, save the table as CSV."
+        )
+    if len(lines.row) > 2:  # prose has commas, so this may well be one cell
+        notice(f"{problem}, so they are read as one row, though each looks like a row of its own.")
+
+
+def _cells(
+    file: IO[str], name: str, skipped: int, options: dict[str, Any], width: int
+) -> Iterator[tuple[str, list[str]]]:
+    lines = _Lines(file, name, options)
+    for _ in itertools.islice(lines, skipped):
+        lines.end_row()
     try:
-        for cells in reader:
-            yield f"{name}, line {line}", cells
-            line = skipped + reader.line_num + 1
+        for cells in csv.reader(lines, strict=True, **options):
+            _check_open_quote(lines, width)
+            yield lines.where, cells
+            lines.end_row()
     except csv.Error as error:
-        raise UserError(f"{name}, line {line}: {error}. Check the quotes in the row that starts there.") from error
+        raise UserError(f"{lines.where}: {error}. Check the quotes in the row that starts there.") from error

@@ -5,12 +5,11 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-from memtune.data.rows import MAX_NESTING, MAX_ROW_CHARACTERS, BadRow, Row
+from memtune.data.rows import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_LONG, BadRow, Row
 from memtune.errors import UserError
 
 _CHUNK = 1 << 20
 _BLANK = re.compile(r"[\s\ufeff\x1a]*")
-_TOO_LONG = f"it is longer than {MAX_ROW_CHARACTERS >> 20} million characters"
 _TOO_DEEP = f"it is nested more than {MAX_NESTING} levels deep"
 
 
@@ -43,7 +42,7 @@ def _parse_line(line: str) -> Any:
 def _lines(file: IO[str], name: str) -> Iterator[Row]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS), ""), 1):
         if len(line) == MAX_ROW_CHARACTERS:
-            raise UserError(f"{name}, line {number}: {_TOO_LONG}. Split that row.")
+            raise UserError(f"{name}, line {number}: {TOO_LONG}. Split that row.")
         if not _BLANK.fullmatch(line):
             yield Row(f"{name}, line {number}", _parse_line(line))
 
@@ -79,7 +78,7 @@ class _Values:
                 line = self.line + self.text.count("\n", self.at, error.pos)
                 cut_off = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
                 if cut_off and len(self.text) - self.at > MAX_ROW_CHARACTERS:
-                    raise UserError(f"{where}: {_TOO_LONG}. Split that row.") from error
+                    raise UserError(f"{where}: {TOO_LONG}. Split that row.") from error
                 if not cut_off or not self._more():
                     raise UserError(
                         f"{self.name}, line {line}: not valid JSON ({_problem(error)}). Fix it there."

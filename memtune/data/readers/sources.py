@@ -14,8 +14,10 @@ from memtune.config.encoding import open_text
 from memtune.config.schema import PYTHON_ROWS, DatasetConfig
 from memtune.data.readers.arrow import dataset_rows, read_parquet
 from memtune.data.readers.delimited import read_delimited
+from memtune.data.readers.folders import files_of_split
 from memtune.data.readers.json_files import read_json
 from memtune.data.readers.python_rows import read_python_rows
+from memtune.data.readers.splits import Split, parse_split
 from memtune.data.readers.tables import Columns
 from memtune.data.readers.workbooks import read_workbook
 from memtune.data.rows import Row
@@ -52,6 +54,7 @@ class Source:
         self.python_rows: Iterator[Row] | None = None
         self.files: list[Path] = []
         self.dataset: Any = None
+        self.split = Split("train", None, None)  # of local data; the hub applies its own slices
         name = settings.source
         if name == PYTHON_ROWS:
             if python_rows is None:
@@ -67,37 +70,43 @@ class Source:
             self._open_hub()
         else:
             raise UserError(f"The data '{name}' does not exist (looked from {Path.cwd()}). Check the path.")
-        if self.dataset is None and settings.split != "train":
-            raise UserError(f"split={settings.split}: '{name}' is files, which have no splits. Name that split's file.")
         if settings.name and not is_hub_id(name) and not any(_suffix(file) == ".xlsx" for file in self.files):
             notice(f"dataset.name does nothing for '{name}': it names a hub configuration or a workbook's sheet.")
         if settings.streaming and self.files:
             notice("dataset.streaming does nothing for files: they are always read a row at a time.")
 
     def _find_files(self, path: Path) -> None:
+        self.split = parse_split(self.settings.split)
+        if self.split.name != "train" and not path.is_dir():
+            raise UserError(
+                f"split={self.split.name}: '{path}' is files, which have no splits. Name that split's file."
+            )
         if path.is_file():
             found = [path]
         elif path.is_dir():
-            inside = [f for f in sorted(path.rglob("*")) if f.is_file() and "/." not in f"/{f.relative_to(path)}"]
-            found = [f for f in inside if _suffix(f) in _SUFFIXES and not f.name.lower().startswith(("readme", "~$"))]
-            if passed := [file.name for file in inside if file not in set(found)]:
-                notice(f"{path}: not read as data: {listing(passed)}.")
+            found = files_of_split(path, self.split.name, lambda file: _suffix(file) in _SUFFIXES)
         else:
             found = [Path(name) for name in sorted(glob.glob(str(path), recursive=True)) if Path(name).is_file()]
         unknown = [file for file in found if _suffix(file) not in _SUFFIXES]
         if unknown or not found:
             problem = f"Cannot tell the format of {unknown[0]}" if unknown else f"'{path}' holds no data files"
             raise UserError(f"{problem}. memtune reads {', '.join(_SUFFIXES)}, and text formats gzipped.")
+        if len(found) > 1 and not path.is_dir():
+            notice(f"{path}: reading {listing((file.name for file in found), 20)}.")
         self.files = found
 
     def _open_saved(self, path: Path) -> None:
         import datasets
 
-        self.dataset = datasets.load_from_disk(str(path))
+        self.split = parse_split(self.settings.split)
+        try:
+            self.dataset = datasets.load_from_disk(str(path))
+        except Exception as error:
+            raise UserError(f"Cannot read the saved data set {path}: {first_line(error)}. Save it again.") from error
         if isinstance(self.dataset, dict):
-            if self.settings.split not in self.dataset:
-                raise UserError(f"{path} has no split '{self.settings.split}'. It has: {listing(self.dataset)}.")
-            self.dataset = self.dataset[self.settings.split]
+            if self.split.name not in self.dataset:
+                raise UserError(f"{path} has no split '{self.split.name}'. It has: {listing(self.dataset)}.")
+            self.dataset = self.dataset[self.split.name]
         self.files = [Path(entry["filename"]) for entry in self.dataset.cache_files]
 
     def _open_hub(self) -> None:
@@ -129,16 +138,19 @@ class Source:
         files = getattr(getattr(self.dataset, "_ex_iterable", None), "kwargs", None)
         return str(getattr(self.dataset, "_fingerprint", None) or (self.settings.source, files))
 
-    def rows(self) -> Iterator[Row]:
+    def _all_rows(self) -> Iterator[Row]:
         if self.python_rows is not None:
-            rows = self.python_rows
-        elif self.dataset is not None:
-            rows = dataset_rows(self.settings.source, self.dataset)
-        else:
-            rows = (row._replace(folder=path.parent) for path in self.files for row in self._read(path))
+            return self.python_rows
+        if self.dataset is not None:
+            return dataset_rows(self.settings.source, self.dataset)
+        return (row._replace(folder=path.parent) for path in self.files for row in self._read(path))
+
+    def rows(self) -> Iterator[Row]:
+        start, stop = self.split.bounds(lambda: sum(1 for _ in self._all_rows()))
+        rows: Iterator[Row] = itertools.islice(self._all_rows(), start, stop)
         if image_dir := self.settings.image_dir:
             rows = (row._replace(folder=Path(image_dir).expanduser()) for row in rows)
-        return itertools.islice(rows, self.settings.max_rows)
+        yield from itertools.islice(rows, self.settings.max_rows)
 
     def _read(self, path: Path) -> Iterator[Row]:
         suffix, name = _suffix(path), str(path)

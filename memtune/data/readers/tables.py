@@ -4,11 +4,13 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from memtune.data.rows import BadRow, Row
+from memtune.data.forms import missing_column
+from memtune.data.rows import BadCell, BadRow, Row
 from memtune.errors import UserError, listing
 
 IsHeader = Callable[[list[str]], bool]
 HEADER_WITHIN = 30  # rows
+MAX_COLUMNS = 1 << 14  # as in Excel
 
 
 class Columns(NamedTuple):
@@ -16,9 +18,16 @@ class Columns(NamedTuple):
 
     are_known: IsHeader  # whether memtune can read rows with these names
     may_be_any: bool  # if no row has such names, a header of any names will do, since the user's own code reads them
+    mapping: dict[str, str]  # dataset.columns
 
 
-def no_header(name: str, first: list[str]) -> UserError:
+def no_header(name: str, top: Iterable[list[str]], columns: Columns) -> UserError:
+    """`top` is the table's first rows."""
+    rows = [cells for cells in top if _filled(cells)]
+    for cells in rows:
+        if slip := missing_column(cells, columns.mapping):
+            return UserError(f"{name}: {slip}")
+    first = [cell[:60] for cell in rows[0]] if rows else []
     if not first:
         return UserError(f"{name} is empty. Export it again.")
     return UserError(
@@ -58,7 +67,7 @@ def records(lines: Iterable[tuple[str, list[str]]], is_header: IsHeader) -> Iter
                 names = [cell.strip().lower() for cell in cells if cell.strip()]
                 if len(set(names)) < len(names):
                     raise UserError(f"{where}: two columns are named '{max(names, key=names.count)}'. Rename one.")
-        elif cells == header or not any(cell.strip(" \t\x1a\ufeff") for cell in cells):
+        elif cells == header or not any(isinstance(cell, BadCell) or cell.strip(" \t\x1a\ufeff") for cell in cells):
             continue
         elif any(cell.strip() for cell in cells[len(header) :]):
             problem = f"it has {len(cells)} cells under {len(header)} columns. Put quotes around text with a separator"

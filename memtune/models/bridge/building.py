@@ -1,5 +1,6 @@
 """Building a `transformers` model without weights."""
 
+import copy
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import nn
 
 from memtune.errors import UserError, first_line
 from memtune.hub.description import sees_images
+from memtune.models.bridge.tracing import path_of
 from memtune.quant.linear import Linear
 
 
@@ -35,6 +37,22 @@ def build(config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any:
         if type(module) is nn.Linear or type(module).__name__ in ("Conv1D", "FalconLinear"):
             model.set_submodule(path, _as_memtune_linear(module))
     return model
+
+
+def paths_in_whole_model(language_model: Any, config: Any) -> dict[str, str]:
+    """Where a language model's decoder and head are in the model that also sees or hears."""
+    import transformers
+
+    named = (getattr(transformers, name, None) for name in config.architectures or ())
+    if (whole_class := next(named, None)) in (None, type(language_model)):
+        return {}
+    with torch.device("meta"):
+        whole = whole_class(copy.deepcopy(config))
+    parts = {
+        path_of(language_model, language_model.get_decoder()): path_of(whole, whole.get_decoder()),
+        path_of(language_model, language_model.get_output_embeddings()): path_of(whole, whole.get_output_embeddings()),
+    }
+    return {ours: theirs for ours, theirs in parts.items() if ours and theirs and ours != theirs}
 
 
 def _plain_parameters(model: nn.Module, dtype: torch.dtype) -> None:

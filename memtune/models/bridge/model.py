@@ -13,7 +13,7 @@ from memtune.data.batch import PackedBatch
 from memtune.errors import UserError, first_line, notice
 from memtune.hub.description import sees_images
 from memtune.models.bridge import files, footprint, generation, layouts, routing, verification
-from memtune.models.bridge.building import build
+from memtune.models.bridge.building import build, paths_in_whole_model
 from memtune.models.bridge.stubs import bare_options, stubbed
 from memtune.models.bridge.tracing import Call, Unsplittable, block_result, path_of, trace_stages
 from memtune.models.stages import BlockRunner, FileMapping, Footprint, StagedModel, Workload
@@ -45,6 +45,7 @@ class Bridge(StagedModel):
         original = build(config, dtype, trust_remote_code).eval()
         # One tree of modules under two roots, so that parameters keep their names.
         self.__dict__.update(original=original, _modules=original._modules, _parameters=original._parameters)
+        self.whole_config = config
         self.text_only, config = type(original.config) is not type(config), original.config
         self.constants = [(m, name, t) for m in original.modules() for name, t in m.named_buffers(recurse=False)]
         embedding_path = path_of(original, original.get_input_embeddings())
@@ -201,3 +202,6 @@ class Bridge(StagedModel):
 
     def default_mappings(self, names: Collection[str]) -> list[FileMapping]:
         return files.default_mappings(self.original, names)
+
+    def served_paths(self) -> dict[str, str]:
+        return paths_in_whole_model(self.original, self.whole_config) if self.text_only else {}

@@ -1,0 +1,163 @@
+"""The rule for what is trained: an answer's prompt as inference gives it, then all that the model must write, and a stop.
+
+Most templates write a finished answer right after its prompt, and that text is used. Where one does not, the example
+is put together from those three parts.
+"""
+
+import os
+import re
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from memtune.data.chat.fitting import Fitter
+from memtune.data.chat.template import MARK, TAG, ChatTemplate
+from memtune.data.forms import Conversation
+from memtune.data.turns import Message
+
+Span = tuple[int, int]
+_INLINE_REASONING = re.compile(r"\s*(?:<think>)?(.*?)</think>(.*)", re.DOTALL)
+_WORD = re.compile(rf"{TAG}|\w+|\S")
+
+
+class Sequence(NamedTuple):
+    text: str
+    spans: list[Span]  # the trained characters, for each answer
+
+
+@dataclass
+class Rendered:
+    sequences: list[Sequence] = field(default_factory=list)
+    rewritten: set[str] = field(default_factory=set)  # the kinds of things that the template has no form for
+    findings: set[str] = field(default_factory=set)  # keys of the lines in summary.py
+
+
+class _Continuation(NamedTuple):
+    text: str  # of a finished answer, from where its prompt ends
+    is_prefilled: bool  # the prompt ends with words that the finished answer lacks
+    finished: str  # the whole conversation up to here, as the template writes it
+
+
+def _shows(text: str, said: str) -> bool:
+    return said.strip() in text or all(line.strip() in text for line in said.splitlines())
+
+
+def _reasoning_and_text(answer: Message) -> tuple[str, str]:
+    if "reasoning_content" not in answer and (inline := _INLINE_REASONING.match(answer["content"])):
+        return inline[1].strip(), inline[2].lstrip()
+    return answer.get("reasoning_content", ""), answer["content"]
+
+
+class _Prompt:
+    """The turns before an answer, and how the template goes on from them."""
+
+    def __init__(self, template: ChatTemplate, turns: list[Message], tools: Any) -> None:
+        self.template, self.turns, self.tools = template, turns, tools
+        self.text = template.render(turns, tools, as_prompt=True)
+        opening, _ = template.reasoning_tags
+        self.opens_reasoning = self.text.rstrip().endswith(opening.strip())
+
+    def continue_with(self, answer: Message) -> _Continuation:
+        finished = self.template.render([*self.turns, answer], self.tools)
+        if finished.startswith(self.text):
+            return _Continuation(finished[len(self.text) :], False, finished)
+        # Earlier turns may read differently once they are answered, so compare only what follows the last of them.
+        *earlier, last = self.turns
+        marked = [*earlier, last | {"content": last["content"] + MARK}]
+        prompt = self.template.render(marked, self.tools, as_prompt=True).rpartition(MARK)[2]
+        text = self.template.render([*marked, answer], self.tools).split(MARK, 1)[-1]
+        end, is_prefilled = 0, False
+        words = _WORD.finditer(text)
+        for expected in _WORD.findall(prompt):
+            word = next(words, None)
+            if word is None or word[0] != expected:
+                is_prefilled = True
+                break
+            end = word.end()
+        if is_prefilled:
+            return _Continuation(text[end:].lstrip(), True, finished)
+        shared_space = os.path.commonprefix([prompt[len(prompt.rstrip()) :], text[end:]])
+        return _Continuation(text[end + len(shared_space) :], False, finished)
+
+
+class AnswerWriter:
+    def __init__(self, template: ChatTemplate) -> None:
+        self.template, self.fitter = template, Fitter(template)
+
+    def render(self, conversation: Conversation, last_turn_only: bool) -> Rendered:
+        """Usually there is one sequence. Answers share one wherever it holds the prompt of each, word for word."""
+        messages = [self._unfinished(message) for message in conversation.messages]
+        fitted = self.fitter.fit(Conversation(messages, conversation.tools))
+        messages, result = fitted.conversation.messages, Rendered(rewritten=set(fitted.rewritten))
+        answers = [
+            i for i, message in enumerate(messages) if message["role"] == "assistant" and "weight" not in message
+        ]
+        if not fitted.is_whole:
+            result.findings.add("omitted")
+        if answers[:1] == [0]:
+            result.findings.add("unprompted")
+            del answers[0]
+        for index in reversed(answers[-1:] if last_turn_only else answers):
+            prompt = _Prompt(self.template, messages[:index], fitted.conversation.tools)
+            answer, finished = self._answer(prompt, messages[index], result)
+            needed = prompt.text + answer
+            sequence = next((known for known in result.sequences if known.text.startswith(needed)), None)
+            if sequence is None:
+                sequence = Sequence(
+                    next(text for text in (fitted.text, finished, needed) if text.startswith(needed)), []
+                )
+                result.sequences.insert(0, sequence)
+            sequence.spans.insert(0, (len(prompt.text), len(needed)))
+        return result
+
+    def _unfinished(self, message: Message) -> Message:
+        """An answer that ends with a stop token already must not get a second."""
+        if message["role"] != "assistant":
+            return message
+        return message | {"content": self.template.without_ending(message["content"])}
+
+    def _answer(self, prompt: _Prompt, answer: Message, result: Rendered) -> tuple[str, str]:
+        """What the model must write, and the template's own text for the conversation up to there."""
+        reasoning, said = _reasoning_and_text(answer)
+        opening, closing = self.template.reasoning_tags
+        own = prompt.continue_with(answer)
+        opens_twice = prompt.opens_reasoning and own.text.lstrip().startswith(opening.strip())
+        if _shows(own.text, reasoning) and _shows(own.text, said) and not own.is_prefilled and not opens_twice:
+            return self._stopped(own.text, answer), own.finished
+
+        # The template gives only what surrounds the answer's text.
+        plain = {key: value for key, value in answer.items() if key != "reasoning_content"}
+        text = prompt.continue_with(plain | {"content": MARK if said.strip() else ""}).text
+        empty_reasoning = rf"\s*(?:{re.escape(opening.strip())}\s*)?{re.escape(closing.strip())}\s*"
+        if (reasoning or prompt.opens_reasoning) and (found := re.match(empty_reasoning, text)):
+            text = text[found.end() :]
+        if MARK in text:
+            text = text.replace(MARK, said, 1)
+        elif said.strip():
+            result.rewritten.add("text beside a tool call")
+            text = f"{said}\n\n{text.lstrip()}"
+        if prompt.opens_reasoning:
+            result.rewritten.discard("reasoning")  # the prompt asks for it in just this form
+            text = reasoning + closing + text
+            if not reasoning:
+                result.findings.add("no reasoning")
+        elif reasoning:
+            text = opening + reasoning + closing + text
+            if prompt.text.rstrip().endswith(closing.strip()):
+                result.findings.add("reasoning off")
+            else:
+                result.rewritten.add("reasoning")
+        return self._stopped(text, answer), own.finished
+
+    def _stopped(self, text: str, answer: Message) -> str:
+        """The answer up to the first of the stop tokens at its end. If the template wrote none, one is added."""
+        ending = self.template.call_ending if "tool_calls" in answer else self.template.ending
+        if text.endswith(ending.token + ending.separator):
+            text = text.removesuffix(ending.separator)
+        body = self.template.without_ending(text)
+        if body != text:
+            return body + max(
+                (token for token in self.template.stop_tokens if text.startswith(token, len(body))), key=len
+            )
+        if ending.lead:
+            return text.rstrip() + ending.lead + ending.token
+        return text + ending.token

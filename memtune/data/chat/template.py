@@ -1,0 +1,209 @@
+"""Rendering with a tokenizer's chat template. Its habits are found by rendering samples, and never by its name."""
+
+import copy
+import inspect
+import json
+import os
+import re
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+from memtune.data import image_marks
+from memtune.data.rows import BadRow
+from memtune.data.tokenizer import DEFAULT_TEMPLATE
+from memtune.data.turns import REASONING_KEYS, Message, exchange
+from memtune.errors import UserError, first_line
+
+MARK, _OTHER_MARK = "zqxjmark", "zqxjnext"  # texts that no template holds or changes
+TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
+THINK_TAGS = "<think>\n", "\n</think>\n\n"
+_QUESTION, _ANSWER = exchange("a", MARK)
+_FUNCTION = {"name": "f", "arguments": {"x": MARK}}
+_CALL = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [{"id": "call00000", "type": "function", "function": _FUNCTION}],
+}
+_NEXT_QUESTION = {"role": "user", "content": _OTHER_MARK}
+_RESULT = {"role": "tool", "content": _OTHER_MARK, "tool_call_id": "call00000", "name": "f"}
+
+
+class Ending(NamedTuple):
+    """How an answer stops."""
+
+    token: str
+    separator: str = ""  # what the template writes after the token, which is not trained
+    lead: str = ""  # what stands before the token, if the template writes that only once another turn follows
+
+
+class ChatTemplate:
+    """`stop_tokens` are those at which the model stops generating, besides the tokenizer's own EOS."""
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        image_token: str | None = None,
+        variables: Mapping[str, Any] | None = None,
+        stop_tokens: Collection[str] = (),
+    ) -> None:
+        self.variables = dict(variables or {})
+        reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters} - {"documents"}
+        for name in self.variables.keys() & reserved:
+            raise UserError(f"dataset.chat_template_kwargs.{name} is not a template's own variable. Remove it.")
+        self.tokenizer, self.image_token = tokenizer, image_token
+        self.source = tokenizer.chat_template or DEFAULT_TEMPLATE
+        self.takes_parts = self.takes_argument_text = False
+        self.has_images = True
+        self._find_form_of_content()
+        self._find_form_of_arguments()
+        self.has_images = bool(image_token) and str(image_token) in self._sample(
+            [_QUESTION | {"content": image_marks.MARK}]
+        )
+
+        self.stop_tokens = {*stop_tokens, tokenizer.eos_token}
+        self.ending = self._find_ending(_ANSWER, _NEXT_QUESTION) or Ending(tokenizer.eos_token)
+        self.stop_tokens.add(self.ending.token)
+        self.call_ending = self._find_ending(_CALL, _RESULT) or Ending(self.ending.token)
+
+        self.reasoning_key: str | None = None
+        self.reasoning_tags = THINK_TAGS
+        prompt = self._sample([_QUESTION | {"content": MARK}], as_prompt=True)
+        self._find_form_of_reasoning(prompt)
+        inline = _ANSWER | {"content": f"<think>{_OTHER_MARK}</think>b"}
+        is_kept = _OTHER_MARK in self._sample([_QUESTION, inline, _QUESTION], as_prompt=True)
+        self.keeps_reasoning_as_text = is_kept and not self.reasoning_key  # in later prompts too
+        self.prompt_start, _, self.prompt_end = prompt.partition(MARK)
+        self._role_tokens = [token for token in self.special_tokens_in(prompt) if token != tokenizer.bos_token]
+        self.shows_names = _OTHER_MARK in self._sample([_QUESTION | {"name": _OTHER_MARK}, _ANSWER])
+
+    def render(self, messages: list[Message], tools: Any = None, as_prompt: bool = False) -> str:
+        try:
+            return self.tokenizer.apply_chat_template(
+                list(map(self._as_taken, messages)),
+                tools=tools,
+                chat_template=self.source if isinstance(self.source, str) else None,
+                add_generation_prompt=as_prompt,
+                tokenize=False,
+                **self.variables,
+            )
+        except Exception as error:  # a template is a program, and can fail as any can
+            raise BadRow(f"the chat template says: {first_line(error)}") from error
+
+    def with_source(self, source: str) -> "ChatTemplate":
+        """Another text of a template that has the same habits."""
+        other = copy.copy(self)
+        other.source = source
+        return other
+
+    def _as_taken(self, message: Message) -> Message:
+        """A turn in the form that this template takes."""
+        message, text = dict(message), message["content"]
+        if self.image_token and not self.has_images:
+            message["content"] = text = text.replace(image_marks.MARK, self.image_token)
+        if self.image_token and image_marks.MARK in text:
+            message["content"] = image_marks.as_parts(text)
+        elif self.takes_parts:
+            message["content"] = [{"type": "text", "text": text}]
+        if "reasoning_content" in message and self.reasoning_key:
+            message[self.reasoning_key] = message.pop("reasoning_content")
+        if "tool_calls" in message and self.takes_argument_text:
+            message["tool_calls"] = list(map(_with_argument_text, message["tool_calls"]))
+        return message
+
+    def _sample(self, messages: list[Message], as_prompt: bool = False) -> str:
+        """The text, or nothing if the template refuses these turns."""
+        try:
+            return self.render(messages, as_prompt=as_prompt)
+        except BadRow:
+            return ""
+
+    def _find_form_of_content(self) -> None:
+        for takes_parts in (False, True):
+            self.takes_parts = takes_parts
+            text = self._sample([_NEXT_QUESTION, _ANSWER])
+            if MARK in text and _OTHER_MARK in text:
+                return
+        self.takes_parts = False
+        try:
+            self.render([_QUESTION, _ANSWER])
+        except BadRow as error:
+            raise UserError(
+                f"A plain question and answer cannot be rendered: {error}. Set dataset.chat_template."
+            ) from error
+        raise UserError("The chat template leaves out a question's or an answer's text. Set dataset.chat_template.")
+
+    def _find_form_of_arguments(self) -> None:
+        """A template that expects them as JSON text fails on a mapping, or prints it as Python does."""
+        text = self._sample([_QUESTION, _CALL])
+        if MARK not in text or repr(_FUNCTION["arguments"]) in text:
+            self.takes_argument_text = True
+            self.takes_argument_text = json.dumps(_FUNCTION["arguments"]) in self._sample([_QUESTION, _CALL])
+
+    def special_tokens_in(self, text: str) -> list[str]:
+        added = {*self.tokenizer.get_added_vocab(), *self.stop_tokens}
+        found = sorted((token for token in added if token.strip() and token in text), key=len, reverse=True)
+        return re.findall("|".join(map(re.escape, found)), text) if found else []
+
+    def _find_ending(self, answer: Message, follower: Message) -> Ending | None:
+        """From what follows an answer when it is the last turn, and when it is not."""
+        if MARK not in (text := self._sample([_QUESTION, answer])):
+            return None
+        at_end = text.rpartition(MARK)[2]
+        continued = self._sample([_QUESTION, answer, follower], as_prompt=True)
+        in_middle = continued.partition(_OTHER_MARK)[0].rpartition(MARK)[2]
+        written = self.special_tokens_in(at_end)
+        always_written = os.path.commonprefix([written, self.special_tokens_in(in_middle)])
+
+        candidates = [token for token in always_written if token in self.stop_tokens]
+        if answer is _ANSWER:  # a base model has no stop token for chat, so the export makes one of the template's
+            candidates += always_written
+        candidates += [token for token in written if token in self.stop_tokens]
+        if answer is _ANSWER:
+            candidates += written
+        if candidates:
+            return Ending(candidates[0], separator=at_end.partition(candidates[0])[2])
+        next_header = in_middle.removeprefix(at_end.rstrip())
+        for token in self.special_tokens_in(next_header)[:1]:
+            if token in self.stop_tokens:
+                return Ending(token, lead=next_header.partition(token)[0])
+        return None
+
+    def _find_form_of_reasoning(self, prompt: str) -> None:
+        """The key that the template reads reasoning from, and the text that opens and closes it."""
+        for answer in (_ANSWER, _CALL):  # some show it only before a call
+            for key in REASONING_KEYS:
+                before, found, after = self._sample([_QUESTION, answer | {key: _OTHER_MARK}]).partition(_OTHER_MARK)
+                if found:
+                    self.reasoning_key = key
+                    opening = re.search(rf"({TAG})\w*\s*$", before)
+                    closing = after.partition(MARK)[0] if answer is _ANSWER else _first(rf"\s*(?:{TAG})\s*", after)
+                    if opening and closing.strip():
+                        self.reasoning_tags = opening[0], closing
+                    return
+        if opening := re.search(r"<([\w:]*think\w*)>\s*$", prompt):
+            self.reasoning_tags = f"<{opening[1]}>\n", f"\n</{opening[1]}>\n\n"
+
+    def without_ending(self, text: str) -> str:
+        """A text less the stop tokens at its end, if it has any."""
+        while token := next((token for token in self.stop_tokens if text.rstrip().endswith(token)), None):
+            text = text.rstrip().removesuffix(token)
+        return text
+
+    def is_templated(self, text: str) -> bool:
+        """Whether a text has been through this template already: it starts with the special token that a turn does."""
+        start = text[:256].removeprefix(self.tokenizer.bos_token or "").lstrip()
+        return start.startswith(tuple(token for token in self._role_tokens if token not in self.stop_tokens))
+
+    def is_prompt(self, text: str) -> bool:
+        """Whether it has, and now waits for an answer."""
+        return self.is_templated(text) and text.rstrip().endswith(self.prompt_end.strip())
+
+
+def _first(pattern: str, text: str) -> str:
+    found = re.match(pattern, text)
+    return found[0] if found else ""
+
+
+def _with_argument_text(call: dict[str, Any]) -> dict[str, Any]:
+    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return call | {"function": call["function"] | {"arguments": arguments}}

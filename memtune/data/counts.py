@@ -1,0 +1,25 @@
+"""What became of a source's rows."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+
+@dataclass
+class RowCounts:
+    counts: Counter[str] = field(default_factory=Counter)  # rows, chat, templated, images, and the keys in summary.py
+    forms: Counter[str] = field(default_factory=Counter)
+    rewrites: Counter[str] = field(default_factory=Counter)
+    mapped_columns: Counter[str] = field(default_factory=Counter)
+    unused_columns: Counter[str] = field(default_factory=Counter)
+    unread_keys: Counter[str] = field(default_factory=Counter)  # of turns, their parts and their tool calls
+    first_skipped: str = ""
+
+    def count_if(self, key: str, applies: object) -> None:
+        if applies:
+            self.counts[key] += 1
+
+    def add(self, other: "RowCounts") -> None:
+        for name, counter in vars(self).items():
+            if isinstance(counter, Counter):
+                counter.update(getattr(other, name))
+        self.first_skipped = self.first_skipped or other.first_skipped

@@ -1,0 +1,20 @@
+"""Finding an adapter's files."""
+
+from pathlib import Path
+
+from memtune.errors import UserError
+from memtune.hub import download
+
+CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+
+
+def adapter_folder(source: str) -> Path:
+    """`source` is an adapter's folder or hub id, or the folder of the run that trained it."""
+    folder = download.fetch(source, (*download.DESCRIPTION, *download.WEIGHTS))
+    for place in (folder, folder / "adapter"):
+        if (place / CONFIG_FILE).is_file():
+            return place
+    raise UserError(
+        f"{source} holds no adapter: it has no {CONFIG_FILE}. Name an adapter's folder, or that of a LoRA run that has "
+        "finished. A full model belongs in model.source."
+    )

@@ -1,0 +1,38 @@
+"""Checksums that show whether files are still as they were written. They guard against damage, and not against malice."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+import xxhash
+
+FILE = "checksums.json"
+
+
+def file_checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+
+
+def write_checksums(folder: Path, files: Iterable[Path]) -> None:
+    """As a list of [name, checksum], with no spaces, so that any damage to this file shows too."""
+    pairs = [(path.relative_to(folder).as_posix(), file_checksum(path)) for path in sorted(files) if path.is_file()]
+    (folder / FILE).write_text(json.dumps(pairs, separators=(",", ":")))
+
+
+def find_damage(folder: Path) -> str | None:
+    """Words for the first file that is not as it was written, or None."""
+    path = folder / FILE
+    try:
+        for name, checksum in json.loads(path.read_bytes()):
+            path = folder / name
+            if file_checksum(path) != checksum:
+                return f"{path} has changed since it was written"
+    except FileNotFoundError:
+        return f"{path} is missing"
+    except OSError as error:
+        return f"{path} cannot be read ({error.strerror})"
+    except (ValueError, TypeError):
+        return f"{folder / FILE} has changed since it was written"
+    return None
