@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from memtune.checkpoint.runs import check_version, list_checkpoints
+from memtune.checkpoint.runs import check_version, finished_step, list_checkpoints
 from memtune.checkpoint.saved import Checkpoint
 from memtune.errors import UserError, first_line
 from memtune.runtime import checksums, ranks
@@ -45,6 +45,8 @@ def open_checkpoint(folder: Path) -> Checkpoint:
     whole = next((path for path in reversed(older) if not ranks.all_max(bool(_find_damage(path)))), None)
     if whole:
         way_out = f"{whole} is whole: to use that, move the later checkpoints out of {folder.parent}."
+        if finished_step(folder.parent.parent):
+            way_out += " To resume from it, move the run's model or adapter away too."
     else:
         way_out = "No older checkpoint is whole. Restore it from a copy, or start a new run."
     raise UserError(f"Cannot use the checkpoint {folder}: {damage or 'another rank found it damaged'}. {way_out}")

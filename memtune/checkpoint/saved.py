@@ -32,6 +32,7 @@ class Progress:
     base: list[str] | None = None  # the base model's identity
     data_origins: list[str] | None = None  # digests of the files and settings that each source was made from
     rows_per_epoch: int | None = None
+    trained_on_chat: bool | None = None
     validation_data: list[str] | None = None
 
 

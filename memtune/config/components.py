@@ -19,7 +19,7 @@ def load_component(path: Any) -> type:
     module = import_library(module_name)
     component = getattr(module, name, None)
     if not isinstance(component, type) or not all(callable(getattr(component, m, None)) for m in ("step", "zero_grad")):
-        raise UserError(f"{module_name} has no optimizer class '{name}'.{suggestion(name, dir(module))}")
+        raise UserError(f"{module_name} has no optimizer class '{name}'.{suggestion(name, set(dir(module)) - {name})}")
     return component
 
 

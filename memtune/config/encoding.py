@@ -63,13 +63,18 @@ def _mixture(open_bytes: OpenBytes, name: str) -> UserError:
     )
 
 
+def _is_mostly_utf8(piece: bytes) -> bool:
+    """Two bytes of other text can be valid by chance, as those of `ß“` are."""
+    text = piece.decode(errors="replace")
+    return len(re.findall(r"[^\0-\x7f\ufffd]", text)) > text.count("\ufffd")
+
+
 def _check_is_western(open_bytes: OpenBytes, name: str) -> None:
     """Nearly any bytes are valid Windows-1252, so text in another encoding would be garbled, with no error."""
-    if any(not piece.decode(errors="ignore").isascii() for _, piece in _sample(open_bytes)):  # UTF-8 with a stray byte
+    pieces = [piece for _, piece in itertools.islice(_sample(open_bytes), _SAMPLE_PIECES)]
+    if any(_is_mostly_utf8(piece) for _, piece in _sample(open_bytes)):  # with a stray byte somewhere
         raise _mixture(open_bytes, name)
-    text = b"".join(piece for _, piece in itertools.islice(_sample(open_bytes), _SAMPLE_PIECES)).decode(
-        "cp1252", "replace"
-    )
+    text = b"".join(pieces).decode("cp1252", "replace")
     words = [word for word in re.findall(r"[A-Za-z\x80-\uffff]+", text) if not word.isascii()]
     line = _first_line_that_is_not_utf8(open_bytes)
     if 2 * len([word for word in words if _OTHER_ALPHABET.search(word)]) > len(words):

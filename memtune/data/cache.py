@@ -71,7 +71,7 @@ def _digest(parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:32]
 
 
-def _origin(inputs: Inputs, settings: DatasetConfig, tokenizer: Any) -> str:
+def _origin(inputs: Inputs, settings: DatasetConfig, tokenizer: Any, stop_tokens: Collection[str]) -> str:
     """A digest of all that the user gives. Checkpoints record it, so it must stay the same from release to release:
     it holds only the options that are not at their defaults."""
     usual = dataclasses.asdict(DatasetConfig())
@@ -82,7 +82,14 @@ def _origin(inputs: Inputs, settings: DatasetConfig, tokenizer: Any) -> str:
     }
     special = {name: str(token) for name, token in tokenizer.special_tokens_map.items()}
     return _digest(
-        [inputs.fingerprint, tokenizer.backend_tokenizer.to_str(), special, tokenizer.chat_template, options]
+        [
+            inputs.fingerprint,
+            tokenizer.backend_tokenizer.to_str(),
+            special,
+            tokenizer.chat_template,
+            options,
+            sorted(stop_tokens),
+        ]
     )
 
 
@@ -135,9 +142,9 @@ def tokenize(
     try:
         caches.mkdir(parents=True, exist_ok=True)
         with open_inputs(settings, python_rows, to_sample, caches) as inputs:
-            origin = _origin(inputs, settings, tokenizer)
+            origin = _origin(inputs, settings, tokenizer, stop_tokens)
             image_roots = [path.absolute() for path in (Path(), *inputs.files)] if processor else None
-            folder = caches / _digest([_VERSION, origin, sorted(stop_tokens), image_roots])
+            folder = caches / _digest([_VERSION, origin, image_roots])
             partial = folder.with_suffix(".partial")
             with _locked(folder):
                 if folder.exists() and (damage := checksums.find_damage(folder)):

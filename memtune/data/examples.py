@@ -104,7 +104,11 @@ class Encoder:
         tally.count_if("empty", any(m["role"] != "system" and not m["content"] and len(m) == 2 for m in messages))
         if any("name" in m and m["role"] != "tool" for m in messages) and not self.writer.template.shows_names:
             tally.unread_keys["name"] += 1
+        is_templated = self.writer.template.is_templated
+        tally.count_if("templated turn", any(m["role"] == "user" and is_templated(m["content"]) for m in messages))
         if settings.train_on_input:
+            tally.count_if("whole history", len(rendered.sequences) > 1)
+            tally.count_if("overruled", any("weight" in message for message in messages))
             examples = [self.texts.plain("", text, settings.max_seq_len) for text, _ in rendered.sequences[-1:]]
         else:
             examples = [

@@ -1,5 +1,6 @@
 """The forms that rows come in, each turned into a conversation, a completion or a document."""
 
+import contextlib
 import json
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -71,11 +72,16 @@ def missing_column(names: list[str], columns: dict[str, str]) -> str:
     return ""
 
 
+def _is_an_answer(chosen: Any) -> bool:
+    """A column of that name may also be a flag."""
+    return isinstance(chosen, str | list | dict) and plain_name(chosen) not in ("true", "false")
+
+
 def detect_form(row: dict[str, Any], wanted: str = "auto") -> tuple[str, tuple[str, ...]] | None:
     signatures = [
         (form, columns) for form, listed in _SIGNATURES.items() for columns in listed if wanted in ("auto", form)
     ]
-    if wanted == "auto":
+    if wanted == "auto" and _is_an_answer(row.get("chosen")) and not is_filled(row.get("text")):
         signatures += [("chosen", columns) for columns in _PAIR_SIGNATURES]
     fitting = [(form, columns) for form, columns in signatures if all(column in row for column in columns)]
 
@@ -120,7 +126,8 @@ def _untrained(messages: list[Message]) -> list[Message]:
 def _take_chosen(row: dict[str, Any], asked: str, reader: TurnReader) -> list[Message]:
     answer = _take_answer(row, "chosen", reader)
     if any(turn["role"] == "user" for turn in answer):  # it holds its prompt too
-        row.pop(asked, None)
+        if any(row.get(asked) == turn["content"] for turn in answer):
+            del row[asked]
         return answer
     if asked == "chosen":
         raise BadRow(
@@ -137,7 +144,7 @@ def _take_turns(row: dict[str, Any], form: str, signature: tuple[str, ...], read
         return _take_chosen(row, first, reader)
     if form == "messages":
         messages = reader.read(row.pop(first), f"'{first}'")
-        if is_filled(row.get("chosen")) and messages and messages[-1]["role"] != "assistant":
+        if _is_an_answer(row.get("chosen")) and row["chosen"] and messages and messages[-1]["role"] != "assistant":
             messages += _take_answer(row, "chosen", reader)
         return messages
     if form == "prompt_completion":
@@ -154,7 +161,11 @@ def _take_conversation(row: dict[str, Any], form: str, signature: tuple[str, ...
         messages.insert(0, {"role": "system", "content": system})
     if system == messages[0]["content"]:
         row.pop("system", None)
-    tools = read_tools(take(row, "tools", "functions")) or None
+    tools = read_tools(take(row, "tools")) or None
+    if not tools and "functions" in row:  # OpenAI's older name, which other data uses for other things
+        with contextlib.suppress(BadRow):
+            tools = read_tools(row["functions"]) or None
+            del row["functions"]
     if reader.images is None:
         return Conversation(messages, tools)
     return Conversation(messages, tools, image_marks.place(messages, reader.images, take(row, *image_marks.COLUMNS)))

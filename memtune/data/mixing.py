@@ -12,6 +12,7 @@ from memtune.config.schema import Config, DatasetConfig
 from memtune.data.cache import TokenCache
 from memtune.data.corpus import Corpus, Examples, first_examples
 from memtune.data.forms import COLUMNS
+from memtune.data.readers.splits import parse_split
 from memtune.data.values import plain_name
 from memtune.errors import UserError, listing, notice, suggestion
 
@@ -121,8 +122,7 @@ def load_corpora(config: Config, open_source: OpenSource) -> tuple[Corpus, Corpu
         source = open_source(dataset, config.seed + 1)
         validation.append((source, np.arange(len(source.sample_sizes))))
         shared = sorted(str(file) for other, _ in training for file in other.files & source.files)
-        has_other_slice = "[" in config.dataset.split and dataset.split not in (config.dataset.split, "train")
-        if shared and not has_other_slice:
+        if shared and not parse_split(config.dataset.split).borders_on(parse_split(dataset.split)):
             notice(
                 f"The validation data is also trained on, so its loss will look better than it is: {listing(shared)}."
             )

@@ -20,6 +20,12 @@ _LOSSES = {
         "had reasoning where the prompt turns reasoning off, so it is trained after that prompt. To train it with "
         "reasoning on, set the template's variable, as in dataset.chat_template_kwargs.enable_thinking=true"
     ),
+    "templated turn": "had a question that has been through the chat template already, and so holds its tokens twice",
+    "whole history": (
+        "had earlier answers that the template rewrites, perhaps without their reasoning, and dataset.train_on_input "
+        "trains them in that form"
+    ),
+    "overruled": "had an answer that is marked as untrained, and dataset.train_on_input trains it all the same",
     "pair": "had a rejected answer, which is not used: only the chosen one is trained, as in supervised fine-tuning",
     "unchosen": "had a chosen and a rejected answer, and neither is trained: only the other columns are",
     "false label": (

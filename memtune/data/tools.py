@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from memtune.data.rows import BadRow
-from memtune.data.values import as_structure, as_text, is_filled, take
+from memtune.data.values import as_structure, as_text, is_filled, take, take_text
 
 
 def _items(value: Any, what: str) -> list[Any]:
@@ -34,13 +34,15 @@ def read_calls(value: Any, unread: set[str]) -> list[dict[str, Any]]:
     return calls
 
 
+def _is_text_part(item: Any) -> bool:
+    return isinstance(item, dict) and "type" in item and len(item) == 2 and take_text(dict(item)) is not None
+
+
 def read_result(value: Any, what: str) -> str:
     """What a tool returned. A structure is written as JSON."""
-    if isinstance(value, dict | list):
-        try:
-            return as_text(value, what) if value else json.dumps(value)
-        except BadRow:
-            return json.dumps(value, ensure_ascii=False, default=str)
+    is_text_parts = isinstance(value, list) and value and all(map(_is_text_part, value))
+    if isinstance(value, dict | list) and not is_text_parts:
+        return json.dumps(value, ensure_ascii=False, default=str)
     return as_text(value, what, needed=True)
 
 

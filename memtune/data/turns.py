@@ -40,6 +40,10 @@ def take_reasoning(values: dict[str, Any]) -> str:
     return as_text(reasoning or "", "the reasoning")
 
 
+def _empty_turn(role: str) -> Message:
+    return {"role": role, "content": "", "reasoning_content": "", "tool_calls": []}
+
+
 class TurnReader:
     """`images` collects those in the turns, if the model sees any, and `unread` the keys that have no use."""
 
@@ -60,32 +64,34 @@ class TurnReader:
         return messages
 
     def _messages(self, turn: dict[str, Any], what: str) -> list[Message]:
-        """Usually one. Tools' results that stand among a turn's parts become turns before it."""
+        """Usually one. A tool's result among a turn's parts is a turn of its own, between those before and after it."""
         if (spelling := take(turn, "role", "from", "speaker")) is None:
             raise BadRow(f"{what} has no role. Its keys are: {', '.join(turn)}")
         if (spelling := plain_name(spelling)) not in _ROLE_OF:
             raise BadRow(f"{what} has the role '{spelling}'. Use one of: {', '.join(_ROLES)}")
         role, content = _ROLE_OF[spelling], take(turn, "content", "value", "text", "parts")
-        message: Message = {"role": role, "content": ""}
+        messages = [message := _empty_turn(role)]
         if role == "assistant":
             message["reasoning_content"] = take_reasoning(turn)
             message["tool_calls"] = read_calls(take(turn, "tool_calls", "function_call"), self.unread)
-        results = []
         if spelling in _CALL_TYPES:
             message["tool_calls"] += read_calls(content, self.unread)
         elif role == "tool":
             message["content"] = read_result(content, f"the content of {what}")
         elif isinstance(content, list):
             for part in content:
-                results += self._add_part(message, part, what)
+                if result := self._add_part(messages[-1], part, what):
+                    messages += [result, _empty_turn(role)]
         else:
-            message["content"] = as_text(content, f"the content of {what}", needed=not message.get("tool_calls"))
-        message |= {key: take(turn, key) for key in ("name", "tool_call_id")}
-        message = {key: value for key, value in message.items() if key == "content" or is_filled(value)}
+            message["content"] = as_text(content, f"the content of {what}", needed=not message["tool_calls"])
+        extras = {key: take(turn, key) for key in ("name", "tool_call_id")}
         if not self._take_is_trained(turn, role):
-            message["weight"] = 0
+            extras["weight"] = 0
         self.unread.update(key for key, value in turn.items() if is_filled(value))
-        return results if results and not message["content"] else [*results, message]
+        if len(messages) > 1:
+            messages = [message for message in messages if message != _empty_turn(role)]
+        messages = [message | extras if message["role"] == role else message for message in messages]
+        return [{key: value for key, value in m.items() if key == "content" or is_filled(value)} for m in messages]
 
     def _take_is_trained(self, turn: dict[str, Any], role: str) -> bool:
         """Only answers are trained, each in full or not at all. Any other wish stays unread, and so is reported."""
@@ -97,10 +103,10 @@ class TurnReader:
                 self.unread.add(f"{key} other than 0 or 1")
         return role != "assistant" or not any(map(is_false, weights.values()))
 
-    def _add_part(self, message: Message, part: Any, what: str) -> list[Message]:
+    def _add_part(self, message: Message, part: Any, what: str) -> Message | None:
         """Returns a tool's result, which is a turn of its own."""
         part = plain_keys(part) if isinstance(part, dict) else {"text": part}
-        kind, results = plain_name(part.get("type") or "text"), []
+        kind, result = plain_name(part.get("type") or "text"), None
         if (text := take_text(part)) is not None:
             message["content"] += text
         elif kind in REASONING_KEYS and message["role"] == "assistant":
@@ -111,11 +117,11 @@ class TurnReader:
             calls = take(part, kind, "value", "content", "text")
             message["tool_calls"] += read_calls(calls or part, self.unread)
             if not calls:
-                return []
+                return None
         elif kind in _RESULT_TYPES:
-            result = read_result(take(part, kind, "content", "value", "text"), f"a result in {what}")
+            returned = read_result(take(part, kind, "content", "value", "text"), f"a result in {what}")
             call_id = take(part, "tool_call_id", "tool_use_id")
-            results = [{"role": "tool", "content": result} | ({"tool_call_id": call_id} if call_id else {})]
+            result = {"role": "tool", "content": returned, "tool_call_id": call_id}
         elif kind in ("image", "image_url") and self.images is not None:
             self.images.append(take(part, "image", "image_url", "path", "url") or None)  # None if a column holds it
             message["content"] += image_marks.MARK
@@ -123,7 +129,7 @@ class TurnReader:
             keys = f", with the keys {', '.join(part)}" if kind == "text" else ""
             raise BadRow(f"the content of {what} holds parts that are not text ({kind}{keys})")
         self.unread.update(key for key, value in part.items() if key != "type" and is_filled(value))
-        return results
+        return result
 
 
 def _as_turns(item: dict[str, Any]) -> list[dict[str, Any]]:

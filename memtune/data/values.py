@@ -91,4 +91,6 @@ def as_structure(value: Any, what: str) -> Any:
         text = as_text(value, what)
         value = _parse(text, what) if text.strip() else None
         check_nesting([value])
+        if isinstance(value, str) and not value.lstrip().startswith(("{", "[", '"')):  # it is the JSON of plain text
+            break
     return value

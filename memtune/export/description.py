@@ -26,7 +26,7 @@ class Vocabulary:
 
     tokenizer: Any
     end_token: str | None = None
-    trained_on_chat: bool = True  # or it may have
+    needs_defaults: bool = False  # whether the run's system prompt and variables are still to go into its template
 
     def stop_ids(self, model: Model) -> list[int]:
         ids = stop_ids(generation_settings(model), model.settings)
@@ -45,7 +45,7 @@ def generation_settings(model: Model) -> dict[str, Any]:
 
 def _write_tokenizer(folder: Path, model: Model, vocabulary: Vocabulary) -> None:
     files = tokenizer_files(vocabulary.tokenizer, model.folder, model.config.model.trust_remote_code)
-    if vocabulary.trained_on_chat and (template := template_with_defaults(vocabulary.tokenizer, model.config.dataset)):
+    if vocabulary.needs_defaults and (template := template_with_defaults(vocabulary.tokenizer, model.config.dataset)):
         files = with_template(files, template)
     write_files(folder, files)
 

@@ -34,7 +34,10 @@ class Result:
         if self.checkpoint:
             recorded = self.checkpoint.progress.base
         if model.needs_base_weights and (difference := model.difference_from(recorded)):
-            raise UserError(f"Cannot use this result: {difference}. {_NAME_THE_BASE}")
+            if model.has_weights_of(recorded):  # a longer context, say, may be what the user wants
+                notice(f"This result may differ from what was trained: {difference}.")
+            else:
+                raise UserError(f"Cannot use this result: {difference}. {_NAME_THE_BASE}")
         return model
 
     def vocabulary(self) -> Vocabulary:
@@ -45,8 +48,9 @@ class Result:
         )
         if self.checkpoint is None:
             return Vocabulary(tokenizer)
-        end_token = self.checkpoint.progress.end_token
-        return Vocabulary(tokenizer, end_token, trained_on_chat=bool(end_token))
+        progress = self.checkpoint.progress
+        trained_on_chat = bool(progress.end_token) if progress.trained_on_chat is None else progress.trained_on_chat
+        return Vocabulary(tokenizer, progress.end_token, trained_on_chat)
 
 
 def _find_base(config: Config, base: str | None) -> None:

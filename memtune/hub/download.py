@@ -27,7 +27,10 @@ def fetch(source: str, patterns: tuple[str, ...], to: str | None = None, revisio
             raise UserError(f"{source} is a folder on this machine already. Use it where it is, or copy it.")
         return Path(source).expanduser()
     if not is_hub_id(source):
-        raise UserError(f"'{source}' is neither a folder nor a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct.")
+        raise UserError(
+            f"'{source}' is neither a folder nor a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct. "
+            "If it has moved, name its new place."
+        )
     return _download(source, patterns, to, revision)
 
 

@@ -143,13 +143,16 @@ class Model:
     def needs_base_weights(self) -> bool:
         return not (self.trained and all(shape.requires_grad for shape in self.shapes.values()))
 
+    def has_weights_of(self, recorded: Sequence[str] | None) -> bool:
+        return bool(recorded and self.identity and self.identity.weights == Identity(*recorded).weights)
+
     def difference_from(self, recorded: Sequence[str] | None) -> str | None:
         """Words for how the base model differs from the one with this identity, if it does."""
         if not (recorded and self.identity):
             return None
         source, expected = self.config.model.source, Identity(*recorded)
-        if self.identity.weights != expected.weights:
-            return f"the weights in {source} are not those of the base model that it was trained on"
+        if not self.has_weights_of(recorded):
+            return f"the weight files in {source} are not those of the base model that it was trained on"
         if self.identity.settings != expected.settings:
             return f"the config.json in {source} is not that of the base model that it was trained on"
         return None

@@ -54,7 +54,7 @@ def export_result(engine: Engine, data: Data, progress: Progress) -> Path:
     tokenizer = data.tokenizer
     if tokenizer is None and model.folder and has_tokenizer(model.folder):
         tokenizer = open_tokenizer(str(model.folder), engine.config.model.trust_remote_code)
-    vocabulary = Vocabulary(tokenizer, data.end_token, bool(data.tally.counts["chat"]))
+    vocabulary = Vocabulary(tokenizer, data.end_token, bool(progress.trained_on_chat))
     target = folder / ("adapter" if model.lora else "model")
     with whole_folder(target) as partial:
         if ranks.rank():  # it only lends its shards, in the order that the first rank asks for them

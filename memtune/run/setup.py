@@ -54,6 +54,7 @@ def _starting_progress(config: Config, model: Model, data: Data, checkpoint: Che
         rows_per_epoch=data.rows_per_epoch,
         vocabulary=data.vocabulary,
         end_token=data.end_token,
+        trained_on_chat=bool(data.tally.counts["chat"]),
     )
 
 

@@ -17,6 +17,7 @@ from memtune.checkpoint.saved import Checkpoint
 from memtune.cli import main
 from memtune.data import cache
 from memtune.data.chat.answers import AnswerWriter
+from memtune.errors import forget_notices
 from memtune.hub import download, identity
 from tests.support.damage import KINDS, damaged
 from tests.support.libraries import Optional
@@ -98,7 +99,7 @@ def change_a_setting(folder):
 
 
 @pytest.mark.parametrize("change", [change_one_weight, change_a_setting])
-def test_a_base_that_was_replaced_is_refused_by_all_that_would_use_it(
+def test_a_base_that_was_replaced_is_noticed_by_all_that_would_use_it(
     bench, command, base, tmp_path, change, notices, monkeypatch
 ):
     monkeypatch.setattr(identity, "_REMEMBERED_FROM", 0)
@@ -109,9 +110,16 @@ def test_a_base_that_was_replaced_is_refused_by_all_that_would_use_it(
     with pytest.raises(UserError, match="of the base model that it was trained on"):
         resume(bench, first, *job)
     for source in (run, run / "checkpoints/step-4", alone):
-        for arguments in (["export", "--to", tmp_path / "out"], ["generate", "tea"], ["eval", "dataset.source=demo"]):
+        for arguments in (
+            ["export", "--to", tmp_path / "out"],
+            ["generate", "tea", "--max-new-tokens=1"],
+            ["eval", f"dataset.source={bench.assets / 'chat.jsonl'}", "compile=false"],
+        ):
             status, _, error = command(arguments[0], source, *arguments[1:])
-            assert status == 2 and "trained on" in error and "--base" in error
+            assert (status == 2 and "--base" in error) or change is change_a_setting
+            assert "trained on" in error
+            forget_notices()
+            shutil.rmtree(tmp_path / "out", ignore_errors=True)
     bench.train(f"model.source={base}", f"lora.init_from={run}", "max_steps=1")  # this may be what the user wants
     assert any("may not fit" in said for said in notices)
 

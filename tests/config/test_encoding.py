@@ -19,7 +19,7 @@ def test_any_short_text_in_unicode_reads_back(text, encoding):
     assert decoded(f"text\n{text}".encode(encoding)) == f"text\n{text}"
 
 
-@pytest.mark.parametrize("word", ["café", "é", "naïve – “so”", "5 €", "Größe", "año", "it’s"])
+@pytest.mark.parametrize("word", ["café", "é", "naïve – “so”", "5 €", "Größe", "año", "it’s", "„viel Spaß“"])
 @pytest.mark.parametrize("lines_before", [0, 100_000])
 def test_one_word_in_windows_1252_is_found_however_late_it_comes(word, lines_before, notices):
     text = "question,answer\n" * lines_before + f"{word},b\n"

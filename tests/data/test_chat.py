@@ -176,3 +176,26 @@ def test_a_stop_token_that_the_base_lacks_is_mentioned(bench):
 def test_a_template_that_fails_is_one_line(bench, fault):
     with pytest.raises(UserError, match=r"cannot be rendered: the chat template says.*dataset\.chat_template"):
         Data(bench.config(f"dataset.chat_template={fault}{CHATML}"))
+
+
+def test_templated_text_is_known_where_bos_opens_every_turn_and_is_reported_among_other_turns():
+    tokenizer = tokenizer_for(TEMPLATES["plain"])
+    tokenizer.bos_token = "<|head|>"
+    rows = [{"question": PROMPT, "answer": "A"}, {"system": "S", "question": PROMPT, "answer": "A"}]
+    (alone, _), tally = Encoder(tokenizer, DatasetConfig()).encode([Row("here", row) for row in rows])
+    assert tokenizer.decode(alone.examples[0][0]) == PROMPT + "A<|eot|>" and tally.counts["templated turn"] == 1
+
+
+def test_a_dropped_part_is_not_taken_for_shown_because_another_part_repeats_it():
+    thought = {"role": "assistant", "content": "It is 42.", "reasoning_content": "42"}
+    cutting = template(HEAD + "{{ m.content.split('</think>')[-1] }}<|eot|>")
+    assert runs(cutting, {"messages": [*exchange("Q", "")[:1], thought]})[0][0][1].count("42") == 2
+    calling = {"role": "assistant", "content": "Paris", "tool_calls": [{"name": "f", "arguments": {"a": "Paris"}}]}
+    found, _ = runs(TEMPLATES["drops text beside a call"], {"messages": [*exchange("Q", "")[:1], calling]})
+    assert found[0][1].count("Paris") == 2
+
+
+def test_what_training_on_every_token_overrules_is_counted():
+    untrained = {"messages": [TWICE["messages"][0], TWICE["messages"][1] | {"weight": 0}, *TWICE["messages"][2:]]}
+    assert runs(TEMPLATES["plain"], untrained, train_on_input=True)[1].counts["overruled"] == 1
+    assert runs(TEMPLATES["system in the last question"], TWICE, train_on_input=True)[1].counts["whole history"] == 1

@@ -160,6 +160,9 @@ def test_a_quote_that_swallows_rows_is_refused_or_mentioned_and_a_cell_of_severa
     (tmp_path / "a.tsv").write_text(table.replace(",", "\t"))
     with pytest.raises(UserError, match=r"a\.tsv, line 3: a quote opens here and closes 2 lines on"):
         trained(tmp_path / "a.tsv")
+    (tmp_path / "b.tsv").write_text('question\tanswer\tnote\nq\t"open\t\n\nr\t5"\t\n')
+    with pytest.raises(UserError, match="line 2: a quote opens"):
+        trained(tmp_path / "b.tsv")
     (tmp_path / "a.csv").write_text(table)
     assert "line 3: a quote opens here" in trained(tmp_path / "a.csv")[1]
     (tmp_path / "code.tsv").write_text('question\tanswer\nq\t"def f():\n\treturn 1"\n')
@@ -220,7 +223,7 @@ def test_a_damaged_workbook_is_one_line(trained, tmp_path, damage):
         (1234567.891, "#,##0.00", "1,234,567.89"), (12.5, '"$"#,##0.00', "$12.50"), (-3, "#,##0_);[Red](#,##0)", "(3)"),
         (-3, "0.0", "-3.0"), (9.9, "#,##0.00\\ [$€-407]", "9.90 €"), (12000, "0.00E+00", "1.20E+04"), (4, '0" kg"', "4 kg"),
         (0.5, "0.0##", "0.5"), (2500, '0.0,"k"', "2.5k"), (5550123, "000-0000", "555-0123"), (0.75, "# ?/?", "0.75"),
-        (12, "@", "12"),
+        (12, "@", "12"), (0.5, ".00", ".50"), (1234.56, "# ##0.00", "1234.56"), (-0.001, "0.00", "0.00"), (0, '0.0;(0.0);"-"??', "-"),
     ],
 )  # fmt: skip
 def test_a_number_is_as_the_spreadsheet_shows_it(value, code, shown):
@@ -234,16 +237,23 @@ def test_a_date_is_as_the_spreadsheet_shows_it_or_in_iso_form_where_that_depends
     ]  # fmt: skip
     assert show_date(moment, "h:mm AM/PM") == "3:06 PM" and show_date(moment.time(), "mm:ss") == "06:07"
     assert show_date(datetime.timedelta(hours=26, minutes=5), "[h]:mm") == "26:05"
+    for value, unknown in (
+        (datetime.timedelta(minutes=90), "[mm]:ss"),
+        (moment, "mm:ss.0"),
+        (moment, "mmmmm"),
+        (moment, "h:mm A/P"),
+    ):
+        assert show_date(value, unknown) == str(value)
 
 
 def test_a_folders_files_are_listed_and_stray_and_held_out_ones_left_out(trained, tmp_path):
     (folder := tmp_path / "data/dev").mkdir(parents=True)
-    for name in ("train.jsonl", "test_of_strength.jsonl", "test-00000-of-00001.jsonl", "my_val.jsonl", "dev/a.jsonl"):
+    for name in ("train.jsonl", "tests_of_strength.jsonl", "test-00000-of-00001.jsonl", "my_val.jsonl", "dev/a.jsonl"):
         write_rows(folder.parent / name, [{"text": name}])
     for name in ("LICENSE.txt", "requirements-dev.txt", "README.md", "dataset_info.json", "notes.md"):
         (folder.parent / name).write_text(name)
     texts, said = trained(folder.parent)
-    assert texts == ["notes.md", "test_of_strength.jsonl", "train.jsonl"] and f"reading {', '.join(texts)}." in said
+    assert texts == ["notes.md", "tests_of_strength.jsonl", "train.jsonl"] and f"reading {', '.join(texts)}." in said
     assert "another split: dev/a.jsonl, my_val.jsonl, test-0" in said and "not data: LICENSE.txt, README.md" in said
     assert trained(folder.parent, "dataset.split=validation")[0] == ["dev/a.jsonl", "my_val.jsonl"]
     assert trained(folder)[0] == ["dev/a.jsonl"] and len(trained(folder.parent / "*.jsonl")[0]) == 4
@@ -275,3 +285,40 @@ def test_a_slip_in_a_mapped_column_gets_a_suggestion(trained, tmp_path, suffix):
         path.write_text('{"Body": "Q", "answer": "A"}' if suffix == "jsonl" else table)
     with pytest.raises(UserError, match=r"'Bdy'.*Did you mean 'Body'\?"):
         trained(path, "dataset.columns.question=Bdy")
+
+
+def test_a_result_among_an_answers_parts_stays_after_its_call():
+    parts = [{"type": "tool_call", **CALL["function"]}, {"type": "tool_result", "content": "42"}]
+    result = {"role": "tool", "content": "42"}
+    assert turns({"messages": [QUESTION, {"role": "assistant", "content": parts}]}) == [QUESTION, CALLING, result]
+    assert turns({"messages": [QUESTION, {"role": "assistant", "content": [*parts, "A"]}]})[1:] == [
+        CALLING,
+        result,
+        ANSWER,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("row", "form", "unused"),
+    [
+        ({"messages": [QUESTION, ANSWER], "functions": "sum, avg"}, "messages", ["functions"]),
+        ({"text": "T", "chosen": "A", "rejected": "B"}, "text", ["chosen", "rejected"]),
+        ({"text": "T", "question": "Q", "chosen": True}, "text", ["question", "chosen"]),
+        ({"prompt": "P", "chosen": [QUESTION, ANSWER]}, "chosen", ["prompt"]),
+    ],
+)
+def test_a_column_that_only_has_a_known_name_is_reported_and_not_read(row, form, unused):
+    reading = read_row(row, {}, "auto")
+    assert (reading.form, reading.unused) == (form, unused)
+
+
+def test_slices_that_overlap_are_a_leak(trained, tmp_path):
+    path = write_rows(tmp_path / "rows.jsonl", [{"text": str(number)} for number in range(20)])
+    job = ["dataset.split=train[:80%]", f"validation.source={path}", "validation.split=train[50%:]"]
+    assert "also trained on" in trained(path, *job)[1]
+
+
+def test_a_topic_in_a_files_name_is_no_split(trained, tmp_path):
+    for name in ("web_dev", "test_of_strength", "gsm8k_test", "testset"):
+        write_rows(tmp_path / f"{name}.jsonl", [{"text": name}])
+    assert trained(tmp_path)[0] == ["test_of_strength", "web_dev"]

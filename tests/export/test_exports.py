@@ -13,7 +13,7 @@ from memtune import Data
 from memtune.data.tokenizer_files import tokenizer_files
 from memtune.runtime.files import write_files
 from tests.support.libraries import Optional
-from tests.support.tiny import CHATML, SHAPE, exchange, make_tokenizer
+from tests.support.tiny import CHATML, SHAPE, exchange, make_tokenizer, write_rows
 from tests.support.training import LORA, SGD, stock_model
 
 peft = Optional("peft")
@@ -160,3 +160,9 @@ def test_an_adapter_of_a_vision_models_text_tower_works_on_the_class_that_config
         )
     with pytest.raises(ValueError, match="not found"):  # and not in silence, with no weight loaded
         peft.PeftModel.from_pretrained(stock_model(base), adapter)
+
+
+def test_a_system_prompt_that_no_row_was_given_is_not_exported(bench, command, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"text": "<|im_start|>user\ntea<|im_end|>"}])
+    for folder in exports(bench, command, *LORA, f"dataset.source={rows}", "dataset.system_prompt=Never.")[1]:
+        assert (folder / "chat_template.jinja").read_text() == CHATML

@@ -10,12 +10,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from memtune.data.chat.fitting import Fitter
-from memtune.data.chat.template import MARK, TAG, ChatTemplate
+from memtune.data.chat.template import MARK, OTHER_MARK, TAG, ChatTemplate
 from memtune.data.forms import Conversation
 from memtune.data.turns import Message
 
 Span = tuple[int, int]
-_INLINE_REASONING = re.compile(r"\s*(?:<think>)?(.*?)</think>(.*)", re.DOTALL)
 _WORD = re.compile(rf"{TAG}|\w+|\S")
 
 
@@ -42,8 +41,9 @@ def _shows(text: str, said: str) -> bool:
 
 
 def _reasoning_and_text(answer: Message) -> tuple[str, str]:
-    if "reasoning_content" not in answer and (inline := _INLINE_REASONING.match(answer["content"])):
-        return inline[1].strip(), inline[2].lstrip()
+    reasoning, is_inline, text = answer["content"].partition("</think>")
+    if is_inline and "reasoning_content" not in answer:
+        return reasoning.strip().removeprefix("<think>").lstrip(), text.lstrip()
     return answer.get("reasoning_content", ""), answer["content"]
 
 
@@ -77,6 +77,19 @@ class _Prompt:
             return _Continuation(text[end:].lstrip(), True, finished)
         shared_space = os.path.commonprefix([prompt[len(prompt.rstrip()) :], text[end:]])
         return _Continuation(text[end + len(shared_space) :], False, finished)
+
+    def shows_each_part(self, answer: Message) -> bool:
+        """Where an answer has several parts, one may repeat another that the template drops. So this asks with marks."""
+        reasoning, said = _reasoning_and_text(answer)
+        if not reasoning and not (said.strip() and "tool_calls" in answer):
+            return True
+        marked = answer | {"content": MARK if said.strip() else ""}
+        if "reasoning_content" in answer:
+            marked["reasoning_content"] = OTHER_MARK
+        elif reasoning:
+            marked["content"] = f"<think>{OTHER_MARK}</think>{marked['content']}"
+        text = self.template.render([*self.turns, marked], self.tools)
+        return (MARK in text or not said.strip()) and (OTHER_MARK in text or not reasoning)
 
 
 class AnswerWriter:
@@ -121,7 +134,8 @@ class AnswerWriter:
         opening, closing = self.template.reasoning_tags
         own = prompt.continue_with(answer)
         opens_twice = prompt.opens_reasoning and own.text.lstrip().startswith(opening.strip())
-        if _shows(own.text, reasoning) and _shows(own.text, said) and not own.is_prefilled and not opens_twice:
+        is_whole = _shows(own.text, reasoning) and _shows(own.text, said) and prompt.shows_each_part(answer)
+        if is_whole and not own.is_prefilled and not opens_twice:
             return self._stopped(own.text, answer), own.finished
 
         # The template gives only what surrounds the answer's text.

@@ -7,6 +7,7 @@ the same turns, with a mark of its own in the place of each text. Conversations 
 import functools
 import itertools
 import json
+import math
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -75,37 +76,40 @@ def _count_missing(said: object, text: str) -> int:
 class Fitter:
     def __init__(self, template: ChatTemplate) -> None:
         self.template = template
-        self._count_lost = functools.lru_cache(maxsize=4096)(self._count_lost_marks)
+        self._shows_all = functools.lru_cache(maxsize=4096)(self._shows_all_marks)
 
-    def _count_lost_marks(self, shape: _Shape, choice: tuple[Rewrite, ...]) -> int | None:
-        """Each prompt must show every system turn and all turns since the last answer, and each answer its calls.
-
-        None if the template refuses the turns.
-        """
+    def _lost_marks(self, shape: _Shape, choice: tuple[Rewrite, ...]) -> Iterator[int]:
+        """How many are missing from each text in turn. A prompt must show every system turn and all turns since the
+        last answer, and an answer its calls."""
         skeleton = _skeleton(shape)
         for rewrite in choice:
             skeleton = rewrite(skeleton)
-        messages, tools = skeleton.messages, skeleton.tools
-        lost, unanswered, system = 0, [tools], []
+        messages, tools, render = skeleton.messages, skeleton.tools, self.template.render
+        system, unanswered = [], [tools]
+        for index, message in enumerate(messages):
+            if message["role"] == "system":
+                system.append(message["content"])
+            elif message["role"] != "assistant":
+                unanswered.append(message["content"])
+            elif index:
+                yield _count_missing([system, unanswered], render(messages[:index], tools, as_prompt=True))
+                if "tool_calls" in message:
+                    yield _count_missing(message["tool_calls"], render(messages[: index + 1], tools))
+                unanswered = []
+        if messages[-1]["role"] != "assistant":
+            yield _count_missing([system, unanswered], render(messages, tools, as_prompt=True))
+
+    def _shows_all_marks(self, shape: _Shape, choice: tuple[Rewrite, ...]) -> bool:
         try:
-            for index, message in enumerate(messages):
-                if message["role"] == "system":
-                    system.append(message["content"])
-                elif message["role"] != "assistant":
-                    unanswered.append(message["content"])
-                elif index:
-                    lost += _count_missing(
-                        [system, unanswered], self.template.render(messages[:index], tools, as_prompt=True)
-                    )
-                    lost += _count_missing(
-                        message.get("tool_calls"), self.template.render(messages[: index + 1], tools)
-                    )
-                    unanswered = []
-            if messages[-1]["role"] != "assistant":
-                lost += _count_missing([system, unanswered], self.template.render(messages, tools, as_prompt=True))
+            return not any(self._lost_marks(shape, choice))
         except BadRow:
-            return None
-        return lost
+            return False
+
+    def _count_lost(self, shape: _Shape, choice: tuple[Rewrite, ...]) -> float:
+        try:
+            return sum(self._lost_marks(shape, choice))
+        except BadRow:
+            return math.inf
 
     def _choices(self, conversation: Conversation) -> Iterator[tuple[tuple[Rewrite, ...], Conversation]]:
         """Each set of rewrites that changes the conversation, with its result. Smaller changes come first."""
@@ -125,23 +129,24 @@ class Fitter:
 
         return extended((), conversation, list(REWRITES))
 
-    def _by_loss(self, conversation: Conversation) -> Iterator[tuple[float, tuple[Rewrite, ...], Conversation]]:
-        shape, lossy = _shape_of(conversation), []
+    def _best_first(self, conversation: Conversation) -> Iterator[tuple[bool, tuple[Rewrite, ...], Conversation]]:
+        """Each choice, after whether it shows everything."""
+        shape, lossy = _shape_of(conversation), {}
         for choice, rewritten in self._choices(conversation):
-            lost = self._count_lost(shape, choice)
-            if lost == 0:
-                yield lost, choice, rewritten
+            if self._shows_all(shape, choice):
+                yield True, choice, rewritten
             else:
-                lossy.append((float("inf") if lost is None else lost, choice, rewritten))
-        yield from sorted(lossy, key=lambda entry: entry[0])
+                lossy[choice] = rewritten
+        for choice in sorted(lossy, key=functools.partial(self._count_lost, shape)):
+            yield False, choice, lossy[choice]
 
     def fit(self, conversation: Conversation, as_prompt: bool = False) -> Fitted:
         errors = []
-        for lost, choice, rewritten in self._by_loss(conversation):
+        for is_whole, choice, rewritten in self._best_first(conversation):
             try:
                 text = self.template.render(rewritten.messages, rewritten.tools, as_prompt)
             except BadRow as error:
                 errors.append(error)
             else:
-                return Fitted(rewritten, text, [words for rewrite in choice if (words := REWRITES[rewrite])], lost == 0)
+                return Fitted(rewritten, text, [words for rewrite in choice if (words := REWRITES[rewrite])], is_whole)
         raise errors[0]

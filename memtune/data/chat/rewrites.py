@@ -37,7 +37,7 @@ def calls_as_text(conversation: Conversation) -> Conversation:
     messages = []
     for message in conversation.messages:
         if "tool_calls" in message:
-            calls = [json.dumps(call["function"], ensure_ascii=False) for call in message["tool_calls"]]
+            calls = [json.dumps(call["function"], ensure_ascii=False, default=str) for call in message["tool_calls"]]
             parts = [message["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
             message = _without(message, "tool_calls") | {"content": "\n".join(filter(None, parts))}
         messages.append(message)
@@ -57,7 +57,7 @@ def tools_as_text(conversation: Conversation) -> Conversation:
     if not conversation.tools:
         return conversation
     messages = list(conversation.messages)
-    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in conversation.tools)
+    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False, default=str) for tool in conversation.tools)
     own = messages.pop(0)["content"] + "\n\n" if messages[0]["role"] == "system" else ""
     system = {"role": "system", "content": f"{own}You can call these tools:\n{listed}"}
     return dataclasses.replace(conversation, messages=[system, *messages], tools=None)

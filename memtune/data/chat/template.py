@@ -14,7 +14,7 @@ from memtune.data.tokenizer import DEFAULT_TEMPLATE
 from memtune.data.turns import REASONING_KEYS, Message, exchange
 from memtune.errors import UserError, first_line
 
-MARK, _OTHER_MARK = "zqxjmark", "zqxjnext"  # texts that no template holds or changes
+MARK, OTHER_MARK = "zqxjmark", "zqxjnext"  # texts that no template holds or changes
 TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 THINK_TAGS = "<think>\n", "\n</think>\n\n"
 _QUESTION, _ANSWER = exchange("a", MARK)
@@ -24,8 +24,8 @@ _CALL = {
     "content": "",
     "tool_calls": [{"id": "call00000", "type": "function", "function": _FUNCTION}],
 }
-_NEXT_QUESTION = {"role": "user", "content": _OTHER_MARK}
-_RESULT = {"role": "tool", "content": _OTHER_MARK, "tool_call_id": "call00000", "name": "f"}
+_NEXT_QUESTION = {"role": "user", "content": OTHER_MARK}
+_RESULT = {"role": "tool", "content": OTHER_MARK, "tool_call_id": "call00000", "name": "f"}
 
 
 class Ending(NamedTuple):
@@ -69,12 +69,16 @@ class ChatTemplate:
         self.reasoning_tags = THINK_TAGS
         prompt = self._sample([_QUESTION | {"content": MARK}], as_prompt=True)
         self._find_form_of_reasoning(prompt)
-        inline = _ANSWER | {"content": f"<think>{_OTHER_MARK}</think>b"}
-        is_kept = _OTHER_MARK in self._sample([_QUESTION, inline, _QUESTION], as_prompt=True)
+        inline = _ANSWER | {"content": f"<think>{OTHER_MARK}</think>b"}
+        is_kept = OTHER_MARK in self._sample([_QUESTION, inline, _QUESTION], as_prompt=True)
         self.keeps_reasoning_as_text = is_kept and not self.reasoning_key  # in later prompts too
         self.prompt_start, _, self.prompt_end = prompt.partition(MARK)
-        self._role_tokens = [token for token in self.special_tokens_in(prompt) if token != tokenizer.bos_token]
-        self.shows_names = _OTHER_MARK in self._sample([_QUESTION | {"name": _OTHER_MARK}, _ANSWER])
+        self._opening_tokens = set(self.special_tokens_in(prompt)) - self.stop_tokens
+        if tokenizer.bos_token not in self.special_tokens_in(
+            self.prompt_end
+        ):  # or it opens every turn, as SmolLM2's does
+            self._opening_tokens.discard(tokenizer.bos_token)
+        self.shows_names = OTHER_MARK in self._sample([_QUESTION | {"name": OTHER_MARK}, _ANSWER])
 
     def render(self, messages: list[Message], tools: Any = None, as_prompt: bool = False) -> str:
         try:
@@ -121,7 +125,7 @@ class ChatTemplate:
         for takes_parts in (False, True):
             self.takes_parts = takes_parts
             text = self._sample([_NEXT_QUESTION, _ANSWER])
-            if MARK in text and _OTHER_MARK in text:
+            if MARK in text and OTHER_MARK in text:
                 return
         self.takes_parts = False
         try:
@@ -150,7 +154,7 @@ class ChatTemplate:
             return None
         at_end = text.rpartition(MARK)[2]
         continued = self._sample([_QUESTION, answer, follower], as_prompt=True)
-        in_middle = continued.partition(_OTHER_MARK)[0].rpartition(MARK)[2]
+        in_middle = continued.partition(OTHER_MARK)[0].rpartition(MARK)[2]
         written = self.special_tokens_in(at_end)
         always_written = os.path.commonprefix([written, self.special_tokens_in(in_middle)])
 
@@ -172,7 +176,7 @@ class ChatTemplate:
         """The key that the template reads reasoning from, and the text that opens and closes it."""
         for answer in (_ANSWER, _CALL):  # some show it only before a call
             for key in REASONING_KEYS:
-                before, found, after = self._sample([_QUESTION, answer | {key: _OTHER_MARK}]).partition(_OTHER_MARK)
+                before, found, after = self._sample([_QUESTION, answer | {key: OTHER_MARK}]).partition(OTHER_MARK)
                 if found:
                     self.reasoning_key = key
                     opening = re.search(rf"({TAG})\w*\s*$", before)
@@ -191,8 +195,8 @@ class ChatTemplate:
 
     def is_templated(self, text: str) -> bool:
         """Whether a text has been through this template already: it starts with the special token that a turn does."""
-        start = text[:256].removeprefix(self.tokenizer.bos_token or "").lstrip()
-        return start.startswith(tuple(token for token in self._role_tokens if token not in self.stop_tokens))
+        starts = text[:256], text[:256].removeprefix(self.tokenizer.bos_token or "")
+        return any(start.lstrip().startswith(tuple(self._opening_tokens)) for start in starts)
 
     def is_prompt(self, text: str) -> bool:
         """Whether it has, and now waits for an answer."""
@@ -205,5 +209,5 @@ def _first(pattern: str, text: str) -> str:
 
 
 def _with_argument_text(call: dict[str, Any]) -> dict[str, Any]:
-    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str)
     return call | {"function": call["function"] | {"arguments": arguments}}

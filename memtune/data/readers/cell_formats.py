@@ -6,7 +6,9 @@ from decimal import ROUND_HALF_UP, Context, Decimal
 
 _LITERAL = r'"[^"]*"|\\.|\[\$[^\]]*\]'
 _INVISIBLE = r"[_*].|\[(?![hms]+\])[^\]]*\]"  # padding, colours and conditions
-_NUMBER_CODE = re.compile(rf"(?P<literal>{_LITERAL})|{_INVISIBLE}|(?P<digits>[#0?][#0?,.]*(?:E[-+]0+)?)|(?P<other>.)")
+_NUMBER_CODE = re.compile(
+    rf"(?P<literal>{_LITERAL})|{_INVISIBLE}|(?P<digits>\.?[#0?][#0?,.]*(?:E[-+]0+)?)|(?P<other>.)"
+)
 _DATE_CODE = re.compile(
     rf"(?P<literal>{_LITERAL})|{_INVISIBLE}|(?P<field>\[h+\]|am/pm|y+|m+|d+|h+|s+)|(?P<other>.)", re.I
 )
@@ -38,9 +40,15 @@ def show_number(value: float, number_format: str) -> str:
     section, sign = sections[0], "-" if value < 0 else ""
     if value < 0 and len(sections) > 1:
         section, sign = sections[1], ""
+    if value == 0 and len(sections) > 2:
+        section = sections[2]
     codes = list(_NUMBER_CODE.finditer(section))
     patterns, others = [code["digits"] for code in codes if code["digits"]], [code["other"] for code in codes]
-    if not patterns or "/" in others or re.search(r"\[[<>=]", number_format):
+    is_in_groups = len(patterns) > 1
+    is_unknown = (
+        "/" in others or re.search(r"\[[<>=]", number_format) or (is_in_groups and set("".join(patterns)) != {"0"})
+    )
+    if not patterns or is_unknown:
         return str(value) if isinstance(value, int) and abs(value) < 1e15 else in_full
     number = abs(Decimal(in_full)) * (100 if "%" in others else 1)
     if len(patterns) == 1:
@@ -50,6 +58,8 @@ def show_number(value: float, number_format: str) -> str:
         for pattern in reversed(patterns[1:]):
             digits, shown = digits[: -len(pattern)], [digits[-len(pattern) :], *shown]
         shown.insert(0, digits)
+    if not "".join(shown).strip("0.,"):
+        sign = ""
     return sign + "".join(shown.pop(0) if code["digits"] else _literal(code) for code in codes).strip()
 
 
@@ -64,6 +74,9 @@ def show_date(value: datetime.date | datetime.time | datetime.timedelta, number_
         moment = datetime.datetime.fromisoformat(value.isoformat())
     codes = list(_DATE_CODE.finditer(number_format.partition(";")[0]))
     fields = [code["field"].lower() for code in codes if code["field"]]
+    is_negative = isinstance(value, datetime.timedelta) and value < datetime.timedelta()
+    if is_negative or "mmmmm" in fields or any(re.match(r"[\w\[]", code["other"] or "", re.ASCII) for code in codes):
+        return str(value)
     if not fields or fields == ["yyyy", "mm", "dd", "h", "mm", "ss"]:  # what programs give any date that they write
         return str(value).removesuffix(" 00:00:00")
     hour = (moment.hour % 12 or 12) if "am/pm" in fields else moment.hour

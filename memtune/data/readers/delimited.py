@@ -136,7 +136,7 @@ def _check_open_quote(lines: _Lines, width: int) -> None:
         return
     for line in lines.row:
         cells = line.split(lines.delimiter, width)
-        if len(cells) != width or not all(cell.strip() for cell in cells):
+        if line.strip() and (len(cells) != width or not cells[0].strip()):
             return
     problem = f"{lines.where}: a quote opens here and closes {counted(len(lines.row) - 1, 'line')} on"
     if lines.delimiter == "\t":
@@ -144,7 +144,7 @@ def _check_open_quote(lines: _Lines, width: int) -> None:
             f"{problem}, though each of these lines looks like a row. Close the quote in its own row, or if they are "
             "one row, save the table as CSV."
         )
-    if len(lines.row) > 2:  # prose has commas, so this may well be one cell
+    if len([line for line in lines.row if line.strip()]) > 2:  # prose has commas, so this may well be one cell
         notice(f"{problem}, so they are read as one row, though each looks like a row of its own.")
 
 

@@ -8,25 +8,34 @@ from memtune.errors import UserError, listing, notice
 
 # What lies beside data in a repository, or in a folder that another tool wrote.
 _STRAY = re.compile(
-    r"readme.*|~\$.*|(licen[cs]e|copying|notice|authors|changelog|contributing|citation|code_of_conduct|requirements)"
-    r"([-_.].*)?\.(txt|md)|(dataset_infos?|dataset-metadata|datapackage|croissant|config|package(-lock)?)\.json"
+    r"readme.*|~\$.*|(copying|notice|authors|changelog|contributing|citation|code_of_conduct)\.(txt|md)"
+    r"|(licen[cs]e|requirements)([-_.]\w+)?\.(txt|md)"
+    r"|(dataset_infos?|dataset-metadata|datapackage|croissant|config|package(-lock)?)\.json"
 )
 _HELD_OUT = {
     "validation": {"validation", "valid", "val", "dev"},
     "test": {"test", "testing", "eval", "evaluation", "heldout", "holdout"},
 }
+_UNMISTAKABLE = ("validation", "test", "heldout", "holdout")  # at the end of a name
 
 
-def _split_of(path: Path) -> str:
-    """By the words in a file's path within the folder. `test_of_strength.txt` is a title, and names no split."""
-    for name in reversed([*path.parent.parts, path.name.partition(".")[0]]):
-        words = re.findall("[a-z]+", re.sub(r"held.out|hold.out", "heldout", name.lower()))
-        words = [word for word in words if word not in ("data", "set", "split", "part")]
+def _words(path: Path) -> list[list[str]]:
+    """Those that tell something, for the file's name and then for each folder above it."""
+    names = [path.name.partition(".")[0], *reversed(path.parent.parts)]
+    names = [re.sub(r"(held|hold).out", r"\1out", name.lower()) for name in names]
+    names = [re.sub(r"-\d+-of-\d+.*|data|set|split|part", " ", name) for name in names]
+    return [re.findall("[a-z]+", name) for name in names]
+
+
+def _split_of(path: Path, beside_training_files: bool) -> str:
+    """`web_dev` may be a topic, so a word among others names a split only if another file is named for training."""
+    for words in _words(path):
         if "train" in words:
             return "train"
-        is_shard = re.search(r"-\d+-of-\d+", name)
+        if len(words) > 1 and not beside_training_files:
+            words = [word for word in words[-1:] if word in _UNMISTAKABLE]
         for split, spellings in _HELD_OUT.items():
-            if words and (words[-1] in spellings or ((is_shard or len(words) == 2) and words[0] in spellings)):
+            if spellings.intersection(words):
                 return split
     return "train"
 
@@ -36,7 +45,8 @@ def files_of_split(folder: Path, split: str, can_read: Callable[[Path], bool]) -
     inside = [path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file()]
     inside = [path for path in inside if not any(part.startswith((".", "__MACOSX")) for part in path.parts)]
     stray = [path for path in inside if not can_read(path) or _STRAY.fullmatch(path.name.lower())]
-    splits = {path: _split_of(path) for path in sorted(set(inside) - set(stray))}
+    has_training_files = any("train" in words for path in inside for words in _words(path))
+    splits = {path: _split_of(path, has_training_files) for path in sorted(set(inside) - set(stray))}
     wanted = next((name for name, spellings in _HELD_OUT.items() if split in spellings), split)
     chosen = [path for path in splits if splits[path] == wanted]
     if split == "train" and not chosen:  # the folder is itself a held-out one

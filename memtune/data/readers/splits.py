@@ -14,6 +14,10 @@ class Split(NamedTuple):
     start: str | None
     stop: str | None
 
+    def borders_on(self, other: "Split") -> bool:
+        """Whether one slice ends where the other starts."""
+        return any(one.stop is not None and one.stop == two.start for one, two in ((self, other), (other, self)))
+
     def bounds(self, count_rows: Callable[[], int]) -> tuple[int, int | None]:
         if self.start is None and self.stop is None:
             return 0, None
