@@ -37,8 +37,8 @@ def _settings(config: Config, ranks: int) -> dict[str, Any]:
     values["the optimizer of param_groups"] = {
         group["match"]: _unpaged(group["_component_"]) for group in config.param_groups if "_component_" in group
     }
-    if not config.model.random_weights:  # see `check_base`
-        del values["model.source"]
+    # A model with weights is known by them, in `check_base`.
+    values["model.source"] = _place(config.model.source) if config.model.random_weights else None
     del values["model.revision"]
     values["dtype"] = "fp32" if config.dtype == "fp32" else "bf16"
     values["dataset.mix weights"] = [entry.get("weight") for entry in config.dataset.mix]

@@ -71,13 +71,14 @@ def _download(source: str, patterns: tuple[str, ...], to: str | None, revision: 
         )
     except errors.RevisionNotFoundError as error:
         raise UserError(f"'{source}' has no revision '{revision}'. Check model.revision.") from error
-    except (errors.HfHubHTTPError, errors.HFValidationError, errors.LocalEntryNotFoundError) as error:
-        raise NoAccess(
-            f"Cannot get '{source}': there is no such folder, and the hub said: {first_line(error).rstrip('.')}. "
-            f"Check the name and your connection. If the model is gated, ask for access at "
-            f"https://huggingface.co/{source} and run `hf auth login`."
-        ) from error
     except Exception as error:  # each of the hub's transports has its own kinds of error
+        is_from_the_system = isinstance(error, ConnectionError) or getattr(error, "errno", None)
+        if isinstance(error, OSError | errors.HFValidationError) and not is_from_the_system:
+            raise NoAccess(
+                f"Cannot get '{source}': there is no such folder, and the hub said: {first_line(error).rstrip('.')}. "
+                f"Check the name and your connection. If the model is gated, ask for access at "
+                f"https://huggingface.co/{source} and run `hf auth login`."
+            ) from error
         raise UserError(
             f"The download of '{source}' did not finish: {first_line(error).rstrip('.')}. Check your connection and the "
             "free disk space, and run the command again: finished files are kept."

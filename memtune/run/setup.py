@@ -28,13 +28,12 @@ def out_of_patience(config: Config, progress: Progress) -> bool:
     return patience is not None and progress.validations_since_best >= patience
 
 
-def _as_recorded(config: Config, data: Data) -> Config:
+def _as_recorded(config: Config) -> Config:
     """The config that the run saves. Whoever runs that again must not remove this run, or get a newer base model."""
     if config.model.revision and not download.is_hub_id(config.model.source):
         notice("model.revision does nothing here: the model is a folder.")
     model = dataclasses.replace(config.model, revision=download.commit_of(config.model))
-    config = dataclasses.replace(config, model=model, overwrite=False, resume_with_changed_data=False)
-    return with_python_rows(config) if data.config.dataset.source == PYTHON_ROWS else config
+    return dataclasses.replace(config, model=model, overwrite=False, resume_with_changed_data=False)
 
 
 def _starting_progress(config: Config, model: Model, data: Data, checkpoint: Checkpoint | None) -> Progress:
@@ -73,9 +72,10 @@ class Setup:
         loss: LossFunction | None,
         checkpoint: Checkpoint | None,
     ) -> None:
+        if data.config.dataset.source == PYTHON_ROWS:
+            config = with_python_rows(config)
         self.progress = progress = _starting_progress(config, model, data, checkpoint)
-        config = _as_recorded(config, data)
-        count = ranks.world_size()
+        config, count = _as_recorded(config), ranks.world_size()
         notice(f"Device: {device_name(device)}" + (f", {count} ranks." if count > 1 else "."))
         data.continue_from(progress.step, progress.rows_done, ended=out_of_patience(config, progress))
         for line in summary.describe(data):

@@ -44,6 +44,7 @@ def test_any_one_damaged_file_of_a_checkpoint_is_noticed_and_the_whole_one_befor
     assert open_checkpoint(folder).progress.step == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["rank-0/block-1.safetensors", "checkpoint.json"])
 def test_a_resume_and_an_export_refuse_a_damaged_checkpoint_and_the_advice_works(bench, command, tmp_path, name):
     first = bench.train("save_every_n_steps=2", "export=false")
@@ -124,6 +125,7 @@ def test_a_base_that_was_replaced_is_noticed_by_all_that_would_use_it(
     assert any("may not fit" in said for said in notices)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [LORA, ["model.freeze=[layers.0]"], []], ids=["lora", "partly frozen", "full"])
 def test_a_base_that_only_moved_can_be_named(bench, command, base, tmp_path, mode):
     first = bench.train(*mode, f"model.source={base}", "save_every_n_steps=4")

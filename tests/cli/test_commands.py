@@ -21,6 +21,7 @@ from memtune.config.schema import ModelConfig
 from memtune.hub.description import read_settings
 from memtune.metrics.log import read_metrics
 from memtune.models import attention
+from memtune.runtime.checksums import write_checksums
 from tests.support.compiled import traced_only
 from tests.support.tiny import exchange, write_rows
 from tests.support.training import LORA
@@ -249,6 +250,7 @@ def test_a_result_opens_where_its_optimizer_is_missing(bench, command, tmp_path,
     run = Path(bench.train("save_every_n_steps=4").output_dir)
     for path in run.rglob("config.yaml"):
         path.write_text(path.read_text().replace("memtune.optim.AdamW", "private.Optimizer"))
+    write_checksums(run / "checkpoints/step-4", run.glob("checkpoints/step-4/*.yaml"))  # as if it had been saved so
     for number, source in enumerate((run, run / "checkpoints/step-4")):
         assert command("export", source, "--to", tmp_path / f"out-{number}")[0] == 0
         assert "perplexity" in command("eval", source)[1]

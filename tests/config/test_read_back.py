@@ -51,6 +51,7 @@ WORDY = [key for key in KEYS if fields.type_of(key) in (str, list, dict)]
 SETTING = (st.sampled_from(KEYS) | st.sampled_from(WORDY)).flatmap(lambda key: st.tuples(st.just(key), values_of(key)))
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck))
 @given(st.lists(SETTING, min_size=1, max_size=5).map(dict))
 @example({"dataset.system_prompt": "Question :\xa0why?\n\xa0so \n"})

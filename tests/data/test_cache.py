@@ -18,6 +18,7 @@ from tests.support.processes import exit_status
 from tests.support.tiny import write_rows
 
 
+@pytest.mark.slow
 def test_any_one_damaged_file_is_noticed_and_the_cache_is_built_again(bench, tmp_path, monkeypatch, notices):
     monkeypatch.setenv("MEMTUNE_CACHE", str(tmp_path / "cache"))
     config, draw = bench.config("dataset.max_rows=3"), random.Random(0)

@@ -64,6 +64,7 @@ def runs(source, row, **options):
     return [tuple(map(tokenizer.decode, run)) for run in trained_runs(encoded.examples)], tally
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_every_conversation_obeys_the_rule(name):
     tokenizer, stop_tokens = tokenizer_for(TEMPLATES[name]), stop_tokens_of(TEMPLATES[name])
