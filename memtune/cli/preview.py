@@ -39,6 +39,17 @@ def _histogram(lengths: Any) -> Iterator[str]:
         yield f"  {index * step + 1:>6}-{(index + 1) * step:<6} {count:>8,} {'#' * -(-40 * count // counts.max())}"
 
 
+def _sharing(data: Any) -> str:
+    from memtune.data import summary
+    from memtune.engine.savers import no_sharing_notice
+    from memtune.loading.model import Model
+
+    if message := no_sharing_notice(Model(data.config, data.vocabulary, shape_only=True).decoder):
+        return message
+    data.set_sharing(True)
+    return summary.describe_sharing(data)
+
+
 def run(arguments: argparse.Namespace) -> None:
     from memtune.data import summary
     from memtune.data.loader import Data
@@ -58,3 +69,5 @@ def run(arguments: argparse.Namespace) -> None:
             f"--- Example {index + 1}, {corpus.lengths[index]} tokens; «trained» ---\n{_marked(data.tokenizer, *corpus[index])}"
         )
     print("\nTokens in an example:", *_histogram(corpus.lengths), "", *summary.describe(data), sep="\n")
+    if data.config.share_prefixes:
+        print(_sharing(data))

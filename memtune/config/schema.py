@@ -140,3 +140,4 @@ class Config:
     overwrite: bool = setting(False, "Replace the run that is in `output_dir`.")
     recipe: dict[str, Any] = setting({}, "Any keys, for a recipe of your own to read: `config.recipe['beta']`.")
     resume_with_changed_data: bool = setting(False, "Resume from the same place in the data, though its tokens differ.")
+    share_prefixes: bool = setting(True, "Tokens that start several examples of a step are computed once.")

@@ -18,6 +18,7 @@ from memtune.data.counts import RowCounts
 from memtune.data.editing import ToSample
 from memtune.data.examples import Encoder
 from memtune.data.inputs import Inputs, open_inputs
+from memtune.data.prefixes import common_length
 from memtune.data.tokens import Example
 from memtune.data.vision import ImageProcessor
 from memtune.data.workers import encode_all
@@ -26,7 +27,7 @@ from memtune.runtime import checksums
 from memtune.runtime.files import cache_home, sync_folder
 from memtune.runtime.progress import progress_bar
 
-_VERSION = 6  # raise it whenever the same rows and options would give other files
+_VERSION = 7  # raise it whenever the same rows and options would give other files
 _TOKENS = ("ids", "trained", "lengths")
 _SAMPLES = ("examples_per_row", "columns")
 _FILES = (*_TOKENS, *_SAMPLES, "images")  # the last has a line of paths for each row, if the model sees
@@ -44,6 +45,7 @@ class TokenCache:
         del saved["files"]
         self.notices: list[str] = saved.pop("notices")  # those that reading the rows gave
         self.key = saved.pop("digest")  # of the tokens, so a resume holds for as long as they are the same
+        self._common_start = saved.pop("common_start")
         self.vocabulary, column_names = saved.pop("vocabulary"), saved.pop("column_names")
         self.tally = RowCounts(
             first_skipped=saved.pop("first_skipped"), **{name: Counter(v) for name, v in saved.items()}
@@ -59,6 +61,9 @@ class TokenCache:
 
     def images(self, index: int) -> list[Path]:
         return [self.folder / name for name in json.loads(self._images[self.row_of[index]])] if self._images else []
+
+    def common_start(self) -> np.ndarray:
+        return np.array(self._common_start, np.int32)
 
     def example(self, index: int) -> Example:
         """Mapped for this read only: pages of a lasting map would count as the run's memory, more with every step."""
@@ -108,8 +113,20 @@ def _locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
+def _common_start(so_far: np.ndarray | None, arrays: dict[str, bytes]) -> np.ndarray | None:
+    """The ids that all examples start with, once these are among them."""
+    ids, lengths = (np.frombuffer(arrays[name], np.int32) for name in ("ids", "lengths"))
+    for start, length in zip(np.cumsum(lengths) - lengths, lengths, strict=True):
+        example = ids[start : start + length]
+        so_far = example.copy() if so_far is None else so_far[: common_length(so_far, example)]
+        if not len(so_far):
+            break
+    return so_far
+
+
 def _build(folder: Path, inputs: Inputs, encoder: Encoder) -> None:
     total, largest_id, digests = RowCounts(), 0, {name: hashlib.sha1() for name in _FILES}
+    common = None
     with contextlib.ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in _FILES}
         notices = stack.enter_context(recorded_notices())
@@ -119,11 +136,13 @@ def _build(folder: Path, inputs: Inputs, encoder: Encoder) -> None:
                 files[name].write(data)
                 digests[name].update(data)
             largest_id = int(np.frombuffer(arrays["ids"], np.int32).max(initial=largest_id))
+            common = _common_start(common, arrays)
             total.add(tally)
             bar.update(tally.counts["rows"])
     telling = _TOKENS if inputs.column_names is None else (*_TOKENS, *_SAMPLES)
     digest = hashlib.sha1(b"".join(digests[name].digest() for name in telling)).hexdigest()
     about: dict[str, Any] = {"digest": digest, "vocabulary": largest_id + 1, "column_names": inputs.column_names}
+    about["common_start"] = [] if common is None else common.tolist()
     about |= {"notices": notices, "files": list(map(str, inputs.files))}
     (folder / "tally.json").write_text(json.dumps(vars(total) | about))
     checksums.write_checksums(folder, folder.iterdir())

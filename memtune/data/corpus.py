@@ -1,5 +1,6 @@
 """The samples of a run, and their examples. In plain data, each example is a sample of its own."""
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
@@ -9,6 +10,7 @@ import numpy as np
 from memtune.config.schema import SYNTHETIC, DatasetConfig
 from memtune.data.batch import IGNORED
 from memtune.data.counts import RowCounts
+from memtune.data.prefixes import common_length
 from memtune.data.tokens import Example
 from memtune.errors import UserError
 
@@ -27,6 +29,9 @@ class Examples(Protocol):
     def example(self, index: int) -> Example: ...
 
     def images(self, index: int) -> list[Path]: ...
+
+    def common_start(self) -> np.ndarray:
+        """The ids that all its examples start with."""
 
 
 class Synthetic:
@@ -49,6 +54,9 @@ class Synthetic:
 
     def images(self, index: int) -> list[Path]:
         return []
+
+    def common_start(self) -> np.ndarray:
+        return np.empty(0, np.int32)
 
 
 def first_examples(source: Examples) -> np.ndarray:
@@ -93,6 +101,12 @@ class Corpus:
 
     def images(self, index: int) -> list[Path]:
         return self.sources[self.source_of[index]].images(int(self.index_of[index]))
+
+    @functools.cached_property
+    def common_length(self) -> int:
+        """How many tokens all its examples start with, if they are enough to be shared."""
+        starts = [source.common_start() for source in self.sources]
+        return min(common_length(starts[0], start) for start in starts)
 
     @property
     def has_images(self) -> bool:

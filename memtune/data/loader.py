@@ -96,7 +96,7 @@ class Data:
             variables = config.dataset.chat_template_kwargs
             self.end_token = ChatTemplate(self.tokenizer, None, variables, self.stop_tokens).ending.token
         self.steps_done = self.rows_done = 0
-        self.ended = False
+        self.ended = self.shares_prefixes = False
         if rows is not None or to_sample or any(settings.transform for settings, _ in source_settings(config.dataset)):
             self._check_ranks_agree()
 
@@ -115,6 +115,10 @@ class Data:
     def set_batch_size(self, batch_size: int) -> None:
         """Cut each step into micro-batches of another size. The steps keep their rows."""
         self.batch_size = batch_size
+
+    def set_sharing(self, shares_prefixes: bool) -> None:
+        """Say whether the engine shares prefixes. If so, a step's micro-batches are regrouped to suit that."""
+        self.shares_prefixes = shares_prefixes
 
     @property
     def fingerprint(self) -> list[str]:
@@ -141,13 +145,16 @@ class Data:
     def steps_per_epoch(self) -> int:
         return -(-self.rows_per_epoch // self.rows_per_step)
 
-    def _most_tokens_in(self, count: int) -> int:
-        return max(int(np.sort(rows.tokens)[-count:].sum()) for rows in (self.training, self.held_out) if rows)
+    def _most_tokens_in(self, count: int, shares: bool = False) -> int:
+        return max(rows.most_tokens_in(count, shares) for rows in (self.training, self.held_out) if rows)
 
     @property
     def max_tokens(self) -> int:
-        """The most that a micro-batch can hold."""
-        return self._most_tokens_in(self.batch_size)
+        """The most that a micro-batch can have to compute."""
+        unshared = self._most_tokens_in(self.batch_size)
+        if not self.shares_prefixes:
+            return unshared
+        return min(unshared, self._most_tokens_in(self.rows_per_step // ranks.world_size(), shares=True))
 
     @property
     def longest_row(self) -> int:
@@ -177,10 +184,12 @@ class Data:
                 order = shuffled[:count] if self.config.shuffle else np.arange(count)
             rows = order[start : start + self.rows_per_step]  # an epoch's last step takes what is left
             rows_done += len(rows)
-            yield Step(number, self._batches(self.training, rows), rows_done, rows_done % count == 0)
+            yield Step(
+                number, self._batches(self.training, rows, self.shares_prefixes), rows_done, rows_done % count == 0
+            )
 
-    def _batches(self, rows: PackedRows, chosen: np.ndarray) -> list[PackedBatch]:
-        return rows.batches(chosen, self.batch_size, self.rows_per_step // ranks.world_size())
+    def _batches(self, rows: PackedRows, chosen: np.ndarray, regroups: bool = False) -> list[PackedBatch]:
+        return rows.batches(chosen, self.batch_size, self.rows_per_step // ranks.world_size(), regroups)
 
     def validation(self) -> Iterator[list[PackedBatch]]:
         """The held-out examples, for `Engine.evaluate`."""

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from memtune.config.schema import Config
+from memtune.data import prefixes
 from memtune.data.batch import IGNORED, PackedBatch
 from memtune.data.corpus import Corpus
 from memtune.data.packing import pack, share_out
@@ -55,11 +56,26 @@ class PackedRows:
             batch = PackedBatch.from_examples([([0, 0], [IGNORED, IGNORED])])
         return dataclasses.replace(batch, is_padding=True)
 
-    def batches(self, rows: np.ndarray, batch_size: int, rows_per_rank: int) -> list[PackedBatch]:
-        """This rank's share of a step's rows."""
+    def _sample_tokens(self, number: int) -> prefixes.SampleTokens:
+        start, size = self.corpus.sample_starts[number], self.corpus.sample_sizes[number]
+        examples = [self.corpus[index] for index in range(start, start + size)]
+        trained = sum(int((labels != IGNORED).sum()) for _, labels in examples)
+        return prefixes.SampleTokens(number, [ids.astype(np.int64) for ids, _ in examples], trained)
+
+    def batches(self, rows: np.ndarray, batch_size: int, rows_per_rank: int, regroups: bool) -> list[PackedBatch]:
+        """This rank's share of a step's rows. With `regroups`, samples that start alike go into one micro-batch."""
         shares = share_out(self.tokens[rows].tolist(), ranks.world_size(), rows_per_rank)
-        share, batches = rows[shares[ranks.rank()]], []
+        share, groups = rows[shares[ranks.rank()]], []
         for start in range(0, len(share), batch_size):
             spans = [self.members[self.starts[row] : self.starts[row + 1]] for row in share[start : start + batch_size]]
-            batches.append(self._batch(np.concatenate(spans).tolist()))
-        return batches or [self._padding()]
+            groups.append(np.concatenate(spans).tolist())
+        if regroups and len(groups) > 1:
+            found = prefixes.regroup([list(map(self._sample_tokens, group)) for group in groups])
+            groups = [[sample.number for sample in group] for group in found]
+        return list(map(self._batch, groups)) or [self._padding()]
+
+    def most_tokens_in(self, count: int, shares: bool = False) -> int:
+        """In any `count` rows. With `shares`, what all the examples start with counts once."""
+        common = self.corpus.common_length if shares else 0
+        examples = np.add.reduceat(self.corpus.sample_sizes[self.members], self.starts[:-1])
+        return int(np.sort(self.tokens - common * examples)[-count:].sum()) + common

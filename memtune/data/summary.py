@@ -1,11 +1,14 @@
 """Telling the user what became of their data."""
 
+import itertools
 import re
 
 from memtune.data.counts import RowCounts
 from memtune.data.loader import Data
+from memtune.data.prefixes import computed_tokens, examples_of
 from memtune.errors import counted, listing, sentence
 
+_SAMPLED_STEPS = 20
 _LOSSES = {
     "truncated": "truncated at dataset.max_seq_len, and so lost the end of an answer",
     "dropped": "dropped, with no token to train within dataset.max_seq_len",
@@ -102,3 +105,14 @@ def describe(data: Data) -> list[str]:
                     f"dataset.chat_template_kwargs.{name} does nothing here: the chat template never reads it."
                 )
     return lines
+
+
+def describe_sharing(data: Data) -> str:
+    """For data that has been told that the engine shares prefixes."""
+    steps = list(itertools.islice(data, _SAMPLED_STEPS))
+    batches = [batch for step in steps for batch in step.batches]
+    tokens, computed = sum(b.tokens for b in batches), sum(computed_tokens(examples_of(b)) for b in batches)
+    return (
+        f"Shared prefixes: in the first {counted(len(steps), 'step')}, {computed:,} of {tokens:,} tokens are computed, "
+        f"and {1 - computed / tokens:.0%} are shared."
+    )

@@ -12,6 +12,7 @@ import torch
 
 from memtune.config.components import load_component
 from memtune.data.batch import PackedBatch
+from memtune.data.prefixes import prefix_tree
 from memtune.models.attention import Scores, attend
 from memtune.optim import AdamW8bit
 from memtune.quant import nf4
@@ -34,9 +35,14 @@ def _random(*shape: int, seed: int) -> torch.Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).bfloat16()
 
 
-def _attention(head_dim: int, scores: Scores, compile: bool, device: torch.device) -> float:
-    """The output and the three gradients in bf16, against fp32 attention on one example at a time."""
-    batch = PackedBatch.from_examples([([1] * length, [1] * length) for length in _LENGTHS])
+def _attention(head_dim: int, scores: Scores, compile: bool, device: torch.device, shared: int = 0) -> float:
+    """The output and the three gradients in bf16, against fp32 attention on one example at a time.
+
+    The examples start with `shared` tokens in common. The CPU's own test holds that case to the examples taken apart.
+    """
+    examples = [[0] * shared + [number] * length for number, length in enumerate(_LENGTHS, 1)]
+    batch = PackedBatch.from_examples([(ids, ids) for ids in examples])
+    batch = prefix_tree(batch) or batch
     q, k, v, gradient = (_random(batch.tokens, heads, head_dim, seed=i) for i, heads in enumerate((16, 8, 8, 16)))
     if scores.cap:  # so that the scores reach the cap
         q = q * 16
@@ -82,6 +88,10 @@ def _nf4(device: torch.device) -> float:
 CHECKS = {
     "kernel: attention in bf16": Check(functools.partial(_attention, 128, Scores(), False), 0.02),
     "kernel: attention in bf16, with a window": Check(functools.partial(_attention, 128, Scores(100), False), 0.02),
+    "kernel: shared prefixes in bf16": Check(functools.partial(_attention, 128, Scores(), False, shared=90), 0.02),
+    "kernel: shared prefixes in bf16, with a window": Check(
+        functools.partial(_attention, 128, Scores(100), False, shared=90), 0.02
+    ),
     "kernel: bitsandbytes' NF4": Check(_nf4, 0.1),  # four bits lose 9%
     "kernel: bitsandbytes' AdamW8bit, against torch's AdamW": Check(
         functools.partial(_librarys_optimizer, "bitsandbytes.optim.AdamW8bit"), 0.05

@@ -13,8 +13,9 @@ from torch import nn
 
 from memtune.config.schema import Config
 from memtune.data.batch import PackedBatch
+from memtune.engine.micro_batch import MicroBatch
 from memtune.engine.passes import Passes
-from memtune.engine.savers import one_stage_notice, resolve_savers, step_device
+from memtune.engine.savers import no_sharing_notice, one_stage_notice, resolve_savers, shares_prefixes, step_device
 from memtune.engine.step import TrainingStep
 from memtune.engine.store import open_store
 from memtune.engine.totals import Totals, denominator
@@ -23,6 +24,7 @@ from memtune.engine.updates import Updates
 from memtune.engine.weights import ResidentWeights, StreamedWeights, fetched_on_use
 from memtune.errors import UserError, notice, suggestion
 from memtune.loading.model import Model
+from memtune.losses.cross_entropy import reads_only_trained_rows
 from memtune.losses.loss import LossFunction, as_loss
 from memtune.optim import saving
 from memtune.optim.groups import Optimizers
@@ -102,6 +104,9 @@ class Engine:
             self.weights = StreamedWeights(self.device, self.stores[-1])
         self.steps_taken, self._is_stepping, self._read_last = 0, False, self.units.embedding
         self._load()
+        self.shares_prefixes = shares_prefixes(config, model.decoder)  # loading may have shown that it cannot
+        if config.share_prefixes and (why_not := no_sharing_notice(model.decoder)):
+            notice(why_not)
 
     def _checked_offload_folder(self) -> Path:
         folder = offload_folder(self.config)
@@ -124,9 +129,10 @@ class Engine:
             self.units.run_as_one_stage()
             notice(one_stage_notice(decoder))
 
-    def _passes(self, batches: Sequence[PackedBatch], seeds: Sequence[int] | None) -> Passes:
+    def _passes(self, batches: Sequence[PackedBatch], seeds: Sequence[int] | None, only_trained_rows: bool) -> Passes:
+        shared = [MicroBatch(batch, self.device, self.shares_prefixes, only_trained_rows) for batch in batches]
         return Passes(
-            self.model.decoder, self.units, self.weights, self.inputs, self.config, batches, seeds, self.max_tokens
+            self.model.decoder, self.units, self.weights, self.inputs, self.config, shared, seeds, self.max_tokens
         )
 
     def train_step(self, batches: Sequence[PackedBatch], loss: LossFunction, lr_factor: float = 1.0) -> StepResult:
@@ -151,7 +157,9 @@ class Engine:
         with self._stepping():
             for start in range(0, len(batches), size):
                 group = slice(start, start + size)
-                passes = self._passes(batches[group], seeds[group] if seeds else None)
+                passes = self._passes(
+                    batches[group], seeds[group] if seeds else None, reads_only_trained_rows(criterion)
+                )
                 step.run(passes, counts[group], completes=group.stop == len(batches))
         step.finish()
         self.steps_taken += 1
@@ -181,7 +189,6 @@ class Engine:
         finally:
             self._is_stepping = False
 
-    @torch.no_grad()
     def forward(
         self,
         batches: Iterable[PackedBatch],
@@ -192,6 +199,16 @@ class Engine:
 
         With `adapters=False`, the model is the base model. All ranks must call this together, each with its own batches.
         """
+        return self._forward(batches, function, adapters, only_trained_rows=False)
+
+    @torch.no_grad()
+    def _forward(
+        self,
+        batches: Iterable[PackedBatch],
+        function: Callable[[torch.Tensor, nn.Module, PackedBatch], Result],
+        adapters: bool,
+        only_trained_rows: bool,
+    ) -> list[Result]:
         decoder, batches, results = self.model.decoder, list(batches), []
         if self._is_stepping:
             raise UserError(
@@ -206,7 +223,7 @@ class Engine:
         with contextlib.nullcontext() if adapters else adapters_off(decoder):
             # A rank that has run out of batches still takes part in gathering the weights.
             for start in range(0, ranks.all_max(len(batches)), size):
-                passes = self._passes(batches[start : start + size], seeds=None)
+                passes = self._passes(batches[start : start + size], None, only_trained_rows)
                 passes.forward(recomputed_blocks=None)
                 self.finish_writes()
                 results += passes.apply_head(lambda hidden, head, batch, _: function(hidden, head, batch))
@@ -215,9 +232,13 @@ class Engine:
     def evaluate(self, steps: Iterable[Sequence[PackedBatch]], loss: LossFunction) -> float:
         """The mean of the loss over all the batches of `steps`, on all ranks. A router's loss is no part of it."""
         criterion, totals, count = as_loss(loss), Totals(self.device), 0.0
+
+        def add(hidden: torch.Tensor, head: nn.Module, batch: PackedBatch) -> None:
+            totals.add(criterion(hidden, head, batch), batch)
+
         for batches in steps:
             count += sum(denominator(criterion, batch) for batch in batches)
-            self.forward(batches, lambda hidden, head, batch: totals.add(criterion(hidden, head, batch), batch))
+            self._forward(batches, add, adapters=True, only_trained_rows=reads_only_trained_rows(criterion))
         if not totals.rows:
             raise UserError("There is nothing to evaluate on. Set validation.share, or validation.source.")
         summed = math.fsum(torch.stack(totals.rows)[:, 0].tolist())

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from memtune.config.schema import Config
 from memtune.data.batch import PackedBatch
+from memtune.engine.micro_batch import MicroBatch
 from memtune.engine.recompute import SavingRunner
 from memtune.engine.store import Store
 from memtune.engine.units import Unit, Units
@@ -58,12 +59,12 @@ class Passes:
         weights: ResidentWeights,
         inputs: Store,
         config: Config,
-        batches: Sequence[PackedBatch],
+        batches: Sequence[MicroBatch],
         seeds: Sequence[int] | None,
         max_tokens: int,
     ) -> None:
         self.decoder, self.units, self.weights, self.inputs, self.config = decoder, units, weights, inputs, config
-        self.batches, self.seeds = [batch.to(weights.device) for batch in batches], seeds
+        self.batches, self.seeds = batches, seeds
         self.max_tokens = max_tokens  # of any micro-batch, so that a slot in the store is made once
         # For each micro-batch: its hidden states, and on the way back their gradient.
         self.hidden: list[torch.Tensor] = []
@@ -91,7 +92,7 @@ class Passes:
             return x if x.requires_grad else x.requires_grad_(torch.is_grad_enabled()).view_as(x), context
 
         self._seed(-1, member)
-        return self.units.embedding(embed, self.batches[member])
+        return self.units.embedding(embed, self.batches[member].for_model)
 
     def _block(self, index: int, member: int, x: torch.Tensor, is_recompute: bool = False) -> Sequence[torch.Tensor]:
         runner = SavingRunner(self.config.compile, self.config.mlp_tile_tokens, self._seed(index, member), is_recompute)
@@ -130,7 +131,8 @@ class Passes:
         def finish(x: torch.Tensor) -> Any:
             router_logits = tree_leaves(self.router_logits[member])
             hidden, router_loss = self.decoder.finish(x, self.contexts[member], router_logits)
-            return function(hidden, head, self.batches[member], router_loss)
+            hidden = self.batches[member].hidden_for_loss(hidden)
+            return function(hidden, head, self.batches[member].for_loss, router_loss)
 
         self._seed(len(self.units.blocks), member)
         call: Callable[..., Any] = finish

@@ -44,6 +44,15 @@ def one_stage_notice(decoder: StagedModel) -> str:
     )
 
 
+def shares_prefixes(config: Config, decoder: StagedModel) -> bool:
+    return config.share_prefixes and decoder.why_no_sharing() is None
+
+
+def no_sharing_notice(decoder: StagedModel) -> str | None:
+    reason = decoder.why_no_sharing()
+    return reason and f"Prefixes are not shared, since {reason}."
+
+
 def _refuse_what_cannot_be_exact(config: Config, optimizers: Optimizers, weights: str, sharded: bool) -> None:
     if sharded and weights == "disk":
         raise UserError("offload_weights=disk works on one device. With several, use fsdp_cpu_offload=true.")

@@ -55,3 +55,8 @@ class CrossEntropy(Loss):
             return _Fused.apply(rows, batch.targets, head, chunk_tokens, *trained_parameters(head))
         losses, _ = token_losses(rows, batch.targets, head, chunk_tokens, scale=None)
         return losses.sum()
+
+
+def reads_only_trained_rows(loss: Loss) -> bool:
+    """Whether it is known to. Any other loss, a subclass of this one too, is given a row for each token."""
+    return type(loss) is CrossEntropy

@@ -7,12 +7,21 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 from memtune.data.batch import PackedBatch
+from memtune.data.prefixes import PrefixTree
 from memtune.models.capped_attention import compiled_capped_attention
 from memtune.runtime.device import has_native_bf16
+from memtune.runtime.tensors import gather_rows
 
 WINDOW_QUERIES = 512  # masks and capped scores cover this many queries at a time, so they never grow with the square
+
+
+def gathered_bytes(q_size: int, kv_size: int, itemsize: int) -> int:
+    """What FlashAttention's backward pass takes for each gathered key: the key and its value, their gradients for each
+    query head and then summed, and one of those in fp32."""
+    return itemsize * (4 * kv_size + 2 * q_size) + 4 * kv_size
 
 
 class Scores(NamedTuple):
@@ -28,13 +37,28 @@ def attend(
 ) -> torch.Tensor:
     """q is [tokens, heads, head_dim]; k and v may have fewer heads."""
     if compile and q.is_cuda and scores.cap is not None:
-        out = compiled_capped_attention(q, k, v, batch.cu_seqlens, scores.window, scores.scale, scores.cap)
+        out = _capped_attention(q, k, v, batch, scores)
         if out is not None:
             return out
     fits_flash = q.dtype == torch.bfloat16 and q.shape[-1] % 8 == 0 and q.shape[-1] <= 256 and scores.cap is None
     if q.is_cuda and has_native_bf16(q.device) and fits_flash:
         return variable_length_attention(q, k, v, batch, scores)
-    return _ExampleAttention.apply(q, k, v, batch.lengths, scores)
+    return _ExampleAttention.apply(q, k, v, batch, scores)
+
+
+def _capped_attention(q: Any, k: Any, v: Any, batch: PackedBatch, scores: Scores) -> torch.Tensor | None:
+    assert scores.cap is not None
+    options = scores.window, scores.scale, scores.cap
+    if not isinstance(batch, PrefixTree):
+        return compiled_capped_attention(q, k, v, batch.cu_seqlens, *options)
+
+    def on_whole_examples(*parts: torch.Tensor) -> torch.Tensor | None:
+        """That kernel's mask takes as many queries as keys, so shared queries are repeated."""
+        q, k, v = (gather_rows(part, batch.key_rows) for part in parts)
+        out = compiled_capped_attention(q, k, v, batch.cu_key_lengths, *options)
+        return None if out is None else out.index_select(0, batch.run_rows)
+
+    return checkpoint(on_whole_examples, q, k, v, use_reentrant=False, preserve_rng_state=False)
 
 
 @functools.cache
@@ -55,24 +79,58 @@ def variable_length_attention(
     else:
         k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], dim=1) for t in (k, v))
     longest = max(batch.lengths)
-    return kernel(q, k, v, batch.cu_seqlens, batch.cu_seqlens, longest, longest, **options)
+    if not isinstance(batch, PrefixTree):
+        return kernel(q, k, v, batch.cu_seqlens, batch.cu_seqlens, longest, longest, **options)
+
+    # Where a sequence has fewer queries than keys, FlashAttention aligns its causal mask and its window to the last
+    # key. torch's own `causal_lower_right` rests on that.
+    keys, values = gather_rows(k, batch.key_rows), gather_rows(v, batch.key_rows)
+    sources = {keys.data_ptr(): k.detach(), values.data_ptr(): v.detach()}
+
+    def keep(tensor: torch.Tensor) -> tuple[torch.Tensor, bool]:
+        """Gathered keys are many times the size of the tree's, so the backward pass gathers them again."""
+        source = sources.pop(tensor.data_ptr(), None)
+        return (tensor.detach(), False) if source is None else (source, True)
+
+    def restore(kept: tuple[torch.Tensor, bool]) -> torch.Tensor:
+        tensor, is_source = kept
+        return tensor.index_select(0, batch.key_rows) if is_source else tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, restore):
+        return kernel(
+            q, keys, values, batch.cu_seqlens, batch.cu_key_lengths, longest, max(batch.key_lengths), **options
+        )
 
 
-def _spans(lengths: tuple[int, ...], scores: Scores) -> Iterator[tuple[slice, slice, Scores]]:
-    """Runs of queries, each with the keys that it can see, and with a window only if that cuts any off."""
-    start = 0
-    for length in lengths:
-        stop, window = start + length, min(scores.window or length, length)
-        if window == length and scores.cap is None:
-            yield slice(start, stop), slice(start, stop), scores._replace(window=None)
+Rows = slice | torch.Tensor
+
+
+class _Span(NamedTuple):
+    """Queries, and the keys that they can see."""
+
+    queries: slice
+    keys: list[Rows]  # the last part ends with the queries' own tokens, and all of an earlier part is visible
+    scores: Scores  # with a window only if that cuts any keys off
+    is_fused: bool  # whether it takes the CPU's own kernel
+
+
+def _spans(batch: PackedBatch, scores: Scores, on_cpu: bool) -> Iterator[_Span]:
+    key_lengths = batch.key_lengths if isinstance(batch, PrefixTree) else batch.lengths
+    start = key_start = 0
+    for length, key_length in zip(batch.lengths, key_lengths, strict=True):
+        own, shared, window = slice(start, start + length), key_length - length, scores.window or key_length
+        path = batch.key_rows[key_start : key_start + key_length] if isinstance(batch, PrefixTree) and shared else None
+        if window >= key_length and scores.cap is None and (on_cpu or path is None):
+            yield _Span(own, [own] if path is None else [path[:shared], own], scores._replace(window=None), on_cpu)
         else:
-            for first in range(start, stop, WINDOW_QUERIES):
-                last = min(first + WINDOW_QUERIES, stop)
-                yield slice(first, last), slice(max(start, first - window + 1), last), scores
-        start = stop
+            for first in range(0, length, WINDOW_QUERIES):
+                last, first_key = min(first + WINDOW_QUERIES, length), max(0, shared + first - window + 1)
+                keys = slice(start + first_key, start + last) if path is None else path[first_key : shared + last]
+                yield _Span(slice(start + first, start + last), [keys], scores, False)
+        start, key_start = start + length, key_start + key_length
 
 
-def _heads_first(tensor: torch.Tensor, rows: slice) -> torch.Tensor:
+def _heads_first(tensor: torch.Tensor, rows: Rows) -> torch.Tensor:
     """In fp32 unless bf16 is fast: the CPU's kernel is slower in bf16 even where matmuls are not."""
     part = tensor[rows].transpose(0, 1)[None]
     return part if tensor.device.type != "cpu" and has_native_bf16(tensor.device) else part.float()
@@ -93,41 +151,59 @@ def attend_to_suffix(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scores: 
     return capped.masked_fill_(~visible, -torch.inf).softmax(-1).to(v.dtype) @ v
 
 
+def _fused_forward(q: Any, k: Any, v: Any, span: _Span) -> tuple[torch.Tensor, torch.Tensor]:
+    """The result, and each query's log-sum of scores. The parts of the keys are attended apart, and then weighted."""
+    kernel, queries = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu, _heads_first(q, span.queries)
+    *earlier, own = span.keys
+    out, log_sum = kernel(queries, _heads_first(k, own), _heads_first(v, own), is_causal=True, scale=span.scores.scale)
+    for keys in earlier:
+        part, part_log_sum = kernel(queries, _heads_first(k, keys), _heads_first(v, keys), scale=span.scores.scale)
+        out.lerp_(part, (part_log_sum - log_sum).sigmoid()[..., None])
+        log_sum.copy_(torch.logaddexp(log_sum, part_log_sum))
+    return out, log_sum
+
+
 class _ExampleAttention(torch.autograd.Function):
     """A kernel call per example. Only the batch's own tensors are kept for backward, never their fp32 copies."""
 
     @staticmethod
-    def forward(ctx: Any, q: Any, k: Any, v: Any, lengths: tuple[int, ...], scores: Scores) -> torch.Tensor:
+    def forward(ctx: Any, q: Any, k: Any, v: Any, batch: PackedBatch, scores: Scores) -> torch.Tensor:
         out = q.new_empty(q.shape)
-        ctx.spans, ctx.log_sums = list(_spans(lengths, scores)), {}
-        for queries, keys, span_scores in ctx.spans:
-            parts = _heads_first(q, queries), _heads_first(k, keys), _heads_first(v, keys)
-            if q.device.type == "cpu" and span_scores.window is None and span_scores.cap is None:
-                kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-                part, ctx.log_sums[queries.start] = kernel(*parts, is_causal=True, scale=span_scores.scale)
+        ctx.spans, ctx.log_sums = list(_spans(batch, scores, q.device.type == "cpu")), {}
+        ctx.key_dtype = torch.float32 if isinstance(batch, PrefixTree) else k.dtype  # a shared key has many gradients
+        for span in ctx.spans:
+            if span.is_fused:
+                part, ctx.log_sums[span.queries.start] = _fused_forward(q, k, v, span)
             else:
-                part = attend_to_suffix(*parts, span_scores)
-            out[queries] = part[0].transpose(0, 1)
+                (keys,) = span.keys
+                part = attend_to_suffix(
+                    _heads_first(q, span.queries), _heads_first(k, keys), _heads_first(v, keys), span.scores
+                )
+            out[span.queries] = part[0].transpose(0, 1)
         ctx.save_for_backward(q, k, v, out)
         return out
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
         q, k, v, out = ctx.saved_tensors
-        totals = [t.new_zeros(t.shape) for t in (q, k, v)]
-        for queries, keys, span_scores in ctx.spans:
-            parts = _heads_first(q, queries), _heads_first(k, keys), _heads_first(v, keys)
-            incoming = _heads_first(gradient, queries)
-            if queries.start in ctx.log_sums:
-                kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
-                results = _heads_first(out, queries), ctx.log_sums[queries.start]
-                gradients = kernel(incoming, *parts, *results, 0.0, True, scale=span_scores.scale)
-            else:
-                with torch.enable_grad():
-                    leaves = [part.detach().requires_grad_() for part in parts]
-                    gradients = torch.autograd.grad(
-                        attend_to_suffix(leaves[0], leaves[1], leaves[2], span_scores), leaves, incoming
-                    )
-            for total, rows, part in zip(totals, (queries, keys, keys), gradients, strict=True):
-                total[rows].add_(part[0].transpose(0, 1).to(total.dtype))
-        return (*totals, None, None)
+        totals = [q.new_zeros(q.shape), *(t.new_zeros(t.shape, dtype=ctx.key_dtype) for t in (k, v))]
+        for span in ctx.spans:
+            queries, incoming = _heads_first(q, span.queries), _heads_first(gradient, span.queries)
+            for keys in span.keys:
+                parts = queries, _heads_first(k, keys), _heads_first(v, keys)
+                if span.is_fused:
+                    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+                    results = _heads_first(out, span.queries), ctx.log_sums[span.queries.start]
+                    gradients = kernel(incoming, *parts, *results, 0.0, keys is span.keys[-1], scale=span.scores.scale)
+                else:
+                    with torch.enable_grad():
+                        leaves = [part.detach().requires_grad_() for part in parts]
+                        attended = attend_to_suffix(leaves[0], leaves[1], leaves[2], span.scores)
+                        gradients = torch.autograd.grad(attended, leaves, incoming)
+                for total, rows, part in zip(totals, (span.queries, keys, keys), gradients, strict=True):
+                    part = part[0].transpose(0, 1).to(total.dtype)
+                    if isinstance(rows, slice):
+                        total[rows].add_(part)
+                    else:
+                        total.index_add_(0, rows, part)
+        return totals[0], totals[1].to(k.dtype), totals[2].to(v.dtype), None, None

@@ -4,6 +4,7 @@ The engine and the planner never ask which class a model is. They ask it what is
 """
 
 import contextlib
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -56,6 +57,7 @@ class Workload(NamedTuple):
     device: torch.device
     compiled: bool
     mlp_tile_tokens: int | None
+    gathered_keys: int = 0  # the examples' tokens, if prefixes may be shared
 
 
 class Footprint(NamedTuple):
@@ -120,6 +122,18 @@ class StagedModel(nn.Module):
 
         Inside `weights_at_hand()`, each module's weights are on the device when the module is called.
         """
+
+    def why_no_sharing(self) -> str | None:
+        """Why a `PrefixTree` would not give the result of its examples, if so."""
+        if self.has_router_loss:
+            return "the router's loss is taken over each micro-batch's tokens"
+        for module in self.modules():
+            rates = [value for name, value in vars(module).items() if re.search("drop|jitter", name)]
+            if isinstance(module, nn.Dropout):
+                rates.append(module.p)
+            if any(isinstance(rate, float) and rate > 0 for rate in rates):
+                return "dropout gives each example its own values"
+        return None
 
     def place_constants(self, device: torch.device) -> None:
         """Put the tables that the model works out for itself on the device."""

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import torch
 
 from memtune.config.schema import SYNTHETIC, Config
+from memtune.data.prefixes import MAX_GROWTH
 from memtune.losses.chunks import HeadWork
+from memtune.losses.cross_entropy import reads_only_trained_rows
 from memtune.losses.loss import Loss
 from memtune.models.stages import Workload
 from memtune.plan.sizes import Sizes, compiles
@@ -40,15 +42,24 @@ def _conversion(sizes: Sizes, device: torch.device, tokens: int) -> int:
     return decoding + (4 if device.type == "cpu" else 3) * (weight_tile + rows)
 
 
-def activations(sizes: Sizes, loss: Loss, config: Config, device: torch.device, tokens: int) -> Activations:
+def activations(
+    sizes: Sizes, loss: Loss, config: Config, device: torch.device, tokens: int, example_tokens: int
+) -> Activations:
+    """`tokens` are computed. If prefixes may be shared, they stand for as many as `example_tokens`, which is otherwise 0."""
     compiled, hidden = compiles(config, device), tokens * sizes.hidden_size * sizes.itemsize
     tile_tokens = config.mlp_tile_tokens if sizes.can_tile_mlp else None
     longest = min(tokens, config.dataset.max_seq_len)
     images = 0 if config.dataset.source == SYNTHETIC else config.batch_size  # one to an example
-    model = sizes.footprint(Workload(tokens, longest, images, device, compiled, tile_tokens))
+    model = sizes.footprint(Workload(tokens, longest, images, device, compiled, tile_tokens, example_tokens))
     embedding = 4 * hidden + model.embedding_backward
+    # The cross-entropy is given the trained rows. Regrouping keeps those within the tokens of `batch_size` rows.
+    rows = (
+        example_tokens // min(config.gradient_accumulation_steps, MAX_GROWTH)
+        if reads_only_trained_rows(loss)
+        else example_tokens
+    )
     work = HeadWork(
-        tokens=tokens,
+        tokens=max(tokens, rows),
         hidden_size=sizes.hidden_size,
         vocab_size=sizes.vocab_size,
         itemsize=sizes.itemsize,

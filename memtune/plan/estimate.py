@@ -8,8 +8,10 @@ import torch
 
 from memtune.config.schema import SYNTHETIC, Config
 from memtune.config.sizes import GiB, MiB
+from memtune.data.prefixes import MAX_GROWTH
 from memtune.engine.savers import Savers, resolve_savers, step_device
 from memtune.loading.model import Model
+from memtune.losses import CrossEntropy
 from memtune.losses.loss import Loss
 from memtune.optim.groups import Optimizers
 from memtune.plan.activations import activations
@@ -53,8 +55,8 @@ class Planner:
         sequences_per_row: float = 1,
     ) -> None:
         self.model, self.device, self.ranks, self.sharded = model, device, ranks, sharded or ranks > 1
-        self.loss, self.sequences_per_row = loss or Loss(), sequences_per_row
-        self.sizes = Sizes(model, ranks)
+        self.loss, self.sequences_per_row = loss or CrossEntropy(model.config), sequences_per_row
+        self.sizes, self.can_share = Sizes(model, ranks), model.decoder.why_no_sharing() is None
         self._by_step_device: dict[torch.device, tuple[Optimizers, StateSizes]] = {}
 
     def _optimizers(self, config: Config) -> tuple[Optimizers, StateSizes]:
@@ -83,12 +85,20 @@ class Planner:
             size += _TOKENIZER_PER_TOKEN * self.sizes.vocab_size
         return size
 
+    def _example_tokens(self, config: Config) -> int:
+        """The most that a micro-batch holds if its prefixes are shared, or 0 if they are not."""
+        if not (config.share_prefixes and self.can_share) or config.dataset.source == SYNTHETIC:
+            return 0
+        rows = config.batch_size * min(config.gradient_accumulation_steps, MAX_GROWTH)
+        return round(rows * config.dataset.max_seq_len * self.sequences_per_row)
+
     def estimate(self, config: Config, tokens: int | None = None) -> Estimate:
-        """`tokens` is the most in a micro-batch. By default the rows are full."""
+        """`tokens` is the most that a micro-batch computes. By default the rows are full."""
         sizes, (optimizers, state) = self.sizes, self._optimizers(config)
         savers = resolve_savers(config, self.device, self.model.decoder, optimizers, self.sharded)
         row = round(config.dataset.max_seq_len * max(1, self.sequences_per_row))
-        each = activations(sizes, self.loss, config, self.device, tokens or config.batch_size * row)
+        tokens = tokens or config.batch_size * row
+        each = activations(sizes, self.loss, config, self.device, tokens, self._example_tokens(config))
         job = Job(config, sizes, state, each, savers, self.device, self.sharded)
         peak = max(job.moments(), key=lambda moment: moment.total)
         workspace, process = peak.workspace, self._process(config, optimizers)

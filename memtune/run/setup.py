@@ -12,6 +12,7 @@ from memtune.config.schema import PYTHON_ROWS
 from memtune.data import summary
 from memtune.data.loader import Data
 from memtune.engine.engine import Engine
+from memtune.engine.savers import shares_prefixes
 from memtune.errors import notice
 from memtune.hub import download
 from memtune.loading.model import Model
@@ -60,7 +61,8 @@ def _starting_progress(config: Config, model: Model, data: Data, checkpoint: Che
 class Setup:
     """What is settled before the weights load: the `config` as it will run, its `progress`, and the `planner`.
 
-    The data is told where to go on from, and what size of micro-batch a memory budget has chosen.
+    The data is told where to go on from, what size of micro-batch a memory budget has chosen, and whether
+    prefixes are shared.
     """
 
     def __init__(
@@ -85,6 +87,7 @@ class Setup:
         self.config = within_budget(self.planner, config)
         if self.config.batch_size != config.batch_size:
             data.set_batch_size(self.config.batch_size)
+        data.set_sharing(shares_prefixes(config, model.decoder))
         self.data, self.checkpoint = data, checkpoint
         self.model = model.with_config(self.config).with_trained(checkpoint or model.trained)
         self._check()
@@ -109,6 +112,7 @@ class Setup:
 
     def load_engine(self) -> Engine:
         engine = Engine(self.model, self.config, max_tokens=self.data.max_tokens)
+        self.data.set_sharing(engine.shares_prefixes)
         if self.checkpoint:
             engine.load_state(self.checkpoint.saved_pieces, self.progress.step)
         return engine

@@ -1,7 +1,7 @@
 """Names and small functions for tensors that every layer uses."""
 
 import math
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -28,3 +28,20 @@ def check_finite(name: str, weight: torch.Tensor) -> torch.Tensor:
             "Try a lower optimizer.lr, or clip_grad_norm=1."
         )
     return weight
+
+
+class _GatherRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        ctx.rows, ctx.shape = rows, tensor.shape
+        return tensor.index_select(0, rows)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:  # type: ignore[override]
+        sums = torch.ops.aten.embedding_dense_backward(gradient.flatten(1).float(), ctx.rows, ctx.shape[0], -1, False)
+        return sums.to(gradient.dtype).view(ctx.shape), None
+
+
+def gather_rows(tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    """`tensor[rows]`. The gradients of a row that is taken several times are summed in fp32, and in a fixed order."""
+    return _GatherRows.apply(tensor, rows)

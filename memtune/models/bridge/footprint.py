@@ -7,6 +7,7 @@ import torch
 
 from memtune.data.batch import PackedBatch
 from memtune.hub.description import sees_images
+from memtune.models.attention import gathered_bytes
 from memtune.models.bridge.stubs import zero_weights
 from memtune.models.stages import BlockRunner, Footprint, StagedModel, Workload
 
@@ -69,6 +70,9 @@ def measure(model: StagedModel, config: Any) -> Callable[[Workload], Footprint]:
     def footprint(work: Workload) -> Footprint:
         saved = int(work.tokens * (per_token + per_pair * work.longest))
         backward = saved // 2 + work.images * image.in_block
+        if work.gathered_keys and work.device.type == "cuda":
+            gathered = work.gathered_keys * gathered_bytes(model.hidden_size, model.hidden_size, itemsize)
+            backward = max(backward, gathered - saved // 2)
         return Footprint(saved, backward, _EARLY_GRADIENTS, work.images * image.states, work.images * image.in_tower)
 
     return footprint

@@ -39,6 +39,7 @@ class Bridge(StagedModel):
     original: Any
     has_dropout = True  # or it may have: any of its modules can draw random numbers
     may_skip_parameters = converts_files = True
+    follows_positions = True  # until `verify` finds otherwise
 
     def __init__(self, config: Any, dtype: torch.dtype, longest: int, trust_remote_code: bool) -> None:
         super().__init__()
@@ -182,6 +183,13 @@ class Bridge(StagedModel):
         output = self.original(**inputs, use_cache=False)
         weight = routing.router_loss_weight(self.original)
         return output.logits.flatten(0, 1), weight * output.aux_loss if self.has_router_loss else None
+
+    def why_no_sharing(self) -> str | None:
+        if reason := super().why_no_sharing():
+            return reason
+        if self.layout != layouts.PACKED:
+            return "this model's examples cannot be packed into memtune's attention"
+        return None if self.follows_positions else "this model does not go by the positions that it is given"
 
     def footprint(self) -> Callable[[Workload], Footprint]:
         return footprint.measure(self, self.original.config)

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from memtune.data.batch import PackedBatch
+from memtune.data.prefixes import MIN_SHARED, prefix_tree
 from memtune.errors import UserError, first_line, notice
-from memtune.models.bridge.layouts import ALONE, BY_LENGTH
+from memtune.models.bridge.layouts import ALONE, BY_LENGTH, PACKED
 from memtune.quant.linear import Linear
 from memtune.runtime import ranks
 from memtune.runtime.device import read_back
@@ -38,6 +39,7 @@ def verify(bridge: "Bridge", device: torch.device, weights_at_hand: Callable[[],
     """Settle the bridge on the fastest layout that keeps examples apart, or else on running as one stage."""
     ids = torch.randint(3, min(bridge.vocab_size, 200), (sum(_LENGTHS),), generator=torch.Generator().manual_seed(0))
     examples = ids.split(_LENGTHS)
+    examples[1][:MIN_SHARED] = examples[0][:MIN_SHARED]
     bridge.eval().use_layout(ALONE)
     expected_logits, expected_router_losses = [], []
     try:
@@ -53,13 +55,16 @@ def verify(bridge: "Bridge", device: torch.device, weights_at_hand: Callable[[],
         fix = " Try lora.quantize_base=false." if is_quantized else ""
         raise UserError(f"transformers cannot run this model here: {first_line(error).rstrip('.')}.{fix}") from error
 
-    def agrees(layout: str, count: int, limit: float) -> bool:
+    def agrees(layout: str, count: int, limit: float, shared: bool = False) -> bool:
         """On every rank, for a batch of the first `count` examples."""
         bridge.use_layout(layout)
         batch = PackedBatch.from_examples([(example, example) for example in examples[:count]])
         try:
             with weights_at_hand():
-                logits, router_loss = bridge.logits_and_router_loss(batch.to(device))
+                tree = prefix_tree(batch) if shared else None
+                logits, router_loss = bridge.logits_and_router_loss((tree or batch).to(device))
+            if tree:
+                logits = logits[tree.rows.to(device)]
             errors = list(map(_relative_error, logits.split(batch.lengths), expected_logits))
             if count == 1:
                 errors.append(_relative_error(router_loss, expected_router_losses[0]))
@@ -75,6 +80,8 @@ def verify(bridge: "Bridge", device: torch.device, weights_at_hand: Callable[[],
         return
     faster = (layout for layout in bridge.layouts if layout != ALONE)
     layout = next((layout for layout in faster if agrees(layout, 2, _LAYOUT_ERROR[bridge.dtype])), ALONE)
+    if layout == PACKED:
+        bridge.follows_positions = agrees(PACKED, 2, _LAYOUT_ERROR[bridge.dtype], shared=True)
     bridge.use_layout(layout)
     if layout in (BY_LENGTH, ALONE):
         how = "in groups of like length" if layout == BY_LENGTH else "one at a time"

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from memtune.models.attention import WINDOW_QUERIES
+from memtune.models.attention import WINDOW_QUERIES, gathered_bytes
 from memtune.models.native.architecture import Architecture
 from memtune.models.native.block import Block
 from memtune.models.stages import Footprint, Workload
@@ -53,6 +53,11 @@ def block_footprint(block: Block, architecture: Architecture, itemsize: int, wor
         backward = max(in_mlp, in_attention) + work.tokens * itemsize * (hidden + q_size)
     else:
         saved, backward = work.tokens * (per_token.attention + per_token.mlp), work.tokens * mlp_gradients
+    if work.gathered_keys and work.device.type == "cuda":
+        # By then the MLP's activations are gone.
+        freed = 0 if work.mlp_tile_tokens else work.tokens * per_token.mlp
+        gathered = work.gathered_keys * gathered_bytes(q_size, kv_size, itemsize)
+        backward = max(backward, gathered + work.tokens * (8 * q_size + itemsize * hidden) - freed)
     if architecture.attention_cap and not (work.compiled and work.device.type == "cuda"):
         # The scores of a run of queries exist in full, several times over in fp32.
         backward = max(backward, 20 * architecture.heads * min(work.longest, WINDOW_QUERIES) * work.longest)
