@@ -23,6 +23,12 @@ from tests import null_gpu
 
 _WARM_UP_STEPS, _TIMED_STEPS = 2, 5
 _OFFLOADED_INPUTS = "enable_activation_offloading=true"  # as every peer is run
+
+
+def _in_8_bits(name: str) -> list[str]:
+    return [f"{name} matmul_dtype={matmul_dtype}" for matmul_dtype in ("fp8", "int8")]
+
+
 _OWN_JOBS = {
     "full": [
         "llama3_8B_lowmem",
@@ -30,8 +36,8 @@ _OWN_JOBS = {
         f"llama3_8B_lowmem {_OFFLOADED_INPUTS} optimizer=bitsandbytes.optim.PagedAdamW8bit",
         "llama3_8B_offload",
     ],
-    "lora": ["llama3_8B_lora", f"llama3_8B_lora {_OFFLOADED_INPUTS}"],
-    "qlora": ["llama3_8B_qlora"],
+    "lora": ["llama3_8B_lora", f"llama3_8B_lora {_OFFLOADED_INPUTS}", *_in_8_bits("llama3_8B_lora")],
+    "qlora": ["llama3_8B_qlora", *_in_8_bits("llama3_8B_qlora")],
 }
 _HEADER = ["trainer", "peak GiB", "reserved", "with zeros", "tokens/s at best", "TFLOP", "host, s", "launches", "syncs"]
 Steps = list[dict[str, Any]]

@@ -21,7 +21,16 @@ _FIXED = (
     "the optimizer of param_groups",
 )  # fmt: skip
 # These take effect, and change the result from here on.
-_TELLING = ("optimizer.", "param_groups", "lr_scheduler", "clip_grad_norm", "epochs", "max_steps", "recipe")
+_TELLING = (
+    "optimizer.",
+    "param_groups",
+    "lr_scheduler",
+    "clip_grad_norm",
+    "epochs",
+    "max_steps",
+    "recipe",
+    "matmul_dtype",
+)
 
 
 def _unpaged(component: str) -> str:

@@ -141,3 +141,6 @@ class Config:
     recipe: dict[str, Any] = setting({}, "Any keys, for a recipe of your own to read: `config.recipe['beta']`.")
     resume_with_changed_data: bool = setting(False, "Resume from the same place in the data, though its tokens differ.")
     share_prefixes: bool = setting(True, "Tokens that start several examples of a step are computed once.")
+    matmul_dtype: str = setting(
+        "auto", "`fp8` or `int8`: the blocks' matmuls round their operands to that.", choices=("auto", "fp8", "int8")
+    )

@@ -18,7 +18,7 @@ from memtune.errors import RunFailed, first_line
 from memtune.loading.model import Model
 from memtune.losses import CrossEntropy
 from memtune.runtime import compiler
-from memtune.runtime.device import has_fp8
+from memtune.runtime.device import has_fp8, has_native_bf16
 
 _VOCABULARY = 1024
 _SHAPE = (
@@ -120,8 +120,10 @@ def _reason_to_skip(name: str, device: torch.device) -> str | None:
     for library, sign in (("torchao", "torchao"), ("bitsandbytes", "bitsandbytes"), ("bitsandbytes", "quantize_base")):
         if sign in name and not find_spec(library):
             return f"{library} is not installed"
-    if "Fp8" in name and not has_fp8(device):
+    if "fp8" in name.lower() and not has_fp8(device):
         return "this GPU has no fp8"
+    if "matmul_dtype" in name and device.type == "cuda" and not has_native_bf16(device):
+        return "this GPU is older than Ampere"
     if "compile=true" in name:
         return compiler.why_cannot_compile(device)
     return None

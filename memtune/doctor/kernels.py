@@ -16,6 +16,8 @@ from memtune.data.prefixes import prefix_tree
 from memtune.models.attention import Scores, attend
 from memtune.optim import AdamW8bit
 from memtune.quant import nf4
+from memtune.quant.formats import DENSE, IN_EIGHT_BITS
+from memtune.quant.operators import linear
 from memtune.runtime.device import HOST
 
 _LENGTHS = (300, 1, 70, 141)
@@ -85,6 +87,18 @@ def _nf4(device: torch.device) -> float:
     )
 
 
+def _eight_bit_matmuls(matmul_dtype: str, device: torch.device) -> float:
+    """The output and both gradients, for a number of tokens that cuBLAS needs padded."""
+    x, weight, gradient = _random(75, 512, seed=0), _random(256, 512, seed=1), _random(75, 256, seed=2)
+
+    def results(where: torch.device) -> list[torch.Tensor]:
+        inputs = [tensor.to(where, copy=True).requires_grad_() for tensor in (x, weight)]
+        out = linear(inputs[0], inputs[1], len(weight), IN_EIGHT_BITS[DENSE, matmul_dtype].name)
+        return [part.detach().float() for part in (out, *torch.autograd.grad(out, inputs, gradient.to(where)))]
+
+    return _worst(results(device), results(HOST))
+
+
 CHECKS = {
     "kernel: attention in bf16": Check(functools.partial(_attention, 128, Scores(), False), 0.02),
     "kernel: attention in bf16, with a window": Check(functools.partial(_attention, 128, Scores(100), False), 0.02),
@@ -92,6 +106,8 @@ CHECKS = {
     "kernel: shared prefixes in bf16, with a window": Check(
         functools.partial(_attention, 128, Scores(100), False, shared=90), 0.02
     ),
+    "kernel: matmul_dtype=fp8": Check(functools.partial(_eight_bit_matmuls, "fp8"), 0.01),
+    "kernel: matmul_dtype=int8": Check(functools.partial(_eight_bit_matmuls, "int8"), 0.01),
     "kernel: bitsandbytes' NF4": Check(_nf4, 0.1),  # four bits lose 9%
     "kernel: bitsandbytes' AdamW8bit, against torch's AdamW": Check(
         functools.partial(_librarys_optimizer, "bitsandbytes.optim.AdamW8bit"), 0.05

@@ -8,6 +8,7 @@ from memtune.config.schema import Config
 from memtune.errors import UserError
 from memtune.models.stages import StagedModel
 from memtune.optim.groups import Optimizers
+from memtune.runtime.device import has_fp8, has_native_bf16, is_present
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,20 @@ def _refuse_what_cannot_be_exact(config: Config, optimizers: Optimizers, weights
             )
 
 
+def _check_matmul_dtype(config: Config, device: torch.device, decoder: StagedModel, notices: list[str]) -> None:
+    setting = f"matmul_dtype={config.matmul_dtype}"
+    if config.matmul_dtype == "auto":
+        return
+    if device.type == "cuda" and is_present(device) and not has_native_bf16(device):
+        raise UserError(f"{setting} needs an Ampere GPU or a newer one. Set matmul_dtype=auto.")
+    if config.matmul_dtype == "fp8" and not has_fp8(device):
+        raise UserError(f"{setting} needs an Ada GPU (RTX 40) or a newer one. Set matmul_dtype=int8.")
+    if device.type == "cpu":
+        notices.append(f"On a CPU, {setting} rounds as a GPU would, and is no faster.")
+    elif not (config.compile and decoder.can_compile):
+        notices.append(f"The blocks run uncompiled, so {setting} takes more memory, and may be no faster.")
+
+
 def _idle_on_a_cpu(config: Config, state: str, weights: str) -> list[str]:
     host_savers = {
         "offload_optimizer=host": state == "host",
@@ -106,6 +121,7 @@ def resolve_savers(
     config: Config, device: torch.device, decoder: StagedModel, optimizers: Optimizers, sharded: bool
 ) -> Savers:
     notices, blocks, on_cpu = [], len(decoder.block_paths), device.type == "cpu"
+    _check_matmul_dtype(config, device, decoder, notices)
     if not blocks:
         notices.append(one_stage_notice(decoder))
     elif config.mlp_tile_tokens and not decoder.can_tile_mlp:

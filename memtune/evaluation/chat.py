@@ -25,6 +25,7 @@ class Chat:
         self, source: str, device_name: str = "auto", trust_remote_code: bool = False, base: str | None = None
     ) -> None:
         result, device = open_result(source, trust_remote_code, base), claim_device(device_name)
+        result.config.matmul_dtype = "auto"  # it answers as its export will
         model = result.model()
         # One token at a time cannot hide the cost of converting weights, so convert them once if there is room.
         roomy = 4 * sum(shape.nbytes for shape in model.shapes.values()) < host_capacity()

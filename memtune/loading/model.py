@@ -21,7 +21,7 @@ from memtune.loading.files import ModelFiles
 from memtune.loading.sources import GrownVocabulary, Overlay, RandomTensors
 from memtune.models.stages import FileMapping, StagedModel
 from memtune.peft.format import SavedAdapter
-from memtune.peft.placement import add_adapters
+from memtune.peft.placement import add_adapters, linear_layers_in_blocks
 from memtune.runtime.device import HOST, weight_dtype
 from memtune.runtime.tensors import Tensors, TensorSource
 
@@ -31,6 +31,17 @@ def _frozen_names(decoder: StagedModel, patterns: list[str]) -> set[str]:
     by_class = [path for path, module in decoder.named_modules() if type(module).__name__ in patterns]
     by_name = [pattern for pattern in patterns if pattern not in classes]
     return select(decoder.held_names(), [*by_class, *by_name], "model.freeze")
+
+
+def _multiply_in(decoder: StagedModel, matmul_dtype: str) -> None:
+    layers: dict[str, Any] = {path: decoder.get_submodule(path) for path in linear_layers_in_blocks(decoder)}
+    for layer in layers.values():
+        layer.multiply_in(matmul_dtype)
+    if left := {path.rpartition(".")[2] for path, layer in layers.items() if not layer.weight_format.is_traced}:
+        notice(
+            f"matmul_dtype={matmul_dtype} leaves out layers whose sizes are not multiples of 16: {listing(sorted(left))}."
+        )
+    decoder.has_lossy_matmuls = True
 
 
 class Model:
@@ -104,6 +115,8 @@ class Model:
         else:
             for name in frozen:
                 decoder.get_parameter(name).requires_grad_(False)
+        if self.config.matmul_dtype != "auto":
+            _multiply_in(decoder, self.config.matmul_dtype)
         if self.adapter:
             self.adapter.check_fits(decoder)
         return decoder

@@ -90,6 +90,8 @@ class StagedModel(nn.Module):
 
     has_dropout = False
     has_router_loss = False
+    has_lossy_matmuls = False  # so a last-bit difference in an input can change a result by far more
+    can_compile = False
     can_tile_mlp = False
     may_skip_parameters = False  # a pass may leave some out, as it does a vision tower when there is no image
     accumulates_embedding_gradient = False  # in place, with no second tensor of the embedding's size

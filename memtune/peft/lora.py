@@ -11,7 +11,7 @@ from torch import nn
 
 from memtune.config.schema import LoraConfig
 from memtune.quant.linear import Linear
-from memtune.quant.operators import input_gradient, linear, linear_operator, weight_gradient
+from memtune.quant.operators import input_gradient, linear, output, weight_gradient
 
 
 def meta_parameter(*size: int, trained: bool = True) -> nn.Parameter:
@@ -32,7 +32,7 @@ class _AdaptedLinear(torch.autograd.Function):
         low_rank = linear(adapter_input, a, a.shape[0]) * scale  # scaling this saves a pass over the wide result
         ctx.save_for_backward(adapter_input, low_rank, weight, a, b)
         ctx.format_name, ctx.scale, ctx.has_dropout = format_name, scale, dropped is not None
-        return linear_operator(x, weight, b.shape[0], format_name, skip_output, low_rank, b.to(x.dtype).T)
+        return output(x, weight, b.shape[0], format_name, skip_output, low_rank, b.to(x.dtype).T)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
@@ -89,7 +89,7 @@ class LoraLinear(Linear):
         """
         assert self.base_norms is not None
         a, b = self.lora_A.detach(), self.lora_B.detach() * self.scale
-        base_times_a = linear(a.to(dtype), self.weight.detach(), self.out_features, self.weight_format.name).T
+        base_times_a = linear(a.to(dtype), self.weight.detach(), self.out_features, self.weight_format.storage.name).T
         return (self.base_norms.square() + (b * (2 * base_times_a + b @ (a @ a.T))).sum(1)).sqrt()
 
     def saved_bytes(self, itemsize: int, mask_itemsize: int) -> int:

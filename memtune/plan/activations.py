@@ -11,6 +11,7 @@ from memtune.losses.cross_entropy import reads_only_trained_rows
 from memtune.losses.loss import Loss
 from memtune.models.stages import Workload
 from memtune.plan.sizes import Sizes, compiles
+from memtune.quant.eight_bit import DTYPES, product_dtype
 from memtune.quant.formats import tile_elements
 from memtune.runtime.device import has_native_bf16, is_present
 
@@ -40,6 +41,17 @@ def _conversion(sizes: Sizes, device: torch.device, tokens: int) -> int:
     weight_tile = min(sizes.largest_layer, tile_elements(device))
     rows = tokens * (sizes.largest_layer // sizes.hidden_size + sizes.hidden_size)
     return decoding + (4 if device.type == "cpu" else 3) * (weight_tile + rows)
+
+
+def _rounding(sizes: Sizes, config: Config, compiled: bool, tokens: int) -> int:
+    """What an 8-bit matmul takes besides its weight's codes: those of its widest operand, and its unscaled product."""
+    if config.matmul_dtype == "auto":
+        return 0
+    wide = tokens * (sizes.largest_layer // sizes.hidden_size)
+    size = wide + product_dtype(DTYPES[config.matmul_dtype]).itemsize * max(
+        wide, 0 if config.lora else sizes.largest_layer
+    )
+    return size if compiled else size + 8 * max(wide, sizes.largest_layer)  # two copies in fp32
 
 
 def activations(
@@ -73,6 +85,7 @@ def activations(
     if not sizes.blocks:  # the whole model, whole logits, the trained rows' copy, and the gradient of each
         at_head += model.saved + embedding + 4 * sizes.itemsize * tokens * sizes.vocab_size
     conversion = _conversion(sizes, device, min(tokens, tile_tokens or tokens))
+    conversion += _rounding(sizes, config, compiled and sizes.can_compile, min(tokens, tile_tokens or tokens))
     return Activations(
         hidden, model.saved, model.backward, model.early_gradients, at_head, model.context, embedding, conversion
     )

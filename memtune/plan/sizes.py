@@ -98,6 +98,7 @@ class Sizes:
             units.head is units.embedding,
             decoder.can_tile_mlp,
         )
+        self.can_compile = decoder.can_compile
         self.parameters = sum(parameter.numel() for parameter in model.stored.parameters())
 
         self.total = _measure(units.all, ranks)

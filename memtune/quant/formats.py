@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import torch
 
-from memtune.quant import nf4
+from memtune.quant import eight_bit, nf4
 from memtune.quant.matmul import add_matmul, is_emulated, is_narrow, matmul, upcast
 
 Shape = tuple[int, int]  # out_features, in_features
@@ -36,6 +36,7 @@ class WeightFormat:
 
     name: str
     is_quantized: bool
+    is_traced = False  # whether the compiler should see into its matmuls, which are otherwise operators
 
     def empty(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
         """The storage for a weight, on the meta device."""
@@ -51,6 +52,17 @@ class WeightFormat:
     def suits_torch(self, x: torch.Tensor, stored: torch.Tensor) -> bool:
         """Whether torch's own matmul and autograd serve as well as the methods below."""
         return False
+
+    def decode_traced(
+        self, stored: torch.Tensor, shape: Shape, dtype: torch.dtype, after: torch.Tensor
+    ) -> torch.Tensor:
+        """All the values, in code that may be compiled. They are not needed before `after` exists."""
+        return self.decode(stored, shape, dtype)
+
+    @property
+    def storage(self) -> "WeightFormat":
+        """The format with the same storage and exact matmuls."""
+        return self
 
     def workspace(self, elements: int, itemsize: int, device: torch.device) -> int:
         """The bytes that decoding takes during a matmul with a weight of this size."""
@@ -150,10 +162,73 @@ class NormalFloat4(WeightFormat):
     def decode(self, stored: torch.Tensor, shape: Shape, dtype: torch.dtype, rows: slice | None = None) -> torch.Tensor:
         return nf4.dequantize(stored, shape, rows or slice(0, shape[0]), dtype)
 
+    def decode_traced(
+        self, stored: torch.Tensor, shape: Shape, dtype: torch.dtype, after: torch.Tensor
+    ) -> torch.Tensor:
+        return nf4.dequantize_whole(stored, *shape, dtype, after)
+
     def workspace(self, elements: int, itemsize: int, device: torch.device) -> int:
         tile = itemsize * min(elements, tile_elements(device))
         return tile if device.type == "cuda" else 2 * tile  # a CPU's kernel takes as much again as its result
 
 
+def _with_extra(result: torch.Tensor, extra: LowRank | None, dtype: torch.dtype) -> torch.Tensor:
+    return (result if extra is None else result + matmul(*extra)).to(dtype)
+
+
+class EightBitMatmuls(WeightFormat):
+    """A weight that is stored in another format, and whose three matmuls run in fp8 or int8. An adapter's do not."""
+
+    is_traced = True
+
+    def __init__(self, storage: WeightFormat, matmul_dtype: str) -> None:
+        self._storage, self.dtype = storage, eight_bit.DTYPES[matmul_dtype]
+        self.name, self.is_quantized = f"{storage.name} in {matmul_dtype}", storage.is_quantized
+
+    @property
+    def storage(self) -> WeightFormat:
+        return self._storage
+
+    def empty(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+        return self._storage.empty(shape, dtype)
+
+    def encode(self, weight: torch.Tensor) -> torch.Tensor:
+        return self._storage.encode(weight)
+
+    def decode(self, stored: torch.Tensor, shape: Shape, dtype: torch.dtype, rows: slice | None = None) -> torch.Tensor:
+        return self._storage.decode(stored, shape, dtype, rows)
+
+    def workspace(self, elements: int, itemsize: int, device: torch.device) -> int:
+        return elements + self._storage.workspace(elements, itemsize, device)
+
+    def forward(
+        self,
+        x: torch.Tensor,
+        stored: torch.Tensor,
+        out_features: int,
+        extra: LowRank | None,
+        skip_output: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        left = eight_bit.quantize_rows(x, self.dtype)
+        weight = self._storage.decode_traced(stored, (out_features, x.shape[1]), x.dtype, left.scales)
+        result = eight_bit.scaled_product(left, eight_bit.quantize_rows(weight, self.dtype), skip_output)
+        return _with_extra(result, extra, x.dtype)
+
+    def input_gradient(
+        self, gradient: torch.Tensor, stored: torch.Tensor, in_features: int, extra: LowRank | None
+    ) -> torch.Tensor:
+        left = eight_bit.quantize_rows(gradient, self.dtype)
+        weight = self._storage.decode_traced(stored, (gradient.shape[1], in_features), gradient.dtype, left.scales)
+        result = eight_bit.scaled_product(left, eight_bit.quantize_rows(weight.T, self.dtype))
+        return _with_extra(result, extra, gradient.dtype)
+
+    def weight_gradient(self, gradient: torch.Tensor, x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        left, right = eight_bit.quantize_rows(gradient.T, self.dtype), eight_bit.quantize_rows(x.T, self.dtype)
+        return eight_bit.scaled_product(left, right).to(dtype)
+
+
 DENSE, NF4 = Dense(), NormalFloat4()
-FORMATS = {weight_format.name: weight_format for weight_format in (DENSE, NF4)}
+IN_EIGHT_BITS = {
+    (storage, name): EightBitMatmuls(storage, name) for storage in (DENSE, NF4) for name in eight_bit.DTYPES
+}
+FORMATS = {weight_format.name: weight_format for weight_format in (DENSE, NF4, *IN_EIGHT_BITS.values())}

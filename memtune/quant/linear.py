@@ -3,7 +3,8 @@
 import torch
 from torch import nn
 
-from memtune.quant.formats import DENSE, Shape, WeightFormat
+from memtune.quant import eight_bit
+from memtune.quant.formats import DENSE, IN_EIGHT_BITS, Shape, WeightFormat
 from memtune.quant.operators import linear
 
 
@@ -27,6 +28,11 @@ class Linear(nn.Module):
         """Hold the weight in another format, once it is loaded."""
         self.weight = nn.Parameter(weight_format.empty(self.shape, self.weight.dtype), requires_grad=False)
         self.weight_format = weight_format
+
+    def multiply_in(self, matmul_dtype: str) -> None:
+        """Run its matmuls in fp8 or int8, if its sizes allow that."""
+        if not any(size % eight_bit.ALIGNMENT for size in self.shape):
+            self.weight_format = IN_EIGHT_BITS[self.weight_format, matmul_dtype]
 
     def forward(self, x: torch.Tensor, skip_output: torch.Tensor | None = None) -> torch.Tensor:
         return self.add_bias(linear(x, self.weight, self.out_features, self.weight_format.name, skip_output))

@@ -83,3 +83,15 @@ def dequantize(packed: torch.Tensor, shape: tuple[int, int], rows: slice, dtype:
         scales + outer[-1], torch.Size(kernel_size), blocksize=BLOCK, quant_type="nf4", dtype=dtype
     )
     return _kernels().dequantize_4bit(codes[:, None], state).view(-1)[: last - first].view(size)
+
+
+@torch.library.custom_op("memtune::dequantize_nf4", mutates_args=())
+def dequantize_whole(
+    packed: torch.Tensor, rows: int, columns: int, dtype: torch.dtype, after: torch.Tensor
+) -> torch.Tensor:
+    """For compiled code. `after` is not read. It differs between the two passes, so that the compiler does not take their
+    calls for one, and keep the result in between."""
+    return dequantize(packed, (rows, columns), slice(0, rows), dtype)
+
+
+dequantize_whole.register_fake(lambda packed, rows, columns, dtype, _: packed.new_empty(rows, columns, dtype=dtype))

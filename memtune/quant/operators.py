@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from memtune.quant.formats import DENSE, FORMATS, LowRank
+from memtune.quant.formats import DENSE, FORMATS, EightBitMatmuls, LowRank
 
 
 def _pair(left: torch.Tensor | None, right: torch.Tensor | None) -> LowRank | None:
@@ -53,6 +53,32 @@ def _weight_gradient(gradient: torch.Tensor, x: torch.Tensor, dtype: torch.dtype
     return FORMATS[format_name].weight_gradient(gradient, x, dtype)
 
 
+def output(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    out_features: int,
+    format_name: str,
+    skip_output: torch.Tensor | None,
+    left: torch.Tensor | None,
+    right: torch.Tensor | None,
+) -> torch.Tensor:
+    """The value of `linear_operator`, for a caller that has a backward pass of its own."""
+    if isinstance(weight_format := FORMATS[format_name], EightBitMatmuls):
+        return weight_format.forward(x, weight, out_features, _pair(left, right), skip_output)
+    return linear_operator(x, weight, out_features, format_name, skip_output, left, right)
+
+
+class _TracedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Any, weight: Any, out_features: int, format_name: str, skip_output: Any) -> torch.Tensor:
+        _save_for_backward(ctx, (x, weight, out_features, format_name), x)
+        return output(x, weight, out_features, format_name, skip_output, None, None)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
+        return _backward(ctx, gradient)[:5]
+
+
 def linear(
     x: torch.Tensor,
     weight: torch.Tensor,
@@ -67,7 +93,10 @@ def linear(
     """
     if skip_output is None and FORMATS[format_name].suits_torch(x, weight):
         return F.linear(x, weight.to(x.dtype))
-    rows = linear_operator(x.reshape(-1, x.shape[-1]), weight, out_features, format_name, skip_output, None, None)
+    arguments = x.reshape(-1, x.shape[-1]), weight, out_features, format_name, skip_output
+    rows = (
+        _TracedLinear.apply(*arguments) if FORMATS[format_name].is_traced else linear_operator(*arguments, None, None)
+    )
     return rows.view(*x.shape[:-1], out_features)
 
 
@@ -82,6 +111,8 @@ def input_gradient(
     """`gradient @ weight + left @ right`."""
     if left is None and FORMATS[format_name].suits_torch(gradient, weight):
         return gradient @ weight.to(gradient.dtype)
+    if FORMATS[format_name].is_traced:
+        return FORMATS[format_name].input_gradient(gradient, weight, in_features, _pair(left, right))
     return _input_gradient(gradient, weight, in_features, format_name, left, right)
 
 
@@ -91,6 +122,8 @@ def weight_gradient(
     """`gradient.T @ x`, in the weight's type."""
     if FORMATS[format_name].suits_torch(gradient, weight):
         return (gradient.T @ x).to(weight.dtype)
+    if FORMATS[format_name].is_traced:
+        return FORMATS[format_name].weight_gradient(gradient, x, weight.dtype)
     return _weight_gradient(gradient, x, weight.dtype, format_name)
 
 

@@ -9,7 +9,7 @@ These environment variables describe the card. The defaults are an RTX 4090's, b
     NULLGPU_SM          89      compute capability
     NULLGPU_GIB         80      memory
     NULLGPU_COUNT       1       number of cards
-    NULLGPU_TFLOPS      165     speed of matmuls; an H100 has about 800
+    NULLGPU_TFLOPS      165     speed of matmuls, doubled in fp8 and int8; an H100 has about 800
     NULLGPU_GBPS        25      speed of the link in each direction; an H100 has about 50
     NULLGPU_HOST        0       1: the clock also counts the process's CPU time
     NULLGPU_PIN_MIB     none    a limit on pinned host memory, as under WSL2

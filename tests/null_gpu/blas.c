@@ -1,5 +1,8 @@
-// cuBLAS and cuBLASLt. A matmul of m x k by k x n is 2mnk operations, and every number type runs at one rate.
+// cuBLAS and cuBLASLt. A matmul of m x k by k x n is 2mnk operations, and 8-bit types run at twice the
+// rate of the others.
 // A function declares its arguments only as far as the last one that it reads.
+#include <library_types.h>
+
 #include "null_gpu.h"
 
 static __thread cudaStream_t blas_stream;
@@ -17,32 +20,33 @@ int cublasSetStream_v2(void *handle, cudaStream_t stream) {
 }
 
 int cublasGemmEx(void *handle, int transpose_a, int transpose_b, int m, int n, int k) {
-  return run_matmul(blas_stream, 2.0 * m * n * k);
+  return run_matmul(blas_stream, 2.0 * m * n * k, 1);
 }
 
 int cublasSgemm_v2(void *handle, int transpose_a, int transpose_b, int m, int n, int k) {
-  return run_matmul(blas_stream, 2.0 * m * n * k);
+  return run_matmul(blas_stream, 2.0 * m * n * k, 1);
 }
 
 int cublasGemmStridedBatchedEx(void *handle, int transpose_a, int transpose_b, int m, int n, int k, void *alpha,
                                void *a, int a_type, int lda, long a_stride, void *b, int b_type, int ldb, long b_stride,
                                void *beta, void *c, int c_type, int ldc, long c_stride, int batch) {
-  return run_matmul(blas_stream, 2.0 * m * n * k * batch);
+  return run_matmul(blas_stream, 2.0 * m * n * k * batch, 1);
 }
 
 int cublasSgemmStridedBatched(void *handle, int transpose_a, int transpose_b, int m, int n, int k, void *alpha, void *a,
                               int lda, long a_stride, void *b, int ldb, long b_stride, void *beta, void *c, int ldc,
                               long c_stride, int batch) {
-  return run_matmul(blas_stream, 2.0 * m * n * k * batch);
+  return run_matmul(blas_stream, 2.0 * m * n * k * batch, 1);
 }
 
 typedef struct {
   double rows, columns;
+  int type;
 } Layout;
 
 int cublasLtMatrixLayoutCreate(Layout **layout, int type, uint64_t rows, uint64_t columns) {
   *layout = malloc(sizeof(Layout));
-  **layout = (Layout){rows, columns};
+  **layout = (Layout){rows, columns, type};
   return 0;
 }
 
@@ -61,5 +65,6 @@ int cublasLtMatmulAlgoGetHeuristic(void *handle, void *operation, Layout *a, Lay
 int cublasLtMatmul(void *handle, void *operation, void *alpha, void *a, Layout *a_layout, void *b, Layout *b_layout,
                    void *beta, void *c, Layout *c_layout, void *d, Layout *d_layout, void *algorithm, void *workspace,
                    size_t workspace_size, cudaStream_t stream) {
-  return run_matmul(stream, 2 * a_layout->rows * a_layout->columns * d_layout->columns);
+  int is_8_bit = a_layout->type == CUDA_R_8I || a_layout->type == CUDA_R_8F_E4M3 || a_layout->type == CUDA_R_8F_E5M2;
+  return run_matmul(stream, 2 * a_layout->rows * a_layout->columns * d_layout->columns, is_8_bit ? 2 : 1);
 }

@@ -42,10 +42,10 @@ static cudaError_t block_host_until(double moment) {
   return cudaSuccess;
 }
 
-int run_matmul(cudaStream_t stream, double flops) {
+int run_matmul(cudaStream_t stream, double flops, double speed) {
   COUNT(launches, 1);
   null_gpu_counters.flops += flops;
-  return occupy(stream, ARITHMETIC, flops / (setting("NULLGPU_TFLOPS", 165) * 1e12));
+  return occupy(stream, ARITHMETIC, flops / (speed * setting("NULLGPU_TFLOPS", 165) * 1e12));
 }
 
 // Copies

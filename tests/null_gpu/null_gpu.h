@@ -35,5 +35,5 @@ cudaError_t fail(cudaError_t error);
 typedef enum { PAGEABLE, DEVICE, PINNED, RESERVED, MANAGED } MemoryKind;
 MemoryKind memory_kind(const void *address);
 
-// Count a matmul, and charge its time to the stream.
-int run_matmul(cudaStream_t stream, double flops);
+// Count a matmul, and charge its time to the stream. `speed` is its rate as a multiple of bf16's.
+int run_matmul(cudaStream_t stream, double flops, double speed);

@@ -78,10 +78,11 @@ def verify(bridge: "Bridge", device: torch.device, weights_at_hand: Callable[[],
     if not agrees(ALONE, 1, _STAGED_ERROR[bridge.dtype]):
         bridge.run_as_one_stage("in stages it does not give the original's loss")
         return
+    layout_error = _LAYOUT_ERROR[torch.bfloat16 if bridge.has_lossy_matmuls else bridge.dtype]
     faster = (layout for layout in bridge.layouts if layout != ALONE)
-    layout = next((layout for layout in faster if agrees(layout, 2, _LAYOUT_ERROR[bridge.dtype])), ALONE)
+    layout = next((layout for layout in faster if agrees(layout, 2, layout_error)), ALONE)
     if layout == PACKED:
-        bridge.follows_positions = agrees(PACKED, 2, _LAYOUT_ERROR[bridge.dtype], shared=True)
+        bridge.follows_positions = agrees(PACKED, 2, layout_error, shared=True)
     bridge.use_layout(layout)
     if layout in (BY_LENGTH, ALONE):
         how = "in groups of like length" if layout == BY_LENGTH else "one at a time"

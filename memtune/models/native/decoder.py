@@ -35,7 +35,7 @@ class _Context(NamedTuple):
 class Decoder(StagedModel):
     embedding_path, head_path = "model.embed_tokens", "lm_head"
     start_paths, end_paths = (embedding_path,), ("model.norm", head_path)
-    can_tile_mlp = accumulates_embedding_gradient = True
+    can_compile = can_tile_mlp = accumulates_embedding_gradient = True
 
     def __init__(self, architecture: Architecture, dtype: torch.dtype) -> None:
         super().__init__()

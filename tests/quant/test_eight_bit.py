@@ -1,0 +1,80 @@
+"""matmul_dtype. The oracle is a plain loop whose linear layers round their operands by the same rule."""
+
+import pytest
+import torch
+
+from memtune import Model
+from memtune.quant import eight_bit
+from memtune.quant.formats import DENSE, IN_EIGHT_BITS
+from memtune.quant.operators import linear
+from tests.support.compiled import traced_only
+from tests.support.tiny import make_model
+from tests.support.training import LORA, SGD, assert_matches, distance, exported, plain_loop, through_nf4
+
+pytestmark = pytest.mark.parametrize("matmul_dtype", ["fp8", "int8"])
+
+
+def rounded(matrix, matmul_dtype):
+    """Each row by itself."""
+    largest = matrix.abs().amax(1, keepdim=True).clamp(min=1e-20)
+    if matmul_dtype == "int8":
+        return (matrix / (largest / 127)).round() * (largest / 127)
+    scale = 2 ** (largest / 448).log2().ceil()
+    return (matrix / scale).to(torch.float8_e4m3fn).float() * scale
+
+
+def test_all_three_matmuls_round_each_row_of_both_operands_by_its_own_scale(matmul_dtype):
+    torch.manual_seed(0)
+    x, weight, gradient = torch.randn(37, 64), torch.randn(48, 64), torch.randn(37, 48) * 1e-6
+    x[3] *= 1000
+    x[4] = 0
+    out = linear(x.requires_grad_(), weight.requires_grad_(), 48, IN_EIGHT_BITS[DENSE, matmul_dtype].name)
+    pairs = (x, weight), (gradient, weight.T), (gradient.T, x.T)
+    for ours, (left, right) in zip((out, *torch.autograd.grad(out, (x, weight), gradient)), pairs, strict=True):
+        expected, exact = rounded(left, matmul_dtype) @ rounded(right, matmul_dtype).T, left @ right.T
+        assert ((ours - expected).norm(dim=1) <= 3e-3 * expected.norm(dim=1)).all()  # fp8's product is in bf16
+        assert 4e-3 * exact.norm() < (ours - exact).norm() < 0.06 * exact.norm()
+
+
+def test_a_row_that_is_not_finite_gives_a_result_that_is_not(matmul_dtype):
+    codes = eight_bit.quantize_rows(torch.tensor([[1.0, torch.nan], [1.0, torch.inf]]), eight_bit.DTYPES[matmul_dtype])
+    assert not eight_bit.scaled_product(codes, codes).isfinite().any()
+
+
+JOBS = {"full": [], "lora": [*LORA, "lora.use_dora=true"], "qlora": [*LORA, "lora.quantize_base=true"]}
+SAVERS = ["optimizer_in_bwd=true", "offload_weights=disk", "offload_optimizer=disk"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", JOBS)
+def test_it_stays_near_the_plain_loop_and_savers_change_no_bit(bench, notices, matmul_dtype, name):
+    job = [*SGD, *JOBS[name], f"matmul_dtype={matmul_dtype}", "max_steps=2", "gradient_accumulation_steps=2"]
+    config = bench.train(*job)
+    oracle = plain_loop(config, prepare=through_nf4 if name == "qlora" else None)
+    assert_matches(config, oracle, tolerance={"fp8": 0.3, "int8": 0.1}[matmul_dtype], loss_tolerance=0.03)
+    with pytest.raises(AssertionError):
+        assert_matches(config, oracle)
+    torch.testing.assert_close(exported(bench.train(*job, *SAVERS)), exported(config), atol=0, rtol=0)
+    assert any("is no faster" in said for said in notices)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["full", "qlora"])
+def test_compiled_code_and_tiles_give_the_same_step(bench, matmul_dtype, name):
+    job = [*SGD, *JOBS[name], f"matmul_dtype={matmul_dtype}", "max_steps=1", "checkpoint_blocks=1"]
+    with traced_only():
+        compiled = bench.train(*job, "compile=true")
+    plain = bench.train(*job)
+    torch.testing.assert_close(exported(compiled), exported(plain), atol=1e-4, rtol=0)
+    if name == "full":  # a weight's gradient has its scales over a tile's tokens
+        assert distance(bench.train(*job, "mlp_tile_tokens=17"), plain) < 0.02
+
+
+def test_weights_stay_as_they_were_and_the_head_and_odd_layers_are_left_out(bench, notices, matmul_dtype):
+    source = make_model(bench.folder / "source", "granite", intermediate_size=40)
+    config = bench.train(f"model.source={source}", f"matmul_dtype={matmul_dtype}", "dtype=bf16", "max_steps=1")
+    assert {tensor.dtype for tensor in exported(config).values()} == {torch.bfloat16}
+    layers = {path: layer for path, layer in Model(config).decoder.named_modules() if hasattr(layer, "weight_format")}
+    assert {path.split(".")[-2] for path, layer in layers.items() if layer.weight_format.is_traced} == {"self_attn"}
+    assert any("multiples of 16: down_proj, gate_proj, up_proj" in said for said in notices)
+    assert not [said for said in notices if "one stage" in said or "stay apart" in said]
