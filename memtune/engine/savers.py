@@ -120,7 +120,8 @@ def _recomputed_blocks(config: Config, blocks: int, grouped: bool, streamed: boo
 def resolve_savers(
     config: Config, device: torch.device, decoder: StagedModel, optimizers: Optimizers, sharded: bool
 ) -> Savers:
-    notices, blocks, on_cpu = [], len(decoder.block_paths), device.type == "cpu"
+    notices: list[str] = []
+    blocks, on_cpu = len(decoder.block_paths), device.type == "cpu"
     _check_matmul_dtype(config, device, decoder, notices)
     if not blocks:
         notices.append(one_stage_notice(decoder))

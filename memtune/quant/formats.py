@@ -228,7 +228,7 @@ class EightBitMatmuls(WeightFormat):
 
 
 DENSE, NF4 = Dense(), NormalFloat4()
-IN_EIGHT_BITS = {
+IN_EIGHT_BITS: dict[tuple[WeightFormat, str], WeightFormat] = {
     (storage, name): EightBitMatmuls(storage, name) for storage in (DENSE, NF4) for name in eight_bit.DTYPES
 }
 FORMATS = {weight_format.name: weight_format for weight_format in (DENSE, NF4, *IN_EIGHT_BITS.values())}

@@ -1,5 +1,6 @@
 """Real processes over gloo."""
 
+import contextlib
 import dataclasses
 import os
 import subprocess
@@ -98,6 +99,23 @@ def test_sigterm_makes_all_ranks_save_the_same_step(bench):
     job.terminate()
     assert job.wait(60) == 0
     assert list(list_checkpoints(bench.folder / "run-1")) == [len(read_metrics(bench.folder / "run-1"))]
+
+
+@pytest.mark.slow
+def test_ranks_end_when_their_launcher_is_killed_outright(bench):
+    command = ["-m", "memtune", "run", "--nproc_per_node=1", "full_finetune_distributed"]
+    job = subprocess.Popen([sys.executable, *command, *bench.arguments("max_steps=100000")])
+    while job.poll() is None and not read_metrics(bench.folder / "run-1"):
+        time.sleep(0.1)
+    (rank,) = psutil.Process(job.pid).children()
+    job.kill()
+    deadline = time.monotonic() + 20
+    with contextlib.suppress(psutil.NoSuchProcess):
+        while rank.status() != psutil.STATUS_ZOMBIE:
+            if time.monotonic() > deadline:
+                rank.kill()
+                pytest.fail("the rank lives on")
+            time.sleep(0.1)
 
 
 FAULT = """\
