@@ -72,8 +72,20 @@ class WeightFormat:
         for rows in row_tiles(shape, stored.device):
             yield rows, self.decode(stored, shape, x.dtype, rows)
 
-    def forward(self, x: torch.Tensor, stored: torch.Tensor, out_features: int, extra: LowRank | None) -> torch.Tensor:
-        """`x @ weight.T`, plus the product of `extra`. `x` is [tokens, in_features]."""
+    def forward(
+        self,
+        x: torch.Tensor,
+        stored: torch.Tensor,
+        out_features: int,
+        extra: LowRank | None,
+        skip_output: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """`x @ weight.T`, plus the product of `extra`. `x` is [tokens, in_features].
+
+        If `skip_output` holds True, the matmul is left out, and only the result's shape and type are of use.
+        """
+        if skip_output is not None and skip_output.item():
+            return x.new_zeros(len(x), out_features)
         out, operand = None, upcast(x)
         for rows, tile in self.tiles(stored, (out_features, x.shape[1]), x):
             part = matmul(operand, tile.T)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from memtune.quant.formats import DENSE, FORMATS, EightBitMatmuls, LowRank
+from memtune.quant.formats import DENSE, FORMATS, LowRank
 
 
 def _pair(left: torch.Tensor | None, right: torch.Tensor | None) -> LowRank | None:
@@ -31,9 +31,7 @@ def linear_operator(
 
     `left` [tokens, rank] and `right` [rank, out_features] are an adapter's, and get no gradient from here.
     """
-    if skip_output is not None and skip_output.item():
-        return x.new_zeros(len(x), out_features)
-    return FORMATS[format_name].forward(x, weight, out_features, _pair(left, right))
+    return FORMATS[format_name].forward(x, weight, out_features, _pair(left, right), skip_output)
 
 
 @torch.library.custom_op("memtune::linear_input_gradient", mutates_args=())
@@ -63,8 +61,8 @@ def output(
     right: torch.Tensor | None,
 ) -> torch.Tensor:
     """The value of `linear_operator`, for a caller that has a backward pass of its own."""
-    if isinstance(weight_format := FORMATS[format_name], EightBitMatmuls):
-        return weight_format.forward(x, weight, out_features, _pair(left, right), skip_output)
+    if FORMATS[format_name].is_traced:
+        return FORMATS[format_name].forward(x, weight, out_features, _pair(left, right), skip_output)
     return linear_operator(x, weight, out_features, format_name, skip_output, left, right)
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from memtune.data.chat.fitting import Fitter
+from memtune.data.chat.rewrites import without_key
 from memtune.data.chat.template import MARK, OTHER_MARK, TAG, ChatTemplate
 from memtune.data.forms import Conversation
 from memtune.data.turns import Message
@@ -139,7 +140,7 @@ class AnswerWriter:
             return self._stopped(own.text, answer), own.finished
 
         # The template gives only what surrounds the answer's text.
-        plain = {key: value for key, value in answer.items() if key != "reasoning_content"}
+        plain = without_key(answer, "reasoning_content")
         text = prompt.continue_with(plain | {"content": MARK if said.strip() else ""}).text
         empty_reasoning = rf"\s*(?:{re.escape(opening.strip())}\s*)?{re.escape(closing.strip())}\s*"
         if (reasoning or prompt.opens_reasoning) and (found := re.match(empty_reasoning, text)):

@@ -17,7 +17,7 @@ def _with_turns(conversation: Conversation, messages: list[Message]) -> Conversa
     return dataclasses.replace(conversation, messages=messages)
 
 
-def _without(message: Message, key: str) -> Message:
+def without_key(message: Message, key: str) -> Message:
     return {name: value for name, value in message.items() if name != key}
 
 
@@ -26,7 +26,7 @@ def reasoning_as_text(conversation: Conversation) -> Conversation:
     messages = []
     for message in conversation.messages:
         if reasoning := message.get("reasoning_content"):
-            message = _without(message, "reasoning_content") | {
+            message = without_key(message, "reasoning_content") | {
                 "content": opening + reasoning + closing + message["content"]
             }
         messages.append(message)
@@ -39,7 +39,7 @@ def calls_as_text(conversation: Conversation) -> Conversation:
         if "tool_calls" in message:
             calls = [json.dumps(call["function"], ensure_ascii=False, default=str) for call in message["tool_calls"]]
             parts = [message["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
-            message = _without(message, "tool_calls") | {"content": "\n".join(filter(None, parts))}
+            message = without_key(message, "tool_calls") | {"content": "\n".join(filter(None, parts))}
         messages.append(message)
     return _with_turns(conversation, messages)
 
