@@ -4,10 +4,9 @@ Weights are fp32 in every run, so that the optimizer's state is all that differs
 their unpaged twins, and are left out.
 """
 
-import argparse
 from pathlib import Path
 
-from benchmarks.harness import hardware, print_table, train
+from benchmarks.quality import Curve, held_out_curve, parser_for, print_final_losses
 from memtune.runtime.device import has_fp8, parse_device
 
 RUNS = (
@@ -22,7 +21,7 @@ RUNS = (
 )
 
 
-def _plot(curves: dict[str, dict[int, float]], path: Path) -> None:
+def _plot(curves: dict[str, Curve], path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure((7, 4), layout="constrained")
@@ -37,31 +36,15 @@ def _plot(curves: dict[str, dict[int, float]], path: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", required=True)
-    parser.add_argument("--steps", type=int, default=100)
-    parser.add_argument("--tokens", type=int, default=128, help="in a step")
-    parser.add_argument("--folder", type=Path, default=Path("runs/benchmark-quality"))
+    parser = parser_for(__doc__, "runs/benchmark-quality")
     parser.add_argument("--plot", type=Path, help="where to write the curves, as a PNG file")
     arguments, curves = parser.parse_args(), {}
-    shared = [
-        f"dataset.source={arguments.data}", f"dataset.max_seq_len={arguments.tokens}", f"max_steps={arguments.steps}",
-        "dtype=fp32", "optimizer.lr=5e-5", "optimizer.weight_decay=0.01", "lr_scheduler.warmup_steps=10", "export=false",
-        "validation.share=0.015", f"validation.every_n_steps={arguments.steps // 4}",
-    ]  # fmt: skip
     for path, seed in RUNS:
         if "Fp8" in path and not has_fp8(parse_device("auto")):
             continue
-        overrides = [f"optimizer={path}", f"seed={seed}", *shared]
-        steps = train("smollm2_135M_full", overrides, arguments.folder / f"{path}-{seed}").steps
-        curves[f"{path}, seed {seed}"] = {step["step"]: step["val_loss"] for step in steps if "val_loss" in step}
-    final = {label: curve[arguments.steps] for label, curve in curves.items()}
-    exact = next(iter(final.values()))
-    print(hardware())
-    print_table(
-        ["optimizer", "held-out loss", "against fp32"],
-        [[k, f"{v:.4f}", f"{v / exact - 1:+.2%}"] for k, v in final.items()],
-    )
+        overrides = [f"optimizer={path}", f"seed={seed}", "dtype=fp32"]
+        curves[f"{path}, seed {seed}"] = held_out_curve(f"{path}-{seed}", overrides, arguments)
+    print_final_losses("optimizer", curves)
     if arguments.plot:
         _plot(curves, arguments.plot)
 

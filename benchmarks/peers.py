@@ -5,7 +5,9 @@ Each setting runs once, in a process of its own. Then each trainer's best runs a
 """
 
 import argparse
+import csv
 import itertools
+import json
 import re
 import statistics
 from pathlib import Path
@@ -28,6 +30,7 @@ _HEADER = [
     "of ceiling",
     "speed",
     "memory",
+    "of TRL's memory",
 ]
 
 
@@ -63,20 +66,30 @@ def _compare(work: Work, mode: str, aim: str, folder: Path, arguments: argparse.
 
 
 def _rows(runs: Runs, work: Work, aim: str) -> list[list[object]]:
-    """The last two columns compare with the best of the peers: the fastest, or the one with the lowest peak."""
-    peer, rows = _best(runs, [setting for setting in runs if setting.trainer != "memtune"], aim), []
+    """Speed and memory compare with the best of the peers: the fastest, or the one with the lowest peak."""
+    peer = _best(runs, [setting for setting in runs if setting.trainer != "memtune"], aim)
+    trl, rows = _best(runs, [setting for setting in runs if setting.trainer == "TRL"], aim), []
     for setting, some in runs.items():
         if not some:
-            rows.append([setting.trainer, setting, "failed", *[""] * 6])
+            rows.append([setting.trainer, setting, "failed", *[""] * 7])
             continue
         speed, speeds = _speed(some), sorted(run.speed for run in some)
         spread = f" ({speeds[0]:.1f} to {speeds[-1]:.1f})" if len(some) > 1 else ""
         first = statistics.median(run.first_step_seconds for run in some)
         share = speed * work.flops_per_token / max(matmul_ceiling().values())
         ratios = [f"{speed / _speed(runs[peer]):.2f}x", f"{_peak(some) / _peak(runs[peer]):.0%}"] if peer else ["", ""]
+        ratios.append(f"{_peak(some) / _peak(runs[trl]):.0%}" if trl else "")
         figures = [f"{speed:.1f}{spread}", f"{_peak(some) / GiB:.2f}", f"{first:.0f}", f"{share:.0%}", *ratios]
         rows.append([setting.trainer, setting, len(some), *figures])
     return rows
+
+
+def _as_classification(path: str) -> list[str]:
+    """Overrides for a CSV file of texts and their labels, in which the system prompt lists every label."""
+    with open(path, newline="", encoding="utf-8") as file:
+        (text, label), *rows = csv.reader(file)
+    prompt = "Classify the message. Answer with one of these labels: " + ", ".join(sorted({row[1] for row in rows}))
+    return [f"dataset.columns={{instruction: {text}, output: {label}}}", f"dataset.system_prompt={json.dumps(prompt)}"]
 
 
 def _work(size: str, kind: str, mode: str, arguments: argparse.Namespace) -> Work:
@@ -89,6 +102,8 @@ def _work(size: str, kind: str, mode: str, arguments: argparse.Namespace) -> Wor
         f"dataset.max_seq_len={arguments.length or length}", f"batch_size={arguments.examples or examples}",
         f"max_steps={arguments.steps}", "lr_scheduler=null", "export=false",
     ]  # fmt: skip
+    if kind == "chat" and arguments.list_labels:
+        overrides += _as_classification(data)
     return Work(f"{MODELS[size]}_{mode}", overrides)
 
 
@@ -104,6 +119,9 @@ def main() -> None:
         usual = [value for value in values if value != "8B" or (device_capacity(parse_device("cuda")) or 0) > 70 * GiB]
         parser.add_argument(f"--{name}", nargs="+", choices=values, default=usual)
     parser.add_argument("--data", default="demo", help="the chat examples")
+    parser.add_argument(
+        "--list-labels", action="store_true", help="--data has a text and a label in each row: list the labels first"
+    )
     parser.add_argument("--examples", type=int, help="in a step; default: four of chat, or 4,096 tokens of documents")
     parser.add_argument("--length", type=int, help="the most tokens in an example")
     parser.add_argument("--steps", type=int, default=6)
@@ -117,10 +135,9 @@ def main() -> None:
     for size, kind, mode, aim in itertools.product(arguments.models, arguments.work, arguments.modes, arguments.aims):
         work = _work(size, kind, mode, arguments)
         shape = f"{arguments.steps} steps of {work.config.batch_size} x {work.config.dataset.max_seq_len}"
-        runs = _compare(
-            work, mode, aim, arguments.folder / f"{size} {kind} {mode} {shape}".replace(" ", "-"), arguments
-        )
-        print(f"{size}, {kind}, {mode}, {aim}: {shape} tokens at most\n")
+        title = f"{size}, {Path(work.config.dataset.source).stem}, {mode}"
+        runs = _compare(work, mode, aim, arguments.folder / re.sub(r"\W+", "-", f"{title} {shape}"), arguments)
+        print(f"{title}, {aim}: {shape} tokens at most\n")
         print_table(_HEADER, _rows(runs, work, aim))
 
 

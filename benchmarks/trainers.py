@@ -43,7 +43,7 @@ class Setting:
 
 
 def settings(aim: str, mode: str, examples: int) -> list[Setting]:
-    """Where bf16 is emulated, the peers are fastest in fp32, so memtune runs in both."""
+    """Where bf16 is emulated, the peers are fastest in fp32, so memtune runs in that as well as by default."""
     peers = ["TRL", "torchtune"]
     if torch.cuda.is_available():
         peers.append("Unsloth")
@@ -79,7 +79,7 @@ def _own_overrides(setting: Setting, work: Work) -> list[str]:
     overrides = [f"dtype={setting.dtype}", f"enable_activation_checkpointing={setting.checkpointing}"]
     if setting.batching == "one by one":
         overrides += ["batch_size=1", f"gradient_accumulation_steps={work.config.batch_size}"]
-    if not work.config.lora and (setting.checkpointing or setting.batching == "packed"):
+    if not work.config.lora and setting.checkpointing:
         overrides += ["optimizer_in_bwd=true"]
     if setting.eight_bit:
         overrides.append("optimizer=memtune.optim.AdamW8bit")

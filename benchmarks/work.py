@@ -92,7 +92,10 @@ class Work:
 
     @functools.cached_property
     def flops_per_token(self) -> float:
-        """In the timed steps. No recompute or padding counts, nor logits for untrained tokens, nor masked attention."""
+        """In the timed steps. No recompute or padding counts, nor logits for untrained tokens, nor masked attention.
+
+        Shared prefixes count each time that they stand, so a trainer that computes them once can pass the ceiling.
+        """
         model, batches = Model(self.config), timed(self.batches)
         shape, each = model.decoder.architecture, 4 if model.lora else 6
         in_blocks = sum(p.numel() for name, p in model.stored.named_parameters() if name.endswith("proj.weight"))

@@ -1,6 +1,8 @@
 """Train. With --nproc_per_node, or any other option for torchrun, the recipe runs under torchrun."""
 
 import argparse
+import atexit
+import functools
 import gc
 import os
 import runpy
@@ -36,9 +38,17 @@ def _check_mode(arguments: argparse.Namespace, under_torchrun: bool) -> None:
         raise UserError(f"{arguments.recipe} trains on one device. Run {other}, or leave out torchrun's options.")
 
 
+@functools.cache
+def _collect_once() -> None:
+    """Python's shutdown would search all of torch's objects for garbage several times, which takes over a second."""
+    gc.collect()
+    gc.freeze()
+
+
 def run(arguments: argparse.Namespace) -> None:
     # Full collections while torch and its compiler load cost over a second.
     gc.set_threshold(*gc.get_threshold()[:2], 200)
+    atexit.register(_collect_once)
     command = [str(find_recipe(arguments.recipe)), "--config", arguments.config, *arguments.overrides]
     options = [f"--{name}={value}" for name in TORCHRUN_OPTIONS if (value := getattr(arguments, name)) is not None]
     alone = all(option.startswith("--nproc_per_node") for option in options)

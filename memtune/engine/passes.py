@@ -26,6 +26,7 @@ from memtune.runtime.seeds import derive_seed, reseed
 # What is done with a micro-batch at the head. It is given the final hidden states, the head, the batch, and the router
 # loss or None.
 AtHead = Callable[[torch.Tensor, Head, PackedBatch, Any], Any]
+_SMALL_EMBEDDING = 1 << 26  # elements
 
 
 def _cut(outputs: Any) -> Any:
@@ -71,6 +72,7 @@ class Passes:
         self.contexts: list[Any] = []
         self.graphs: dict[tuple[int, int], tuple[torch.Tensor, Sequence[torch.Tensor]]] = {}
         self.router_logits: list[list[list[torch.Tensor]]] = [[] for _ in batches]  # by micro-batch and block
+        self.recomputes = False
 
     def _enter(self, unit: Unit, following: Unit | None) -> None:
         self.weights.fetch(unit)
@@ -101,7 +103,7 @@ class Passes:
     def forward(self, recomputed_blocks: int | None) -> None:
         """Up to the head. With None, nothing is kept for a backward pass."""
         blocks, learning = self.units.blocks, recomputed_blocks is not None
-        stages = [*blocks, self.units.head]
+        stages, self.recomputes = [*blocks, self.units.head], bool(recomputed_blocks)
         self._enter(self.units.embedding, stages[0])
         # The graph keeps no tensor and is never run. It shows which tensors of a context have trained weights behind them.
         without_tensors = torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing)
@@ -140,9 +142,15 @@ class Passes:
             call = functools.partial(unit, call)
         return call(self.hidden[member])
 
-    def _enter_head(self, following: Unit | None, loss_scale: torch.Tensor | None) -> Head:
-        if self.weights.device.type == "cpu":
+    def _make_room_for_vocabulary(self) -> None:
+        """A CPU's free heap is of no use to tensors of that size. Giving it back costs a small model a tenth of its
+        speed, in page faults, so there it is done only when blocks are recomputed to save memory."""
+        is_large = self.decoder.vocab_size * self.decoder.hidden_size > _SMALL_EMBEDDING
+        if self.weights.device.type == "cpu" and (is_large or self.recomputes):
             release_free_heap()
+
+    def _enter_head(self, following: Unit | None, loss_scale: torch.Tensor | None) -> Head:
+        self._make_room_for_vocabulary()
         for unit in self.units.at_head:
             self._enter(unit, following)
         return self.decoder.head(HeadOptions(self.config.loss.chunk_tokens, self.config.compile, loss_scale))
@@ -188,8 +196,7 @@ class Passes:
 
     def backward_embedding(self, completes: bool) -> None:
         unit = self.units.embedding
-        if self.weights.device.type == "cpu":
-            release_free_heap()
+        self._make_room_for_vocabulary()
         self._enter(unit, None)
         for member in range(len(self.batches)):
             outputs = self._embed(member)

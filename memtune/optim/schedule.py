@@ -3,7 +3,7 @@
 import math
 
 from memtune.config.schema import Config
-from memtune.errors import notice
+from memtune.errors import counted, notice
 
 
 class Schedule:
@@ -18,7 +18,7 @@ class Schedule:
             self.warmup_steps = math.ceil(total_steps * self.settings.warmup_ratio)
         if self.warmup_steps >= total_steps:
             notice(
-                f"The run has {total_steps} steps and its warm-up has {self.warmup_steps}, "
+                f"The run has {counted(total_steps, 'step')} and its warm-up has {self.warmup_steps}, "
                 "so the learning rate never reaches its full value."
             )
         if self.settings.min_lr_ratio and self.settings.name == "constant":

@@ -10,15 +10,27 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from memtune.quant.formats import DENSE, FORMATS, LowRank
+from memtune.quant.formats import DENSE, FORMATS, LowRank, tile_elements
+from memtune.quant.matmul import upcast
 
 
 def _pair(left: torch.Tensor | None, right: torch.Tensor | None) -> LowRank | None:
     return None if left is None or right is None else (left, right)
 
 
+def _operands(x: torch.Tensor, weight: torch.Tensor, format_name: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """What to give an operator, whose result has the type of the first.
+
+    A CPU without bf16 multiplies in fp32. For a small weight, converting the activations would take a tenth of the
+    time, so that is done outside the operator, where the compiler fuses it into the kernels before and after.
+    """
+    if format_name == DENSE.name and x.device.type == "cpu" and weight.numel() <= tile_elements(x.device):
+        return upcast(x), weight.to(x.dtype)
+    return x, weight
+
+
 @torch.library.custom_op("memtune::linear", mutates_args=())
-def linear_operator(
+def _output(
     x: torch.Tensor,
     weight: torch.Tensor,
     out_features: int,
@@ -60,21 +72,26 @@ def output(
     left: torch.Tensor | None,
     right: torch.Tensor | None,
 ) -> torch.Tensor:
-    """The value of `linear_operator`, for a caller that has a backward pass of its own."""
+    """The value of that operator in the type of `x`, for a caller that has a backward pass of its own."""
     if FORMATS[format_name].is_traced:
         return FORMATS[format_name].forward(x, weight, out_features, _pair(left, right), skip_output)
-    return linear_operator(x, weight, out_features, format_name, skip_output, left, right)
+    return _output(*_operands(x, weight, format_name), out_features, format_name, skip_output, left, right).to(x.dtype)
 
 
-class _TracedLinear(torch.autograd.Function):
+class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Any, weight: Any, out_features: int, format_name: str, skip_output: Any) -> torch.Tensor:
-        _save_for_backward(ctx, (x, weight, out_features, format_name), x)
+        ctx.in_features, ctx.format_name = x.shape[1], format_name
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
         return output(x, weight, out_features, format_name, skip_output, None, None)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
-        return _backward(ctx, gradient)[:5]
+        x, weight = ctx.saved_tensors
+        x_needs_gradient, weight_needs_gradient = ctx.needs_input_grad[:2]
+        grad_x = input_gradient(gradient, weight, ctx.in_features, ctx.format_name) if x_needs_gradient else None
+        grad_weight = weight_gradient(gradient, x, weight, ctx.format_name) if weight_needs_gradient else None
+        return grad_x, grad_weight, None, None, None
 
 
 def linear(
@@ -91,10 +108,7 @@ def linear(
     """
     if skip_output is None and FORMATS[format_name].suits_torch(x, weight):
         return F.linear(x, weight.to(x.dtype))
-    arguments = x.reshape(-1, x.shape[-1]), weight, out_features, format_name, skip_output
-    rows = (
-        _TracedLinear.apply(*arguments) if FORMATS[format_name].is_traced else linear_operator(*arguments, None, None)
-    )
+    rows = _Linear.apply(x.reshape(-1, x.shape[-1]), weight, out_features, format_name, skip_output)
     return rows.view(*x.shape[:-1], out_features)
 
 
@@ -111,7 +125,8 @@ def input_gradient(
         return gradient @ weight.to(gradient.dtype)
     if FORMATS[format_name].is_traced:
         return FORMATS[format_name].input_gradient(gradient, weight, in_features, _pair(left, right))
-    return _input_gradient(gradient, weight, in_features, format_name, left, right)
+    operands = _operands(gradient, weight, format_name)
+    return _input_gradient(*operands, in_features, format_name, left, right).to(gradient.dtype)
 
 
 def weight_gradient(
@@ -122,24 +137,10 @@ def weight_gradient(
         return (gradient.T @ x).to(weight.dtype)
     if FORMATS[format_name].is_traced:
         return FORMATS[format_name].weight_gradient(gradient, x, weight.dtype)
-    return _weight_gradient(gradient, x, weight.dtype, format_name)
+    operand, _ = _operands(gradient, weight, format_name)  # `x` stays as it is, or the compiler would save it in fp32
+    return _weight_gradient(operand, x, weight.dtype, format_name)
 
 
-def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    x, weight, _, ctx.format_name, *_ = inputs
-    ctx.in_features = x.shape[1]
-    ctx.save_for_backward(x if weight.requires_grad else None, weight)
-
-
-def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    x, weight = ctx.saved_tensors
-    x_needs_gradient, weight_needs_gradient = ctx.needs_input_grad[:2]
-    grad_x = input_gradient(gradient, weight, ctx.in_features, ctx.format_name) if x_needs_gradient else None
-    grad_weight = weight_gradient(gradient, x, weight, ctx.format_name) if weight_needs_gradient else None
-    return grad_x, grad_weight, None, None, None, None, None
-
-
-linear_operator.register_autograd(_backward, setup_context=_save_for_backward)
-linear_operator.register_fake(lambda x, weight, out_features, *_: x.new_empty(x.shape[0], out_features))
+_output.register_fake(lambda x, weight, out_features, *_: x.new_empty(x.shape[0], out_features))
 _input_gradient.register_fake(lambda gradient, weight, size, *_: gradient.new_empty(gradient.shape[0], size))
 _weight_gradient.register_fake(lambda gradient, x, dtype, _: x.new_empty(gradient.shape[1], x.shape[1], dtype=dtype))

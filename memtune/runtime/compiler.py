@@ -2,6 +2,7 @@
 
 import functools
 import os
+import platform
 import shutil
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +19,9 @@ from memtune.runtime.device import has_native_bf16
 # pool of workers, each with its own copy of torch in host memory. Mixed-order reductions suit only some numbers of
 # rows, so they would make a GPU compile again, in the middle of a run, for a batch that is shorter or longer.
 _OPTIONS: dict[str, Any] = {"emulate_precision_casts": True, "compile_threads": 1, "triton.mix_order_reduction": False}
+if platform.machine() == "x86_64":
+    # Every compiler that can read torch's headers knows AVX. Asking it would take over a second of each run.
+    _OPTIONS["cpp.vec_isa_ok"] = True
 _HARMLESS_WARNINGS = "The .grad attribute of a Tensor that is not a leaf|CUDA libdevice not found|TensorFloat32 tensor"
 _UNCOMPILED = "Running uncompiled, which is slower."
 _failures: set[str] = set()
@@ -68,6 +72,8 @@ class Compiled:
             torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
             # A backward pass that was compiled at its first use could fail where nothing can fall back.
             torch._functorch.config.force_non_lazy_backward_lowering = True
+            # Or a graph with an adapter would be derived again in each run. The cache's key has both of its passes.
+            torch._functorch.config.autograd_cache_allow_custom_autograd_functions = True
             # Without `fullgraph`, torch would run uncompiled whatever it could not compile, and say nothing.
             self.compiled = torch.compile(self.function, fullgraph=True, dynamic=False, options=_OPTIONS)
         for tensor in tensors:

@@ -63,8 +63,16 @@ def is_present(device: torch.device) -> bool:
     return device.type != "cuda" or (device.index or 0) < _gpu_count()
 
 
+def _choose_math_kernels() -> None:
+    """MKL chooses a function's kernel at its first call. If two threads make that call together, one of them may get a
+    kernel that is good to four digits, and the run would not repeat. One element is computed on one thread."""
+    for function in (torch.cos, torch.sin, torch.exp, torch.log, torch.sqrt, torch.tanh):
+        function(torch.ones(1, dtype=torch.float32, device=HOST))
+
+
 def claim_device(name: str) -> torch.device:
     """The device for this process, made current."""
+    _choose_math_kernels()
     device = parse_device(name)
     if device.type == "cpu":
         return HOST

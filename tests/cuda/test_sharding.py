@@ -24,6 +24,8 @@ pytestmark = pytest.mark.null_gpu  # on a card, a gather that does nothing would
         (2, 32, "llama3_8B_full_distributed clip_grad_norm=1"),
         (2, 4, "llama3_8B_lora"),
         (2, 4, "llama3_8B_qlora"),
+        (2, 4, "llama3_8B_full_distributed matmul_dtype=fp8"),
+        (2, 4, "llama3_8B_lora matmul_dtype=int8"),
     ],
 )
 def test_a_sharded_step_keeps_to_its_plan_and_syncs_once(ranks, blocks, job):
