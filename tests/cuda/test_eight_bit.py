@@ -1,7 +1,10 @@
 """matmul_dtype on a card."""
 
+import re
+
 import pytest
 import torch
+from torch._inductor.utils import run_and_get_code
 
 from memtune import CrossEntropy, Engine, PackedBatch, UserError
 from memtune.doctor.speed import ThrowawayModel
@@ -27,6 +30,16 @@ def test_it_keeps_to_its_plan_syncs_once_and_halves_the_blocks_time(matmul_dtype
     if step.work and "lora" in name:
         at_head = 4 * 4096 * 4096 * 128256
         assert step.work.seconds == pytest.approx((step.work.flops + at_head) / 2 / 165e12, rel=0.02)
+
+
+def test_activations_are_rounded_by_the_kernels_that_make_them(matmul_dtype):
+    if not has(matmul_dtype):
+        pytest.skip("this card lacks the type")
+    _, modules = run_and_get_code(last_step, "llama3_8B_lora", f"matmul_dtype={matmul_dtype}")
+    # Inductor names a kernel after its operations, and `amax` finds a row's scale.
+    rounding = " ".join(re.findall(r"(triton_\w*amax\w*)\.run", "\n".join(modules)))
+    for operation in ("rsqrt", "silu", "silu_backward"):
+        assert re.search(rf"_{operation}_\d", rounding), operation
 
 
 @pytest.mark.every_card
