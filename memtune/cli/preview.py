@@ -42,11 +42,16 @@ def _histogram(lengths: Any) -> Iterator[str]:
 def _sharing(data: Any) -> str:
     from memtune.data import summary
     from memtune.engine.savers import no_sharing_notice
+    from memtune.errors import UserError
     from memtune.loading.model import Model
 
-    if message := no_sharing_notice(Model(data.config, data.vocabulary, shape_only=True).decoder):
+    try:
+        decoder = Model(data.config, data.vocabulary, shape_only=True).decoder
+    except UserError as error:  # the data can be previewed all the same
+        return f"Whether prefixes are shared depends on the model, which cannot be built: {error}"
+    if message := no_sharing_notice(decoder):
         return message
-    data.set_sharing(True)
+    data.set_sharing(True, regroups=True)
     return summary.describe_sharing(data)
 
 

@@ -96,7 +96,7 @@ class Data:
             variables = config.dataset.chat_template_kwargs
             self.end_token = ChatTemplate(self.tokenizer, None, variables, self.stop_tokens).ending.token
         self.steps_done = self.rows_done = 0
-        self.ended = self.shares_prefixes = False
+        self.ended = self.shares_prefixes = self.regroups = False
         if rows is not None or to_sample or any(settings.transform for settings, _ in source_settings(config.dataset)):
             self._check_ranks_agree()
 
@@ -116,9 +116,9 @@ class Data:
         """Cut each step into micro-batches of another size. The steps keep their rows."""
         self.batch_size = batch_size
 
-    def set_sharing(self, shares_prefixes: bool) -> None:
-        """Say whether the engine shares prefixes. If so, a step's micro-batches are regrouped to suit that."""
-        self.shares_prefixes = shares_prefixes
+    def set_sharing(self, shares_prefixes: bool, regroups: bool) -> None:
+        """Say whether the engine shares prefixes, and whether a step's micro-batches may be regrouped to suit that."""
+        self.shares_prefixes, self.regroups = shares_prefixes, shares_prefixes and regroups
 
     @property
     def fingerprint(self) -> list[str]:
@@ -154,7 +154,8 @@ class Data:
         unshared = self._most_tokens_in(self.batch_size)
         if not self.shares_prefixes:
             return unshared
-        return min(unshared, self._most_tokens_in(self.rows_per_step // ranks.world_size(), shares=True))
+        rows = self.rows_per_step // ranks.world_size() if self.regroups else self.batch_size
+        return min(unshared, self._most_tokens_in(rows, shares=True))
 
     @property
     def longest_row(self) -> int:
@@ -184,9 +185,7 @@ class Data:
                 order = shuffled[:count] if self.config.shuffle else np.arange(count)
             rows = order[start : start + self.rows_per_step]  # an epoch's last step takes what is left
             rows_done += len(rows)
-            yield Step(
-                number, self._batches(self.training, rows, self.shares_prefixes), rows_done, rows_done % count == 0
-            )
+            yield Step(number, self._batches(self.training, rows, self.regroups), rows_done, rows_done % count == 0)
 
     def _batches(self, rows: PackedRows, chosen: np.ndarray, regroups: bool = False) -> list[PackedBatch]:
         return rows.batches(chosen, self.batch_size, self.rows_per_step // ranks.world_size(), regroups)

@@ -1,6 +1,8 @@
 """A corpus in the rows that `batch_size` counts, and the micro-batches that are made of them."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,6 +14,8 @@ from memtune.data.corpus import Corpus
 from memtune.data.packing import pack, share_out
 from memtune.data.vision import ImageProcessor
 from memtune.runtime import ranks
+
+_SAMPLED_EXAMPLES = 256
 
 
 class PackedRows:
@@ -62,6 +66,13 @@ class PackedRows:
         trained = sum(int((labels != IGNORED).sum()) for _, labels in examples)
         return prefixes.SampleTokens(number, [ids.astype(np.int64) for ids, _ in examples], trained)
 
+    @functools.cached_property
+    def growth(self) -> float:
+        """How many tokens a computed token stands for, among some of the examples. Regrouping has no use for more."""
+        chosen = np.random.default_rng(0).permutation(len(self.corpus))[:_SAMPLED_EXAMPLES]
+        examples = [ids for ids, _ in map(self.corpus.__getitem__, chosen)]
+        return min(sum(map(len, examples)) / prefixes.computed_tokens(examples), prefixes.MAX_GROWTH)
+
     def batches(self, rows: np.ndarray, batch_size: int, rows_per_rank: int, regroups: bool) -> list[PackedBatch]:
         """This rank's share of a step's rows. With `regroups`, samples that start alike go into one micro-batch."""
         shares = share_out(self.tokens[rows].tolist(), ranks.world_size(), rows_per_rank)
@@ -70,7 +81,7 @@ class PackedRows:
             spans = [self.members[self.starts[row] : self.starts[row + 1]] for row in share[start : start + batch_size]]
             groups.append(np.concatenate(spans).tolist())
         if regroups and len(groups) > 1:
-            found = prefixes.regroup([list(map(self._sample_tokens, group)) for group in groups])
+            found = prefixes.regroup([list(map(self._sample_tokens, group)) for group in groups], self.growth)
             groups = [[sample.number for sample in group] for group in found]
         return list(map(self._batch, groups)) or [self._padding()]
 
@@ -78,4 +89,5 @@ class PackedRows:
         """In any `count` rows. With `shares`, what all the examples start with counts once."""
         common = self.corpus.common_length if shares else 0
         examples = np.add.reduceat(self.corpus.sample_sizes[self.members], self.starts[:-1])
-        return int(np.sort(self.tokens - common * examples)[-count:].sum()) + common
+        tokens = int(np.sort(self.tokens - common * examples)[-count:].sum()) + common
+        return math.ceil(tokens / (1 - prefixes.MIN_SAVING)) if shares else tokens

@@ -14,7 +14,8 @@ import torch
 from memtune.data.batch import PackedBatch
 
 MIN_SHARED = 4  # tokens. Fewer, as BOS alone, would not repay the gathering of keys.
-MAX_GROWTH = 8  # a regrouped micro-batch holds at most this many times the tokens that it may compute
+MIN_SAVING = 0.02  # of a micro-batch's tokens, for the same reason
+MAX_GROWTH = 8  # a regrouped micro-batch never holds more than this many times the tokens that it may compute
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,8 +45,18 @@ def _walk(examples: Sequence[np.ndarray]) -> Iterator[tuple[int, int]]:
         yield index, common_length(examples[before], examples[index])
 
 
-def computed_tokens(examples: Sequence[np.ndarray]) -> int:
+def _tree_tokens(examples: Sequence[np.ndarray]) -> int:
     return sum(len(examples[index]) - shared for index, shared in _walk(examples))
+
+
+def _pays(tree_tokens: int, tokens: int) -> bool:
+    return tree_tokens <= (1 - MIN_SAVING) * tokens
+
+
+def computed_tokens(examples: Sequence[np.ndarray]) -> int:
+    """By a micro-batch of these examples."""
+    in_tree, tokens = _tree_tokens(examples), sum(map(len, examples))
+    return in_tree if _pays(in_tree, tokens) else tokens
 
 
 def examples_of(batch: PackedBatch) -> list[np.ndarray]:
@@ -53,7 +64,7 @@ def examples_of(batch: PackedBatch) -> list[np.ndarray]:
 
 
 def prefix_tree(batch: PackedBatch) -> PrefixTree | None:
-    """None if the batch's examples share nothing."""
+    """None if the batch's examples share too little."""
     if batch.images or len(batch.lengths) < 2:
         return None
     # A recipe may have set the positions, so two tokens are the same only if those are too.
@@ -69,7 +80,7 @@ def prefix_tree(batch: PackedBatch) -> PrefixTree | None:
             runs.append(np.arange(start + shared, stop))
             keys.append(path)
             count += new
-    if count == batch.tokens:
+    if not _pays(count, batch.tokens):
         return None
     kept, key_ends = torch.from_numpy(np.concatenate(runs)), np.cumsum([len(path) for path in keys])
     run_rows = [np.arange(end - len(run), end) for run, end in zip(runs, key_ends, strict=True)]
@@ -102,22 +113,26 @@ def _computed(samples: Iterable[SampleTokens]) -> int:
     return computed_tokens([example for sample in samples for example in sample.examples])
 
 
-def regroup(groups: list[list[SampleTokens]]) -> list[list[SampleTokens]]:
+def regroup(groups: list[list[SampleTokens]], growth: float) -> list[list[SampleTokens]]:
     """A step's micro-batches, arranged so that samples which start alike are together, if that computes fewer tokens.
 
-    There are no more of them than before, and none computes or trains more tokens than the largest had.
+    There are no more of them than before, and none computes or trains more tokens than the largest had, or holds more
+    than `growth` times as many.
     """
     capacity = max(sum(sample.tokens for sample in group) for group in groups)
     samples = sorted(itertools.chain(*groups), key=lambda sample: min(ids.tobytes() for ids in sample.examples))
     found: list[list[SampleTokens]] = []
     computed = trained = tokens = 0
     for sample in samples:
-        # It shares at least what it does with the sample before it.
-        new = _computed([found[-1][-1], sample]) - _computed(found[-1][-1:]) if found else capacity + 1
+        new = capacity + 1
+        if found:  # it shares at least what it does with the sample before it
+            before = found[-1][-1].examples
+            new = _tree_tokens(before + sample.examples) - _tree_tokens(before)
         computed, trained, tokens = computed + new, trained + sample.trained, tokens + sample.tokens
-        if max(computed, trained) > capacity or tokens > MAX_GROWTH * capacity:
+        if max(computed, trained) > capacity or tokens > growth * capacity:
             found.append([])
-            computed, trained, tokens = _computed([sample]), sample.trained, sample.tokens
+            computed, trained, tokens = _tree_tokens(sample.examples), sample.trained, sample.tokens
         found[-1].append(sample)
-    is_better = len(found) <= len(groups) and sum(map(_computed, found)) < sum(map(_computed, groups))
+    sizes = list(map(_computed, found))
+    is_better = len(found) <= len(groups) and max(sizes) <= capacity and sum(sizes) < sum(map(_computed, groups))
     return found if is_better else groups

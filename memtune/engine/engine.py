@@ -131,9 +131,8 @@ class Engine:
 
     def _passes(self, batches: Sequence[PackedBatch], seeds: Sequence[int] | None, only_trained_rows: bool) -> Passes:
         shared = [MicroBatch(batch, self.device, self.shares_prefixes, only_trained_rows) for batch in batches]
-        return Passes(
-            self.model.decoder, self.units, self.weights, self.inputs, self.config, shared, seeds, self.max_tokens
-        )
+        parts = self.model.decoder, self.units, self.weights, self.inputs, self.config
+        return Passes(*parts, shared, seeds, self.max_tokens, self.savers.keeps_graphs)
 
     def train_step(self, batches: Sequence[PackedBatch], loss: LossFunction, lr_factor: float = 1.0) -> StepResult:
         """One optimizer step on this rank's micro-batches, as if those of all ranks were one batch.

@@ -63,9 +63,10 @@ class Passes:
         batches: Sequence[MicroBatch],
         seeds: Sequence[int] | None,
         max_tokens: int,
+        keeps_graphs: bool,
     ) -> None:
         self.decoder, self.units, self.weights, self.inputs, self.config = decoder, units, weights, inputs, config
-        self.batches, self.seeds = batches, seeds
+        self.batches, self.seeds, self.keeps_graphs = batches, seeds, keeps_graphs
         self.max_tokens = max_tokens  # of any micro-batch, so that a slot in the store is made once
         # For each micro-batch: its hidden states, and on the way back their gradient.
         self.hidden: list[torch.Tensor] = []
@@ -97,7 +98,8 @@ class Passes:
         return self.units.embedding(embed, self.batches[member].for_model)
 
     def _block(self, index: int, member: int, x: torch.Tensor, is_recompute: bool = False) -> Sequence[torch.Tensor]:
-        runner = SavingRunner(self.config.compile, self.config.mlp_tile_tokens, self._seed(index, member), is_recompute)
+        config, seed = self.config, self._seed(index, member)
+        runner = SavingRunner(config.compile, config.mlp_tile_tokens, seed, is_recompute, self.keeps_graphs)
         return self.units.blocks[index](lambda x: self.decoder.run_block(index, x, self.contexts[member], runner), x)
 
     def forward(self, recomputed_blocks: int | None) -> None:
@@ -143,10 +145,8 @@ class Passes:
         return call(self.hidden[member])
 
     def _make_room_for_vocabulary(self) -> None:
-        """A CPU's free heap is of no use to tensors of that size. Giving it back costs a small model a tenth of its
-        speed, in page faults, so there it is done only when blocks are recomputed to save memory."""
-        is_large = self.decoder.vocab_size * self.decoder.hidden_size > _SMALL_EMBEDDING
-        if self.weights.device.type == "cpu" and (is_large or self.recomputes):
+        """A CPU's free heap is of no use to tensors of that size."""
+        if self.weights.device.type == "cpu":
             release_free_heap()
 
     def _enter_head(self, following: Unit | None, loss_scale: torch.Tensor | None) -> Head:
@@ -196,7 +196,9 @@ class Passes:
 
     def backward_embedding(self, completes: bool) -> None:
         unit = self.units.embedding
-        self._make_room_for_vocabulary()
+        # All the activations' memory is free by now. To fault it in again costs a small model a tenth of its speed.
+        if self.recomputes or self.decoder.vocab_size * self.decoder.hidden_size > _SMALL_EMBEDDING:
+            self._make_room_for_vocabulary()
         self._enter(unit, None)
         for member in range(len(self.batches)):
             outputs = self._embed(member)

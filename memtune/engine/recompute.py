@@ -8,15 +8,15 @@ import torch
 from torch import nn
 
 from memtune.models.stages import BlockRunner
-from memtune.runtime.compiler import Compiled, with_one_graph
+from memtune.runtime.compiler import Compiled, keeping_less, with_one_graph
 from memtune.runtime.seeds import reseed
 
 _SKIP_OUTPUT = {False: torch.tensor(False), True: torch.tensor(True)}
 
 
 @functools.cache
-def _compiled(part: Callable[..., Any]) -> Callable[..., Any]:
-    return with_one_graph(Compiled(part))
+def _compiled(part: Callable[..., Any], keeps_graphs: bool) -> Callable[..., Any]:
+    return with_one_graph(keeping_less(part) if keeps_graphs else Compiled(part))
 
 
 class _InTiles(torch.autograd.Function):
@@ -49,13 +49,17 @@ class SavingRunner(BlockRunner):
     """In a recompute only the graph is wanted, and not the output.
 
     `seed` is given when the block has dropout, since a tile must draw the same mask each time that it runs.
+    `keeps_graphs` says that some of the run's blocks are not recomputed.
     """
 
-    def __init__(self, compile: bool, tile_tokens: int | None, seed: int | None, is_recompute: bool) -> None:
+    def __init__(
+        self, compile: bool, tile_tokens: int | None, seed: int | None, is_recompute: bool, keeps_graphs: bool
+    ) -> None:
+        self.keeps_graphs = keeps_graphs
         self.compile, self.tile_tokens, self.seed, self.is_recompute = compile, tile_tokens, seed, is_recompute
 
     def run(self, part: Callable[..., Any], block: nn.Module, *inputs: Any) -> Any:
-        function = _compiled(part) if self.compile else part
+        function = _compiled(part, self.keeps_graphs) if self.compile else part
         return function(block, *inputs)
 
     def run_last(self, part: Callable[..., torch.Tensor], block: nn.Module, *inputs: torch.Tensor) -> torch.Tensor:

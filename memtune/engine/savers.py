@@ -15,7 +15,8 @@ from memtune.runtime.device import has_fp8, has_native_bf16, is_present
 class Savers:
     layer_major: bool  # a step's micro-batches go through each stage together
     recomputed_blocks: int  # counted from the first
-    inputs: str  # where the inputs of those blocks rest: none (on the device) or host
+    keeps_graphs: bool  # some blocks are not among them
+    inputs: str  # where the inputs of recomputed blocks rest: none (on the device) or host
     in_backward: bool
     at_once: bool  # a gradient is stepped as soon as it is complete, since no norm is awaited
     parked_gradients: str  # where gradients wait for their norm, when stepping in backward must also clip
@@ -165,6 +166,7 @@ def resolve_savers(
     return Savers(
         layer_major=layer_major,
         recomputed_blocks=recomputed_blocks,
+        keeps_graphs=recomputed_blocks < blocks,
         inputs="host" if offload_inputs and not on_cpu else "none",
         in_backward=in_backward,
         at_once=in_backward and config.clip_grad_norm is None,

@@ -36,8 +36,7 @@ def _config(result: Result | None, config_name: str | None, overrides: Sequence[
         return load_config(str(config_name), overrides)
     # The run's optimizer may be missing here, and its budget has chosen its savers already.
     untrained = dataclasses.replace(result.config, optimizer=Config().optimizer, param_groups=[], memory_budget=None)
-    untrained.matmul_dtype = "auto"  # it is scored as its export will run
-    config = load_config(config_name or untrained, overrides)
+    config = load_config(config_name or untrained, ["matmul_dtype=auto", *overrides])  # as its export will run
     if config.dataset.source == PYTHON_ROWS and (held := config.validation) and held.source:  # which needs no rows
         dataset = dataclasses.replace(config.dataset, source=held.source, split=held.split or "train")
         config = dataclasses.replace(config, dataset=dataset, validation=None)

@@ -41,7 +41,8 @@ def _multiply_in(decoder: StagedModel, matmul_dtype: str) -> None:
         notice(
             f"matmul_dtype={matmul_dtype} leaves out layers whose sizes are not multiples of 16: {listing(sorted(left))}."
         )
-    decoder.has_lossy_matmuls = True
+    if any(parameter.dim() == 3 and ".experts." in name for name, parameter in decoder.named_parameters()):
+        notice(f"matmul_dtype={matmul_dtype} leaves out the experts, which do most of this model's arithmetic.")
 
 
 class Model:

@@ -17,9 +17,9 @@ def eager_elements(device: torch.device) -> int:
 
 def chunk_size(setting: Any, vocab_size: int, tokens: int, device: torch.device) -> int:
     """Tokens whose logits exist at once. Each chunk reads the whole head, so `auto` keeps chunks large enough to
-    hide that: about 256 MiB of bf16 logits on a GPU, and 64 MiB on a CPU."""
+    hide that: about 256 MiB of bf16 logits on a GPU, and 32 MiB on a CPU."""
     if setting == "auto":
-        setting = max(128, (1 << (25 if device.type == "cpu" else 27)) // vocab_size)
+        setting = max(128, (1 << (24 if device.type == "cpu" else 27)) // vocab_size)
     return max(1, min(setting or tokens, tokens))
 
 

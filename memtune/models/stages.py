@@ -58,6 +58,7 @@ class Workload(NamedTuple):
     compiled: bool
     mlp_tile_tokens: int | None
     gathered_keys: int = 0  # the examples' tokens, if prefixes may be shared
+    keeps_graphs: bool = False  # some blocks are not recomputed, so compiled code is asked to keep less
 
 
 class Footprint(NamedTuple):
@@ -90,7 +91,6 @@ class StagedModel(nn.Module):
 
     has_dropout = False
     has_router_loss = False
-    has_lossy_matmuls = False  # so a last-bit difference in an input can change a result by far more
     can_compile = False
     can_tile_mlp = False
     may_skip_parameters = False  # a pass may leave some out, as it does a vision tower when there is no image

@@ -1,19 +1,25 @@
 """What one micro-batch takes. The model and the loss each answer for their own part."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from memtune.config.schema import SYNTHETIC, Config
-from memtune.data.prefixes import MAX_GROWTH
 from memtune.losses.chunks import HeadWork
-from memtune.losses.cross_entropy import reads_only_trained_rows
 from memtune.losses.loss import Loss
 from memtune.models.stages import Workload
 from memtune.plan.sizes import Sizes, compiles
 from memtune.quant.eight_bit import DTYPES, product_dtype
 from memtune.quant.formats import tile_elements
 from memtune.runtime.device import has_native_bf16, is_present
+
+
+class Sharing(NamedTuple):
+    """The most that a micro-batch's computed tokens stand for, if prefixes may be shared."""
+
+    keys: int = 0  # its examples' tokens
+    loss_rows: int = 0  # regrouping keeps these within the tokens of `batch_size` rows
 
 
 @dataclass(frozen=True)
@@ -55,23 +61,19 @@ def _rounding(sizes: Sizes, config: Config, compiled: bool, tokens: int) -> int:
 
 
 def activations(
-    sizes: Sizes, loss: Loss, config: Config, device: torch.device, tokens: int, example_tokens: int
+    sizes: Sizes, loss: Loss, config: Config, device: torch.device, tokens: int, sharing: Sharing, keeps_graphs: bool
 ) -> Activations:
-    """`tokens` are computed. If prefixes may be shared, they stand for as many as `example_tokens`, which is otherwise 0."""
+    """For a micro-batch that computes this many tokens."""
     compiled, hidden = compiles(config, device), tokens * sizes.hidden_size * sizes.itemsize
     tile_tokens = config.mlp_tile_tokens if sizes.can_tile_mlp else None
     longest = min(tokens, config.dataset.max_seq_len)
     images = 0 if config.dataset.source == SYNTHETIC else config.batch_size  # one to an example
-    model = sizes.footprint(Workload(tokens, longest, images, device, compiled, tile_tokens, example_tokens))
-    embedding = 4 * hidden + model.embedding_backward
-    # The cross-entropy is given the trained rows. Regrouping keeps those within the tokens of `batch_size` rows.
-    rows = (
-        example_tokens // min(config.gradient_accumulation_steps, MAX_GROWTH)
-        if reads_only_trained_rows(loss)
-        else example_tokens
+    model = sizes.footprint(
+        Workload(tokens, longest, images, device, compiled, tile_tokens, sharing.keys, keeps_graphs)
     )
+    embedding = 4 * hidden + model.embedding_backward
     work = HeadWork(
-        tokens=max(tokens, rows),
+        tokens=max(tokens, sharing.loss_rows),
         hidden_size=sizes.hidden_size,
         vocab_size=sizes.vocab_size,
         itemsize=sizes.itemsize,

@@ -72,6 +72,7 @@ def alternatives(planner: Planner, config: Config, budget: Budget) -> list[str]:
                 planner.sharded,
                 planner.loss,
                 planner.sequences_per_row,
+                planner.growth,
             )
             if (changes := fastest_fit(its_planner, other, budget)) is not None:
                 found.append(f"{name}: {' '.join([override, *as_overrides(changes)])}")

@@ -12,9 +12,10 @@ from memtune.data.prefixes import MAX_GROWTH
 from memtune.engine.savers import Savers, resolve_savers, step_device
 from memtune.loading.model import Model
 from memtune.losses import CrossEntropy
+from memtune.losses.cross_entropy import reads_only_trained_rows
 from memtune.losses.loss import Loss
 from memtune.optim.groups import Optimizers
-from memtune.plan.activations import activations
+from memtune.plan.activations import Sharing, activations
 from memtune.plan.moments import Breakdown, Job
 from memtune.plan.sizes import Sizes, StateSizes
 
@@ -43,6 +44,7 @@ class Planner:
     """Estimates for one model, loss and optimizer, under any savers, batch and sequence length.
 
     `sequences_per_row` is the longest row's tokens over `max_seq_len`. A sample of several sequences can put it above 1.
+    `growth` is the most that regrouping multiplies a micro-batch's tokens by. With no data at hand, that is its limit.
     """
 
     def __init__(
@@ -53,9 +55,11 @@ class Planner:
         sharded: bool = False,
         loss: Loss | None = None,
         sequences_per_row: float = 1,
+        growth: float = MAX_GROWTH,
     ) -> None:
         self.model, self.device, self.ranks, self.sharded = model, device, ranks, sharded or ranks > 1
         self.loss, self.sequences_per_row = loss or CrossEntropy(model.config), sequences_per_row
+        self.growth = growth if reads_only_trained_rows(self.loss) else 1
         self.sizes, self.can_share = Sizes(model, ranks), model.decoder.why_no_sharing() is None
         self._by_step_device: dict[torch.device, tuple[Optimizers, StateSizes]] = {}
 
@@ -85,12 +89,11 @@ class Planner:
             size += _TOKENIZER_PER_TOKEN * self.sizes.vocab_size
         return size
 
-    def _example_tokens(self, config: Config) -> int:
-        """The most that a micro-batch holds if its prefixes are shared, or 0 if they are not."""
+    def _sharing(self, config: Config) -> Sharing:
         if not (config.share_prefixes and self.can_share) or config.dataset.source == SYNTHETIC:
-            return 0
-        rows = config.batch_size * min(config.gradient_accumulation_steps, MAX_GROWTH)
-        return round(rows * config.dataset.max_seq_len * self.sequences_per_row)
+            return Sharing()
+        tokens = config.batch_size * config.dataset.max_seq_len * self.sequences_per_row
+        return Sharing(round(tokens * min(config.gradient_accumulation_steps, self.growth)), round(tokens))
 
     def estimate(self, config: Config, tokens: int | None = None) -> Estimate:
         """`tokens` is the most that a micro-batch computes. By default the rows are full."""
@@ -98,7 +101,7 @@ class Planner:
         savers = resolve_savers(config, self.device, self.model.decoder, optimizers, self.sharded)
         row = round(config.dataset.max_seq_len * max(1, self.sequences_per_row))
         tokens = tokens or config.batch_size * row
-        each = activations(sizes, self.loss, config, self.device, tokens, self._example_tokens(config))
+        each = activations(sizes, self.loss, config, self.device, tokens, self._sharing(config), savers.keeps_graphs)
         job = Job(config, sizes, state, each, savers, self.device, self.sharded)
         peak = max(job.moments(), key=lambda moment: moment.total)
         workspace, process = peak.workspace, self._process(config, optimizers)

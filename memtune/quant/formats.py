@@ -211,7 +211,9 @@ class EightBitMatmuls(WeightFormat):
         return self._storage.decode(stored, shape, dtype, rows)
 
     def workspace(self, elements: int, itemsize: int, device: torch.device) -> int:
-        return elements + self._storage.workspace(elements, itemsize, device)
+        """The weight's codes, and the whole weight if that must be decoded first."""
+        decoding = self._storage.workspace(elements, itemsize, device)
+        return elements + (max(decoding, itemsize * elements) if self.is_quantized else 0)
 
     def forward(
         self,

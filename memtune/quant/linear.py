@@ -1,5 +1,8 @@
 """The linear layer, whose weight may be in any format."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 from torch import nn
 
@@ -43,3 +46,16 @@ class Linear(nn.Module):
     def saved_bytes(self, itemsize: int, mask_itemsize: int) -> int:
         """What the layer keeps of each token for its backward pass, besides its input."""
         return 0
+
+
+@contextlib.contextmanager
+def exact_matmuls(model: nn.Module) -> Iterator[None]:
+    """For a while, no layer rounds its operands to 8 bits."""
+    formats = {layer: layer.weight_format for layer in model.modules() if isinstance(layer, Linear)}
+    for layer, weight_format in formats.items():
+        layer.weight_format = weight_format.storage
+    try:
+        yield
+    finally:
+        for layer, weight_format in formats.items():
+            layer.weight_format = weight_format

@@ -9,6 +9,7 @@ from memtune.checkpoint.saved import Checkpoint, Progress
 from memtune.config import Config
 from memtune.config.loading import with_python_rows
 from memtune.config.schema import PYTHON_ROWS
+from memtune.config.sizes import format_size
 from memtune.data import summary
 from memtune.data.loader import Data
 from memtune.engine.engine import Engine
@@ -16,6 +17,7 @@ from memtune.engine.savers import shares_prefixes
 from memtune.errors import notice
 from memtune.hub import download
 from memtune.loading.model import Model
+from memtune.losses.cross_entropy import reads_only_trained_rows
 from memtune.losses.loss import LossFunction, as_loss
 from memtune.plan.budget import within_budget
 from memtune.plan.estimate import Planner
@@ -83,11 +85,14 @@ class Setup:
         for line in summary.describe(data):
             notice(line)
         criterion, sequences_per_row = as_loss(loss) if loss else None, data.longest_row / config.dataset.max_seq_len
-        self.planner = Planner(model, device, ranks.world_size(), ranks.is_distributed(), criterion, sequences_per_row)
+        # Any other loss may depend on which examples are in a micro-batch, or take memory for each of their tokens.
+        regroups = criterion is not None and reads_only_trained_rows(criterion)
+        data.set_sharing(shares_prefixes(config, model.decoder), regroups)
+        growth = data.training.growth if data.regroups else 1
+        self.planner = Planner(model, device, count, ranks.is_distributed(), criterion, sequences_per_row, growth)
         self.config = within_budget(self.planner, config)
         if self.config.batch_size != config.batch_size:
             data.set_batch_size(self.config.batch_size)
-        data.set_sharing(shares_prefixes(config, model.decoder))
         self.data, self.checkpoint = data, checkpoint
         self.model = model.with_config(self.config).with_trained(checkpoint or model.trained)
         self._check()
@@ -112,7 +117,11 @@ class Setup:
 
     def load_engine(self) -> Engine:
         engine = Engine(self.model, self.config, max_tokens=self.data.max_tokens)
-        self.data.set_sharing(engine.shares_prefixes)
+        if self.data.shares_prefixes and not engine.shares_prefixes:  # the model's check with its weights said no
+            self.data.set_sharing(False, False)
+            engine.max_tokens = self.data.max_tokens
+            peak = self.planner.estimate(self.config, engine.max_tokens).device.total
+            notice(f"Without shared prefixes, the predicted peak is {format_size(peak)}.")
         if self.checkpoint:
             engine.load_state(self.checkpoint.saved_pieces, self.progress.step)
         return engine

@@ -16,6 +16,10 @@ def configure_allocators() -> None:
         return
     if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
         os.environ["PYTORCH_ALLOC_CONF"] = CUDA_SETTINGS
+    # A CPU's bf16 matmuls build a kernel for each shape, of a megabyte or two, and two caches keep the last 1,024. Each
+    # length of batch has new shapes, so a run would grow by most of a gigabyte. One micro-batch needs about 50.
+    for cache_size in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache_size, "64")
     # Every fresh page costs the host a fault. Buffers of up to 17 MiB are reused from the heap, which gave a quarter
     # more tokens a second than mapping each afresh; larger ones are mapped, in huge pages, and leave when freed.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")

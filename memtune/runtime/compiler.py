@@ -69,7 +69,7 @@ class Compiled:
             return self.fallback(*arguments)
         if self.compiled is None:
             # A process that trains several models needs more graphs than the 8 that torch allows a function.
-            torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+            torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 256)
             # A backward pass that was compiled at its first use could fail where nothing can fall back.
             torch._functorch.config.force_non_lazy_backward_lowering = True
             # Or a graph with an adapter would be derived again in each run. The cache's key has both of its passes.
@@ -88,7 +88,26 @@ class Compiled:
         return Compiled.__call__(self, *arguments)  # which now says so, and falls back
 
 
-def with_one_graph(compiled: Compiled) -> Callable[..., Any]:
+def keeping_less(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`Compiled`, with a backward pass that finds a matmul's input again if a norm or an activation gives it.
+
+    A block then keeps a third less. That does not help one that is recomputed, whose backward pass follows at once.
+    """
+
+    @functools.wraps(function)
+    def with_its_own_graphs(*arguments: Any) -> Any:  # torch finds a graph by the code that it was asked to compile
+        return function(*arguments)
+
+    compiled = Compiled(with_its_own_graphs)
+
+    def run(*arguments: Any) -> Any:
+        with torch._functorch.config.patch(ban_recompute_materialized_backward=False):
+            return compiled(*arguments)
+
+    return run
+
+
+def with_one_graph(compiled: Callable[..., Any]) -> Callable[..., Any]:
     """Use one compiled graph for training, checkpointing and validation alike.
 
     Without gradients it runs the training graph and drops what that saved. A second graph would take as long to

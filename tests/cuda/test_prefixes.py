@@ -44,12 +44,19 @@ def test_attention_on_a_tree_is_one_call_with_the_values_of_its_examples(scores)
             assert (mine - expected).float().norm() < 0.03 * expected.float().norm()
 
 
-@pytest.mark.parametrize("savers", ["enable_activation_checkpointing=false", "mlp_tile_tokens=1024"])
-def test_a_regrouped_step_computes_only_the_tree_syncs_once_compiles_no_more_and_keeps_to_its_plan(savers):
+@pytest.mark.parametrize(
+    ("name", "savers"),
+    [
+        ("llama3_8B_lora", "enable_activation_checkpointing=false"),
+        ("llama3_8B_lora", "mlp_tile_tokens=1024"),
+        ("gemma2_9B_lora", "mlp_tile_tokens=1024"),
+    ],
+)
+def test_a_regrouped_step_computes_only_the_tree_syncs_once_compiles_no_more_and_keeps_to_its_plan(name, savers):
     """Eight micro-batches of 4,096 tokens have become one, which is the most that regrouping does."""
     empty_the_card()
     job = ["model.random_weights=true", "model.overrides.num_hidden_layers=4", "gradient_accumulation_steps=8", savers]
-    config = load_config("llama3_8B_lora", [*job, "device=cuda"])
+    config = load_config(name, [*job, "device=cuda"])
     model, loss = ThrowawayModel(config), CrossEntropy(config)
     plan, engine = Planner(model, claim_device("cuda")).estimate(config), Engine(model, config)
     unshared, shared = rows(2, 0, 2048), rows(16, 1911, 136)

@@ -14,9 +14,10 @@ from memtune import CrossEntropy, Data, Engine, Model, PackedBatch, Run
 from memtune.data import prefixes
 from memtune.models import attention
 from memtune.models.attention import Scores, attend
+from memtune.models.bridge import verification
 from tests.support.compiled import traced_only
 from tests.support.processes import on_ranks
-from tests.support.tiny import make_model
+from tests.support.tiny import make_model, write_rows
 from tests.support.training import LORA, SGD, assert_matches, draw_job, draw_savers, stock_model
 from tests.support.trees import count_computed, draw_tree, train_and_count, tree_job
 
@@ -88,8 +89,9 @@ def test_the_gpus_call_is_right_for_a_kernel_that_aligns_to_the_last_key_and_kee
     )
 
 
-def test_a_batch_with_nothing_to_share_is_computed_as_it_is():
+def test_a_batch_with_little_to_share_is_computed_as_it_is():
     assert prefixes.prefix_tree(batch_of([[0, 5, 6, 7, 8], [0, 9, 6, 7, 8]])) is None
+    assert prefixes.prefix_tree(batch_of([[0, 5, 6, 7, 8, *[own] * 200] for own in (9, 10)])) is None
     same = batch_of([[0, 5, 6, 7, 8]] * 2)
     assert prefixes.prefix_tree(same).tokens == 5
     assert prefixes.prefix_tree(dataclasses.replace(same, positions=torch.arange(10))) is None
@@ -101,9 +103,10 @@ def test_regrouping_keeps_the_samples_and_no_micro_batch_grows(examples, sample_
     parts = [[np.array(ids) for ids in examples[at : at + sample_size]] for at in range(0, len(examples), sample_size)]
     samples = [prefixes.SampleTokens(number, part, len(part[0]) // 2) for number, part in enumerate(parts)]
     groups = [samples[at : at + group_size] for at in range(0, len(samples), group_size)]
-    found, largest = prefixes.regroup(groups), max(sum(sample.tokens for sample in group) for group in groups)
+    found, largest = prefixes.regroup(groups, 2), max(sum(sample.tokens for sample in group) for group in groups)
     assert sorted(sample.number for group in found for sample in group) == list(range(len(samples)))
     assert len(found) <= len(groups) and max(map(prefixes._computed, found)) <= largest
+    assert max(sum(sample.tokens for sample in group) for group in found) <= 2 * largest
     assert sum(map(prefixes._computed, found)) <= sum(map(prefixes._computed, groups))
 
 
@@ -188,20 +191,48 @@ def labelled(bench):
 def test_a_steps_rows_are_regrouped_and_the_planner_and_preview_follow(bench, command, labelled):
     with Run(config := bench.config(*labelled)) as run:
         data, plain = Data(config), Data(config)
-        run.load(Model(config), data)
+        run.load(Model(config), data, CrossEntropy(config))
         for ours, theirs in zip(data, plain, strict=True):
             assert len(ours.batches) < len(theirs.batches) or len(theirs.batches) == 1
             assert sum(batch.tokens for batch in ours.batches) == sum(batch.tokens for batch in theirs.batches)
             assert max(prefixes.prefix_tree(batch).tokens for batch in ours.batches) <= data.max_tokens
-    (
-        data := Data(bench.config(*labelled, "gradient_accumulation_steps=1", "batch_size=8", "dataset.packed=false"))
-    ).set_sharing(True)
+    data = Data(bench.config(*labelled, "gradient_accumulation_steps=1", "batch_size=8", "dataset.packed=false"))
+    data.set_sharing(True, regroups=True)
     assert (
         max(prefixes.prefix_tree(step.batches[0]).tokens for step in data)
         <= data.max_tokens
         < 0.6 * 8 * data.longest_row
     )
     assert "% are shared" in command("preview", *bench.arguments(*labelled))[1]
+
+
+@pytest.mark.parametrize("loss", [None, lambda hidden, head, batch: hidden.sum()], ids=["unnamed", "own"])
+def test_a_recipes_own_loss_keeps_its_micro_batches(bench, labelled, loss):
+    with Run(config := bench.config(*labelled)) as run:
+        engine = run.load(Model(config), data := Data(config), loss)
+        assert engine.shares_prefixes
+        for ours, theirs in zip(data, Data(config), strict=True):
+            assert [batch.input_ids.tolist() for batch in ours.batches] == [
+                b.input_ids.tolist() for b in theirs.batches
+            ]
+
+
+def test_regrouping_is_planned_for_only_as_far_as_the_data_shares(bench, labelled):
+    rows = write_rows(bench.folder / "rows.jsonl", [{"text": f"{number} tea one two " * 9} for number in range(10, 40)])
+    assert Data(bench.config(f"dataset.source={rows}")).training.growth == 1
+    assert Data(bench.config(*labelled)).training.growth > 3
+
+
+def test_a_model_whose_own_check_refuses_sharing_trains_without_it(bench, notices, labelled, monkeypatch):
+    monkeypatch.setattr(
+        verification,
+        "prefix_tree",
+        lambda batch: dataclasses.replace(tree := prefixes.prefix_tree(batch), positions=tree.positions * 0),
+    )
+    config = bench.train(*SGD, *labelled, f"model.source={make_model(bench.folder / 'source', 'olmo2')}", "max_steps=1")
+    assert_matches(config)
+    assert any("does not go by the positions" in said for said in notices)
+    assert any("Without shared prefixes, the predicted peak is" in said for said in notices)
 
 
 def test_the_plan_counts_the_keys_that_a_gpu_gathers_for_regrouped_rows(command):
@@ -233,6 +264,6 @@ def test_where_sharing_would_change_the_result_it_is_off_and_the_run_says_so(
 ):
     source = make_model(bench.folder / "source", family, **settings)
     with Run(config := bench.config(*labelled, *job, f"model.source={source}")) as run:
-        engine = run.load(Model(config), data := Data(config))
+        engine = run.load(Model(config), data := Data(config), CrossEntropy(config))
         assert not engine.shares_prefixes and len(next(iter(data)).batches) == 4
     assert sum(f"Prefixes are not shared, since {reason}" in said for said in notices) == 1

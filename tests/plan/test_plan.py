@@ -97,7 +97,7 @@ def test_a_budget_keeps_the_tokens_a_step_and_its_overrides_give_what_was_promis
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("config", "budget"), [("llama3_8B_lowmem", 24), ("llama3_8B_lora", 24), ("llama3_8B_qlora", 16)]
+    ("config", "budget"), [("llama3_8B_lowmem", 24), ("llama3_8B_lora", 21), ("llama3_8B_qlora", 12)]
 )
 def test_a_budget_recomputes_no_block_that_it_has_room_to_keep(plan, config, budget):
     overrides = plan(config, "--budget", f"{budget}GiB")["overrides"]

@@ -1,13 +1,18 @@
-"""matmul_dtype. The oracle is a plain loop whose linear layers round their operands by the same rule."""
+"""matmul_dtype. A layer is held to the rule for rounding, and a run stays near the exact plain loop."""
 
 import pytest
 import torch
 
+import memtune
 from memtune import Model
+from memtune.config.schema import LoraConfig
+from memtune.peft.lora import LoraLinear
 from memtune.quant import eight_bit
 from memtune.quant.formats import DENSE, IN_EIGHT_BITS
+from memtune.quant.linear import Linear
 from memtune.quant.operators import linear
 from tests.support.compiled import traced_only
+from tests.support.processes import on_ranks
 from tests.support.tiny import make_model
 from tests.support.training import LORA, SGD, assert_matches, distance, exported, plain_loop, through_nf4
 
@@ -34,6 +39,21 @@ def test_all_three_matmuls_round_each_row_of_both_operands_by_its_own_scale(matm
         expected, exact = rounded(left, matmul_dtype) @ rounded(right, matmul_dtype).T, left @ right.T
         assert ((ours - expected).norm(dim=1) <= 3e-3 * expected.norm(dim=1)).all()  # fp8's product is in bf16
         assert 4e-3 * exact.norm() < (ours - exact).norm() < 0.06 * exact.norm()
+
+
+def test_an_adapted_layer_rounds_its_base_matmuls_and_not_its_adapters(matmul_dtype):
+    torch.manual_seed(0)
+    layer = LoraLinear(Linear(64, 48), LoraConfig(rank=4, alpha=8)).to_empty(device="cpu")
+    layer.multiply_in(matmul_dtype)
+    weight, a, b = (torch.nn.init.normal_(parameter) for parameter in (layer.weight, layer.lora_A, layer.lora_B))
+    x, gradient = torch.randn(37, 64, requires_grad=True), torch.randn(37, 48)
+    out, update = layer(x), 2 * x @ a.T @ b.T
+    grad_x, *adapter_gradients = torch.autograd.grad(out, (x, a, b), gradient)
+    update_grad_x, *expected = torch.autograd.grad(update, (x, a, b), gradient)
+    torch.testing.assert_close(adapter_gradients, expected, atol=1e-3, rtol=1e-4)
+    for ours, left, right in ((out - update, x, weight), (grad_x - update_grad_x, gradient, weight.T)):
+        base = rounded(left, matmul_dtype) @ rounded(right, matmul_dtype).T
+        assert (ours - base).norm() <= 3e-3 * base.norm()
 
 
 def test_a_row_that_is_not_finite_gives_a_result_that_is_not(matmul_dtype):
@@ -68,6 +88,19 @@ def test_compiled_code_and_tiles_give_the_same_step(bench, matmul_dtype, name):
     torch.testing.assert_close(exported(compiled), exported(plain), atol=1e-4, rtol=0)
     if name == "full":  # a weight's gradient has its scales over a tile's tokens
         assert distance(bench.train(*job, "mlp_tile_tokens=17"), plain) < 0.02
+
+
+@pytest.mark.slow
+def test_two_ranks_take_the_step_of_one(bench, matmul_dtype):
+    job = [*SGD, f"matmul_dtype={matmul_dtype}", "max_steps=1", "share_prefixes=false"]
+    on_ranks(2, memtune.train, config := bench.config(*job))
+    assert distance(config, bench.train(*job, "gradient_accumulation_steps=2")) < 1e-4
+
+
+def test_experts_are_said_to_be_left_out(bench, notices, matmul_dtype):
+    source = make_model(bench.folder / "source", "mixtral", num_local_experts=2)
+    Model(bench.config(f"model.source={source}", f"matmul_dtype={matmul_dtype}"))
+    assert any("leaves out the experts" in said for said in notices)
 
 
 def test_weights_stay_as_they_were_and_the_head_and_odd_layers_are_left_out(bench, notices, matmul_dtype):

@@ -27,6 +27,12 @@ def test_expandable_segments_are_set_unless_the_user_set_the_allocator(own, monk
     assert os.environ.get("PYTORCH_ALLOC_CONF") == (None if own else "expandable_segments:True")
 
 
+def test_the_caches_of_a_cpus_kernels_are_bounded_unless_the_user_sized_them(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"LRU_CACHE_CAPACITY": "500"})
+    configure_allocators()
+    assert (os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"], os.environ["LRU_CACHE_CAPACITY"]) == ("64", "500")
+
+
 @pytest.mark.falls_back
 def test_with_no_compiler_training_says_so_once_and_runs_uncompiled(bench, monkeypatch, notices):
     monkeypatch.setenv("CXX", "no-such-compiler")

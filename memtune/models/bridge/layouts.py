@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from memtune.data.batch import PackedBatch
+from memtune.data.prefixes import PrefixTree
 from memtune.models.attention import Scores, attend
 from memtune.runtime.device import send
 
@@ -86,6 +87,7 @@ def arrange(batch: PackedBatch, layout: str) -> tuple[list[dict[str, Any]], torc
     if layout == PACKED:
         packed = {"input_ids": batch.input_ids[None], "position_ids": batch.positions[None], "packed_batch": batch}
         return [packed], None
+    assert not isinstance(batch, PrefixTree), "only memtune's attention can give a run its prefix"
     examples, inputs, total = batch.input_ids.split(batch.lengths), [], 0
     starts: dict[int, int] = {}
     for group in _groups(batch, layout):

@@ -17,6 +17,7 @@ from memtune.models.bridge.building import build, paths_in_whole_model
 from memtune.models.bridge.stubs import bare_options, stubbed
 from memtune.models.bridge.tracing import Call, Unsplittable, block_result, path_of, trace_stages
 from memtune.models.stages import BlockRunner, FileMapping, Footprint, StagedModel, Workload
+from memtune.quant.linear import exact_matmuls
 
 
 class _Context(NamedTuple):
@@ -196,14 +197,19 @@ class Bridge(StagedModel):
 
     def verify(self, device: torch.device, weights_at_hand: Callable[[], contextlib.AbstractContextManager]) -> None:
         if self.block_paths:
-            verification.verify(self, device, weights_at_hand)
+            with exact_matmuls(self):  # rounding to 8 bits would magnify a last-bit difference between two layouts
+                verification.verify(self, device, weights_at_hand)
 
     def generate(
         self, prompt: PackedBatch, stop_ids: Collection[int], max_new_tokens: int, temperature: float
     ) -> Iterator[int]:
+        for_training = self.layout
         self.use_layout(layouts.ALONE)
         (inputs,), _ = layouts.arrange(prompt, layouts.ALONE)
-        return generation.stream(self.original, inputs, stop_ids, max_new_tokens, temperature)
+        try:
+            yield from generation.stream(self.original, inputs, stop_ids, max_new_tokens, temperature)
+        finally:
+            self.use_layout(for_training)
 
     def file_mappings(self, stored: Mapping[str, Sequence[int]]) -> list[FileMapping]:
         return files.file_mappings(self.original, stored, self.text_only)

@@ -78,7 +78,7 @@ def verify(bridge: "Bridge", device: torch.device, weights_at_hand: Callable[[],
     if not agrees(ALONE, 1, _STAGED_ERROR[bridge.dtype]):
         bridge.run_as_one_stage("in stages it does not give the original's loss")
         return
-    layout_error = _LAYOUT_ERROR[torch.bfloat16 if bridge.has_lossy_matmuls else bridge.dtype]
+    layout_error = _LAYOUT_ERROR[bridge.dtype]
     faster = (layout for layout in bridge.layouts if layout != ALONE)
     layout = next((layout for layout in faster if agrees(layout, 2, layout_error)), ALONE)
     if layout == PACKED:

@@ -34,6 +34,8 @@ def _saved(block: Block, architecture: Architecture, itemsize: int, work: Worklo
         attention += norm * (q_size + kv_size)
 
     mlp = hidden * (norm + itemsize) + itemsize * intermediate * (3 if work.compiled else 4)
+    if work.compiled and work.keeps_graphs:  # the norms' results and the gated product are computed again
+        attention, mlp = attention - itemsize * hidden, mlp - itemsize * (hidden + intermediate)
     if architecture.gemma:
         mlp += 2 * norm * hidden
     mask_itemsize = 1 if work.compiled or work.device.type == "cuda" else itemsize
@@ -46,6 +48,8 @@ def block_footprint(block: Block, architecture: Architecture, itemsize: int, wor
     q_size, kv_size = architecture.heads * architecture.head_dim, architecture.kv_heads * architecture.head_dim
     per_token = _saved(block, architecture, itemsize, work)
     mlp_gradients = itemsize * ((2 if work.compiled else 4) * intermediate + 2 * hidden)
+    if work.compiled and work.keeps_graphs:
+        mlp_gradients += itemsize * (intermediate + hidden)
     if work.mlp_tile_tokens:
         saved = work.tokens * per_token.attention
         in_mlp = min(work.tokens, work.mlp_tile_tokens) * (per_token.mlp + mlp_gradients)
