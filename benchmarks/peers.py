@@ -51,7 +51,7 @@ def _compare(work: Work, mode: str, aim: str, folder: Path, arguments: argparse.
     tried = trainers.settings(aim, mode, work.config.batch_size)
     runs: Runs = {setting: [] for setting in tried if re.search(arguments.only, f"{setting.trainer}, {setting}")}
     turn = list(runs)
-    for number in range(arguments.repeats):
+    for number in itertools.count():
         for setting in turn:
             name = re.sub(r"\W+", "-", f"{setting.trainer} {setting} {number}")
             try:
@@ -59,9 +59,12 @@ def _compare(work: Work, mode: str, aim: str, folder: Path, arguments: argparse.
             except JobFailed as error:  # a peer may run out of memory, or lack this setting on this machine
                 if setting.trainer == "memtune":
                     raise
+                runs[setting].clear()
                 print(f"{setting.trainer} ({setting}) failed: {str(error).splitlines()[-1][:200]}")
         best = [_best(runs, [other for other in runs if other.trainer == s.trainer], aim) for s in runs]
         turn = [setting for setting in runs if setting.trainer == "memtune" or setting in best]
+        if all(len(runs[setting]) >= arguments.repeats for setting in turn):
+            break
     return runs
 
 
