@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
+from memtune.quant.matmul import matmul
+
 DTYPES = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
 ALIGNMENT = 16  # cuBLAS takes only sizes that are multiples of this
 
@@ -16,6 +18,21 @@ ALIGNMENT = 16  # cuBLAS takes only sizes that are multiples of this
 class Quantized(NamedTuple):
     codes: torch.Tensor  # [rows, columns], contiguous
     scales: torch.Tensor  # [rows, 1], in fp32
+
+
+def spread_outliers(matrix: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """For int8, rotate each block of columns by a Hadamard matrix. The product of two such operands is unchanged.
+
+    A few of a language model's features are thousands of times the others, which int8's even steps would round to zero.
+    """
+    if dtype != torch.int8:
+        return matrix
+    bits = 6 if matrix.shape[1] % 64 == 0 else 4  # an even number, so that the entries are exact in bf16
+    index = torch.arange(1 << bits, device=matrix.device)
+    common = index[:, None] & index
+    parity = torch.stack([common >> bit for bit in range(bits)]).sum(0) % 2
+    hadamard = ((1 - 2 * parity) * 2 ** (-bits / 2)).to(matrix.dtype)
+    return matmul(matrix.reshape(-1, 1 << bits), hadamard).view(matrix.shape)
 
 
 def quantize_rows(matrix: torch.Tensor, dtype: torch.dtype) -> Quantized:

@@ -223,10 +223,10 @@ class EightBitMatmuls(WeightFormat):
         extra: LowRank | None,
         skip_output: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        left = eight_bit.quantize_rows(x, self.dtype)
+        left = eight_bit.quantize_rows(eight_bit.spread_outliers(x, self.dtype), self.dtype)
         weight = self._storage.decode_traced(stored, (out_features, x.shape[1]), x.dtype, left.scales)
-        result = eight_bit.scaled_product(left, eight_bit.quantize_rows(weight, self.dtype), skip_output)
-        return _with_extra(result, extra, x.dtype)
+        right = eight_bit.quantize_rows(eight_bit.spread_outliers(weight, self.dtype), self.dtype)
+        return _with_extra(eight_bit.scaled_product(left, right, skip_output), extra, x.dtype)
 
     def input_gradient(
         self, gradient: torch.Tensor, stored: torch.Tensor, in_features: int, extra: LowRank | None

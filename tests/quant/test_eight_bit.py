@@ -1,5 +1,7 @@
 """matmul_dtype. A layer is held to the rule for rounding, and a run stays near the exact plain loop."""
 
+import functools
+
 import pytest
 import torch
 
@@ -28,13 +30,28 @@ def rounded(matrix, matmul_dtype):
     return (matrix / scale).to(torch.float8_e4m3fn).float() * scale
 
 
+def spread(matrix, matmul_dtype):
+    """As the forward pass does to int8's operands. This is Sylvester's construction."""
+    hadamard = functools.reduce(torch.kron, [torch.tensor([[1.0, 1.0], [1.0, -1.0]])] * 6) / 8
+    return matrix @ hadamard if matmul_dtype == "int8" else matrix
+
+
+@pytest.mark.parametrize("features", [48, 128])
+def test_one_huge_feature_does_not_wipe_out_the_others(matmul_dtype, features):
+    torch.manual_seed(0)
+    x, weight = torch.randn(37, features), torch.randn(48, features)
+    x[:, 5], weight[:, 5] = 300, 0
+    out, exact = linear(x, weight, 48, IN_EIGHT_BITS[DENSE, matmul_dtype].name), x @ weight.T
+    assert (out - exact).norm() < 0.4 * exact.norm()  # int8 alone is off by two thirds
+
+
 def test_all_three_matmuls_round_each_row_of_both_operands_by_its_own_scale(matmul_dtype):
     torch.manual_seed(0)
     x, weight, gradient = torch.randn(37, 64), torch.randn(48, 64), torch.randn(37, 48) * 1e-6
     x[3] *= 1000
     x[4] = 0
     out = linear(x.requires_grad_(), weight.requires_grad_(), 48, IN_EIGHT_BITS[DENSE, matmul_dtype].name)
-    pairs = (x, weight), (gradient, weight.T), (gradient.T, x.T)
+    pairs = (spread(x, matmul_dtype), spread(weight, matmul_dtype)), (gradient, weight.T), (gradient.T, x.T)
     for ours, (left, right) in zip((out, *torch.autograd.grad(out, (x, weight), gradient)), pairs, strict=True):
         expected, exact = rounded(left, matmul_dtype) @ rounded(right, matmul_dtype).T, left @ right.T
         assert ((ours - expected).norm(dim=1) <= 3e-3 * expected.norm(dim=1)).all()  # fp8's product is in bf16
@@ -51,7 +68,8 @@ def test_an_adapted_layer_rounds_its_base_matmuls_and_not_its_adapters(matmul_dt
     grad_x, *adapter_gradients = torch.autograd.grad(out, (x, a, b), gradient)
     update_grad_x, *expected = torch.autograd.grad(update, (x, a, b), gradient)
     torch.testing.assert_close(adapter_gradients, expected, atol=1e-3, rtol=1e-4)
-    for ours, left, right in ((out - update, x, weight), (grad_x - update_grad_x, gradient, weight.T)):
+    in_forward = spread(x, matmul_dtype), spread(weight, matmul_dtype)
+    for ours, left, right in ((out - update, *in_forward), (grad_x - update_grad_x, gradient, weight.T)):
         base = rounded(left, matmul_dtype) @ rounded(right, matmul_dtype).T
         assert (ours - base).norm() <= 3e-3 * base.norm()
 
