@@ -10,6 +10,7 @@ from memtune.config import Config
 from memtune.config.fields import flatten
 from memtune.data.loader import Data
 from memtune.errors import UserError, notice
+from memtune.hub.description import can_see, read_settings
 from memtune.hub.download import is_hub_id
 from memtune.loading.model import Model
 
@@ -49,6 +50,7 @@ def _settings(config: Config, ranks: int) -> dict[str, Any]:
     # A model with weights is known by them, in `check_base`.
     values["model.source"] = _place(config.model.source) if config.model.random_weights else None
     del values["model.revision"]
+    values["model.vision"] = bool(config.model.vision)
     values["dtype"] = "fp32" if config.dtype == "fp32" else "bf16"
     values["dataset.mix weights"] = [entry.get("weight") for entry in config.dataset.mix]
     values["rows in a step"] = config.batch_size * config.gradient_accumulation_steps * ranks
@@ -69,6 +71,14 @@ def check_settings(checkpoint: Checkpoint, config: Config, ranks: int) -> None:
         telling.append(f"a step (batch_size x gradient_accumulation_steps x devices) had {before} rows and has {now}")
     if telling:
         notice(f"From here on the new settings hold: {'; '.join(telling)}.")
+
+
+def ignored_images(checkpoint: Checkpoint, config: Config) -> bool:
+    """Whether the run trained on text alone, whatever its data held."""
+    if checkpoint.progress.data_origins is not None:
+        return checkpoint.config.model.vision is False
+    family = read_settings(config.model).get("model_type")  # the first release showed images to only one
+    return can_see(family) and family != "mllama"
 
 
 def _place(source: str) -> str:

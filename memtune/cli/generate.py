@@ -36,10 +36,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError("There are two prompts. Give one, in quotes.")
     from memtune.evaluation.chat import Chat
 
-    chat, prompt = (
-        Chat(arguments.model, arguments.device, arguments.trust_remote_code, arguments.base),
-        arguments.prompt or arguments.text,
-    )
+    chat = Chat(arguments.model, arguments.device, arguments.trust_remote_code, arguments.base, bool(arguments.image))
+    prompt = arguments.prompt or arguments.text
     if arguments.system and (arguments.raw or not chat.tokenizer.chat_template):
         raise UserError("--system needs a chat template. Put that text in the prompt instead.")
     messages = [{"role": "system", "content": arguments.system}] if arguments.system else []

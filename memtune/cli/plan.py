@@ -48,6 +48,7 @@ def run(arguments: argparse.Namespace) -> None:
     fits = budget.admits(estimate, planner) if capacity or host else None
     others = advice.alternatives(planner, config, budget) if searching and changes is None else []
     longest = search.longest_sequence(planner, config, budget) if searching else None
+    for_experts = advice.expert_offers(planner, chosen)
     for message in estimate.savers.notices:
         notice(message)
     if arguments.json:
@@ -55,6 +56,7 @@ def run(arguments: argparse.Namespace) -> None:
         answer = {
             "device": planner.device.type,
             "devices": planner.ranks,
+            "model_route": planner.model.decoder.route,
             "peak_memory_bytes": estimate.device.total,
             "breakdown": dataclasses.asdict(estimate.device),
             "host_memory_bytes": estimate.host,
@@ -64,9 +66,13 @@ def run(arguments: argparse.Namespace) -> None:
             "alternatives": others,
             "longest_sequence": longest,
             "further_savers": {" ".join(search.as_overrides(c)): e.device.total for c, e in further},
+            "expert_offers": for_experts,
         }
         return print(json.dumps(answer))
     lines = text.breakdown(planner, estimate) + text.offers(planner, chosen)
+    if for_experts:
+        lines.append("The peak with another setting for the experts, which changes the result:")
+        lines += [f"  {format_size(peak):>10}  {override}" for override, peak in for_experts.items()]
     limits = " and ".join(
         f"{format_size(size)} {where}" for size, where in ((capacity, "on the device"), (host, "on the host")) if size
     )

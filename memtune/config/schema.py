@@ -25,6 +25,8 @@ class ModelConfig:
     )
     trust_remote_code: bool = setting(False, "Run the Python files that come with the model.")
     revision: str | None = setting(None, "A hub model's branch, tag or commit. A run records the commit that it used.")
+    vision: bool | None = setting(None, "Load the vision tower, and read images. null: if the data has any.")
+    image_processor: dict[str, Any] = setting({}, "Settings that replace the image processor's: {max_pixels: 200704}.")
 
 
 @dataclass
@@ -32,12 +34,15 @@ class LoraConfig:
     rank: int = setting(8, "Rank of each adapter.", least=1)
     alpha: float = setting(16.0, "The adapter's output is scaled by alpha / rank.", above=0)
     dropout: float = setting(0.0, "Dropout on the adapter's input.", least=0, below=1)
-    targets: list[str] = setting(["all-linear"], "Layers to adapt. `all-linear` is every one in the blocks.")
+    targets: list[str] = setting(
+        ["all-linear"], "Layers to adapt. `all-linear` is every one in the blocks; `experts` adds those."
+    )
     use_dora: bool = setting(False, "Also train each output's magnitude (DoRA).")
     quantize_base: bool = setting(False, "Hold the blocks' frozen linear weights in NF4 (QLoRA).")
     also_train: list[str] = setting([], "Modules trained in full, such as `embed_tokens` or `norm`.")
     init_from: str | None = setting(None, "A run, or a PEFT adapter (folder or hub id), to continue in its shape.")
     use_rslora: bool = setting(False, "Scale by alpha / sqrt(rank) instead (rank-stabilised LoRA).")
+    quantize_experts: bool = setting(False, "Hold the frozen experts in 4 bits: NF4, or MXFP4 if their files do.")
 
 
 @dataclass

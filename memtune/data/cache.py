@@ -17,10 +17,10 @@ from memtune.config.schema import DatasetConfig
 from memtune.data.counts import RowCounts
 from memtune.data.editing import ToSample
 from memtune.data.examples import Encoder
+from memtune.data.image_processors import ImageProcessor
 from memtune.data.inputs import Inputs, open_inputs
 from memtune.data.prefixes import common_length
 from memtune.data.tokens import Example
-from memtune.data.vision import ImageProcessor
 from memtune.data.workers import encode_all
 from memtune.errors import UserError, notice, recorded_notices
 from memtune.runtime import checksums
@@ -124,6 +124,13 @@ def _common_start(so_far: np.ndarray | None, arrays: dict[str, bytes]) -> np.nda
     return so_far
 
 
+def _image_files(folder: Path) -> str:
+    """A digest of the sizes and times of the image files that a cache's rows name."""
+    names = [name for line in (folder / "images").read_bytes().splitlines() for name in json.loads(line)]
+    found = [path.stat() for path in map(Path, names) if path.is_absolute() and path.exists()]
+    return _digest([(file.st_size, file.st_mtime_ns) for file in found])
+
+
 def _build(folder: Path, inputs: Inputs, encoder: Encoder) -> None:
     total, largest_id, digests = RowCounts(), 0, {name: hashlib.sha1() for name in _FILES}
     common = None
@@ -145,6 +152,7 @@ def _build(folder: Path, inputs: Inputs, encoder: Encoder) -> None:
     about["common_start"] = [] if common is None else common.tolist()
     about |= {"notices": notices, "files": list(map(str, inputs.files))}
     (folder / "tally.json").write_text(json.dumps(vars(total) | about))
+    (folder / "image_files").write_text(_image_files(folder))
     checksums.write_checksums(folder, folder.iterdir())
     sync_folder(folder)
 
@@ -162,13 +170,17 @@ def tokenize(
         caches.mkdir(parents=True, exist_ok=True)
         with open_inputs(settings, python_rows, to_sample, caches) as inputs:
             origin = _origin(inputs, settings, tokenizer, stop_tokens)
-            image_roots = [path.absolute() for path in (Path(), *inputs.files)] if processor else None
-            folder = caches / _digest([_VERSION, origin, image_roots])
+            about_images = None
+            if processor:  # where their paths start, and what decides their tokens
+                about_images = [path.absolute() for path in (Path(), *inputs.files)], processor.description()
+            folder = caches / _digest([_VERSION, origin, about_images])
             partial = folder.with_suffix(".partial")
             with _locked(folder):
                 if folder.exists() and (damage := checksums.find_damage(folder)):
                     notice(f"The token cache is damaged, so it is built again: {damage}.")
                     shutil.rmtree(folder)
+                if processor and folder.exists() and (folder / "image_files").read_text() != _image_files(folder):
+                    shutil.rmtree(folder)  # an image of another size has other tokens
                 if not folder.exists():
                     shutil.rmtree(partial, ignore_errors=True)
                     partial.mkdir()

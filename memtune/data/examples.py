@@ -10,15 +10,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from memtune.config.schema import DatasetConfig
+from memtune.data import image_marks
 from memtune.data.chat.answers import AnswerWriter
 from memtune.data.chat.template import ChatTemplate
 from memtune.data.counts import RowCounts
 from memtune.data.forms import Conversation, Text, read_row
+from memtune.data.image_processors import ImageProcessor
 from memtune.data.rows import BadRow, Dropped, Row
 from memtune.data.samples import Sample, column_values
 from memtune.data.tokens import Example, TextEncoder
 from memtune.data.turns import Message
-from memtune.data.vision import ImageProcessor, keep_image
+from memtune.data.vision import keep_image
 from memtune.errors import UserError, sentence
 
 _MANY_TURNS = 32
@@ -94,7 +96,7 @@ class Encoder:
                 tokens += self.texts.count(message["content"].rpartition("</think>")[2], limit)
         return messages
 
-    def _chat_examples(self, content: Conversation, tally: RowCounts) -> Iterator[Example]:
+    def _chat_examples(self, content: Conversation, image_texts: list[str], tally: RowCounts) -> Iterator[Example]:
         settings, messages = self.settings, self._within_reach(content.messages)
         if settings.system_prompt and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": settings.system_prompt}, *messages]
@@ -106,6 +108,10 @@ class Encoder:
             tally.unread_keys["name"] += 1
         is_templated = self.writer.template.is_templated
         tally.count_if("templated turn", any(m["role"] == "user" and is_templated(m["content"]) for m in messages))
+        if self.processor and image_texts:
+            if not any(self.processor.token in sequence.text for sequence in rendered.sequences):
+                raise BadRow("the chat template leaves out its images")
+            rendered.sequences = [self.processor.expand(sequence, image_texts) for sequence in rendered.sequences]
         if settings.train_on_input:
             tally.count_if("whole history", len(rendered.sequences) > 1)
             tally.count_if("overruled", any("weight" in message for message in messages))
@@ -117,7 +123,7 @@ class Encoder:
         tally.count_if("split", len(examples) > 1)
         yield from examples
 
-    def _examples(self, content: Conversation | Text, tally: RowCounts) -> Iterator[Example]:
+    def _examples(self, content: Conversation | Text, image_texts: list[str], tally: RowCounts) -> Iterator[Example]:
         if isinstance(content, Conversation) and len(content.messages) == 2 and not (content.tools or content.images):
             question, answer = content.messages
             if (
@@ -127,29 +133,38 @@ class Encoder:
             ):
                 content = Text(question["content"], answer["content"])  # it must not be templated a second time
         examples = (
-            self._text_examples(content, tally) if isinstance(content, Text) else self._chat_examples(content, tally)
+            self._text_examples(content, tally)
+            if isinstance(content, Text)
+            else self._chat_examples(content, image_texts, tally)
         )
         for ids, trained in examples:
             if self.settings.train_on_input:
                 trained[:] = True
             if self.processor:
-                trained &= ids != self.processor.token_id  # the head has no such row
+                trained &= ids != self.processor.feature_id  # nothing predicts it, and some heads have no such row
+            if self.processor and image_texts:
+                limit = self.settings.max_seq_len
+                if (length := self.processor.whole_length(ids[:limit], image_texts)) < min(limit, len(ids)):
+                    tally.count_if("truncated", trained[length:].any())
+                    ids, trained = ids[:length], trained[:length]
             yield ids, trained
 
-    def _images(self, content: Conversation | Text, examples: list[Example], beside: Path | None) -> list[str]:
+    def _images(self, content: Conversation | Text, beside: Path | None) -> list[str]:
         if not (self.processor and isinstance(content, Conversation) and content.images):
             return []
         if any(self.processor.token in message["content"] for message in content.messages):
             raise BadRow(f"it has images, and {self.processor.token} in its text too. Write <image> where one belongs")
-        if not any(self.processor.token_id in ids for ids, _ in examples):
-            raise BadRow("the chat template leaves out its images, or they come after the last answer")
+        last_answer = max(index for index, message in enumerate(content.messages) if message["role"] == "assistant")
+        if not any(image_marks.MARK in message["content"] for message in content.messages[:last_answer]):
+            raise BadRow("its images come after the last answer")
         return [keep_image(image, beside, self.folder) for image in content.images]
 
     def _read(self, value: Any, folder: Path | None, tally: RowCounts) -> tuple[str, EncodedRow]:
         """The name of the row's form, and its examples at their full length."""
         reading = read_row(value, self.settings.columns, self.settings.form, bool(self.processor))
-        examples = list(self._examples(reading.content, tally))
-        images = self._images(reading.content, examples, folder)
+        images = self._images(reading.content, folder)
+        image_texts = self.processor.texts([self.folder / name for name in images]) if self.processor and images else []
+        examples = list(self._examples(reading.content, image_texts, tally))
         tally.mapped_columns.update(reading.mapped)
         tally.unused_columns.update(reading.unused)
         tally.unread_keys.update(reading.unread_keys)
@@ -181,7 +196,7 @@ class Encoder:
         tally.forms[form] += 1
         tally.counts["images"] += len(encoded.images)
         for _, trained in encoded.examples:
-            trained[0] = False  # nothing comes before it to predict it from
+            trained[:1] = False  # nothing comes before it to predict it from
         kept = [(ids[:limit], trained[:limit]) for ids, trained in encoded.examples if trained[:limit].any()]
         if not kept or (is_sample and len(kept) < len(encoded.examples)):  # a sample is whole, or is left out
             tally.counts["dropped"] += 1

@@ -27,6 +27,7 @@ _SIGNATURES: dict[str, list[tuple[str, ...]]] = {
 }
 # Of a pair of answers, the chosen one is read. These are tried last, and stand for a conversation.
 _PAIR_SIGNATURES = [(asked, "chosen") for asked in ("prompt", "question", "instruction")] + [("chosen", "rejected")]
+_MEDIA_FILES = (".mp4", ".avi", ".mov", ".mkv", ".webm", ".wav", ".mp3", ".flac", ".ogg", ".m4a")
 COLUMNS = {"chosen", "system", "history", "context", "tools", *REASONING_KEYS, *image_marks.COLUMNS} | {
     column for signatures in _SIGNATURES.values() for signature in signatures for column in signature
 }
@@ -168,6 +169,12 @@ def _take_conversation(row: dict[str, Any], form: str, signature: tuple[str, ...
             del row["functions"]
     if reader.images is None:
         return Conversation(messages, tools)
+    for column in ("video", "videos", "audio", "audios"):
+        value = row.get(column)
+        if is_filled(value) and (isinstance(value, list | dict | bytes) or str(value).lower().endswith(_MEDIA_FILES)):
+            raise BadRow(
+                f"it has '{column}', and memtune reads neither video nor audio. model.vision=false trains on its text alone"
+            )
     return Conversation(messages, tools, image_marks.place(messages, reader.images, take(row, *image_marks.COLUMNS)))
 
 

@@ -15,10 +15,10 @@ from memtune.data.chat.template import ChatTemplate
 from memtune.data.corpus import Examples, Synthetic
 from memtune.data.counts import RowCounts
 from memtune.data.editing import ToSample
+from memtune.data.image_processors import open_processor
 from memtune.data.mixing import check_usable, load_corpora, source_settings
 from memtune.data.packed_rows import PackedRows
 from memtune.data.tokenizer import DEFAULT_TEMPLATE, load_tokenizer, stop_tokens
-from memtune.data.vision import open_processor
 from memtune.errors import UserError
 from memtune.hub.description import read_settings, stated_vocabulary
 from memtune.runtime import ranks
@@ -61,7 +61,7 @@ class Data:
         sources += [config.validation.source] if config.validation and config.validation.source else []
         needs_tokenizer = set(sources) != {SYNTHETIC}
         processor = open_processor(config.model) if needs_tokenizer else None
-        own_template = processor.chat_template if processor else None
+        own_template = processor.chat_template() if processor else None
         self.tokenizer: Any = load_tokenizer(config, tokenizer, own_template) if needs_tokenizer else tokenizer
         stated = stated_vocabulary(read_settings(config.model))
         self.stop_tokens = stop_tokens(config, self.tokenizer) if needs_tokenizer else set()
@@ -119,6 +119,10 @@ class Data:
     def set_sharing(self, shares_prefixes: bool, regroups: bool) -> None:
         """Say whether the engine shares prefixes, and whether a step's micro-batches may be regrouped to suit that."""
         self.shares_prefixes, self.regroups = shares_prefixes, shares_prefixes and regroups
+
+    @property
+    def has_images(self) -> bool:
+        return any(rows.corpus.has_images for rows in (self.training, self.held_out) if rows)
 
     @property
     def fingerprint(self) -> list[str]:

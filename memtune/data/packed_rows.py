@@ -11,8 +11,8 @@ from memtune.config.schema import Config
 from memtune.data import prefixes
 from memtune.data.batch import IGNORED, PackedBatch
 from memtune.data.corpus import Corpus
+from memtune.data.image_processors import ImageProcessor
 from memtune.data.packing import pack, share_out
-from memtune.data.vision import ImageProcessor
 from memtune.runtime import ranks
 
 _SAMPLED_EXAMPLES = 256

@@ -45,6 +45,8 @@ _LOSSES = {
 def _losses(tally: RowCounts, kind: str) -> list[str]:
     counts = {text: tally.counts[key] for key, text in _LOSSES.items() if tally.counts[key]}
     lines = [f"{counted(count, kind)} {text}." for text, count in counts.items()]
+    if tally.counts["images"] and (tally.counts["dropped"] or tally.counts["truncated"]):
+        lines.append("Large images take many tokens. model.image_processor can make them smaller, as with max_pixels.")
     if tally.first_skipped:
         lines.append(sentence(f"The first bad {kind}: {tally.first_skipped}"))
     if tally.unread_keys:
@@ -75,8 +77,12 @@ def describe(data: Data) -> list[str]:
         lines.append(f"The rows have {images:,} images.")
         if config.dataset.packed:
             lines[-1] += " Each takes as much memory as thousands of tokens, so rows are not packed."
-    elif config.dataset.image_dir:
-        lines.append("dataset.image_dir does nothing here: no image is read.")
+    else:
+        settings = {
+            "dataset.image_dir": config.dataset.image_dir,
+            "model.image_processor": config.model.image_processor,
+        }
+        lines += [f"{key} does nothing here: no image is read." for key, value in settings.items() if value]
     if data.held_out:
         lines.append(f"{len(data.held_out.corpus):,} examples are for validation.")
     if config.max_steps and config.max_steps > config.epochs * data.steps_per_epoch:

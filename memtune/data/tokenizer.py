@@ -8,7 +8,7 @@ from memtune.config.schema import Config
 from memtune.errors import UserError, first_line
 from memtune.hub import download
 from memtune.hub.adapters import adapter_folder
-from memtune.hub.description import read_generation_settings, read_settings, stop_ids
+from memtune.hub.description import read_generation_settings, read_processor_template, read_settings, stop_ids
 
 # For a base model. It uses no token that the model has not been trained on, so it works under LoRA too.
 DEFAULT_TEMPLATE = (
@@ -31,9 +31,11 @@ def open_tokenizer(source: str, trust_remote_code: bool = False, revision: str |
     if not has_tokenizer(folder):
         raise UserError(f"{source} has no tokenizer files. Copy the base model's tokenizer.json and its config there.")
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:
         raise UserError(f"Cannot load the tokenizer of {source}: {first_line(error)}") from error
+    tokenizer.chat_template = tokenizer.chat_template or read_processor_template(folder)
+    return tokenizer
 
 
 def _template(setting: str) -> str:

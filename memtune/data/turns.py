@@ -4,6 +4,7 @@ A turn has `role` and `content`, and may have `tool_calls`, `reasoning_content`,
 that is not to be trained has `"weight": 0`, and no other turn has that key.
 """
 
+import re
 from typing import Any
 
 from memtune.data import image_marks
@@ -125,6 +126,10 @@ class TurnReader:
         elif kind in ("image", "image_url") and self.images is not None:
             self.images.append(take(part, "image", "image_url", "path", "url") or None)  # None if a column holds it
             message["content"] += image_marks.MARK
+        elif re.search("video|audio", kind):
+            raise BadRow(
+                f"the content of {what} holds a part of the type {kind}, and memtune reads neither video nor audio"
+            )
         else:
             keys = f", with the keys {', '.join(part)}" if kind == "text" else ""
             raise BadRow(f"the content of {what} holds parts that are not text ({kind}{keys})")

@@ -22,6 +22,7 @@ from memtune.errors import log
 from memtune.loading.model import Model
 from memtune.losses import CrossEntropy
 from memtune.plan.estimate import Planner
+from memtune.quant.formats import MXFP4, WeightFormat
 from memtune.runtime.allocator import configure_allocators
 from memtune.runtime.compiler import why_cannot_compile, why_uncompiled
 from memtune.runtime.device import claim_device, synchronize
@@ -61,6 +62,12 @@ class ThrowawayModel(Model):
     def base_tensors(self) -> TensorSource:
         shapes = {name: parameter.shape for name, parameter in self.stored.named_parameters()}
         return _DrawnOnDevice(shapes, claim_device(self.config.device))
+
+    def _already_quantized(self, name: str, weight_format: WeightFormat) -> torch.Tensor | None:
+        """A model with MXFP4 weights has them so in its files. This byte is a small value, as codes and as an exponent."""
+        if weight_format is not MXFP4:
+            return None
+        return torch.full(self.shapes[name].shape, 0x72, dtype=torch.uint8)
 
 
 def _config(job: str, device: torch.device) -> Config:

@@ -72,7 +72,8 @@ class Passes:
         self.hidden: list[torch.Tensor] = []
         self.contexts: list[Any] = []
         self.graphs: dict[tuple[int, int], tuple[torch.Tensor, Sequence[torch.Tensor]]] = {}
-        self.router_logits: list[list[list[torch.Tensor]]] = [[] for _ in batches]  # by micro-batch and block
+        # By micro-batch and block. They are leaves, which gather the gradients of all the later stages that read them.
+        self.side_outputs: list[list[list[torch.Tensor]]] = [[] for _ in batches]
         self.recomputes = False
 
     def _enter(self, unit: Unit, following: Unit | None) -> None:
@@ -100,7 +101,8 @@ class Passes:
     def _block(self, index: int, member: int, x: torch.Tensor, is_recompute: bool = False) -> Sequence[torch.Tensor]:
         config, seed = self.config, self._seed(index, member)
         runner = SavingRunner(config.compile, config.mlp_tile_tokens, seed, is_recompute, self.keeps_graphs)
-        return self.units.blocks[index](lambda x: self.decoder.run_block(index, x, self.contexts[member], runner), x)
+        context, earlier = self.contexts[member], self.side_outputs[member]
+        return self.units.blocks[index](lambda x: self.decoder.run_block(index, x, context, earlier, runner), x)
 
     def forward(self, recomputed_blocks: int | None) -> None:
         """Up to the head. With None, nothing is kept for a backward pass."""
@@ -128,13 +130,12 @@ class Passes:
                     outputs = self._block(index, member, x.requires_grad_())
                     self.graphs[index, member] = x, outputs
                 self.hidden[member] = outputs[0].detach()
-                self.router_logits[member].append([logits.detach().requires_grad_(learning) for logits in outputs[1:]])
+                self.side_outputs[member].append([side.detach().requires_grad_(learning) for side in outputs[1:]])
             self.weights.release(unit)
 
     def _at_head(self, member: int, function: AtHead, head: Head) -> Any:
         def finish(x: torch.Tensor) -> Any:
-            router_logits = tree_leaves(self.router_logits[member])
-            hidden, router_loss = self.decoder.finish(x, self.contexts[member], router_logits)
+            hidden, router_loss = self.decoder.finish(x, self.contexts[member], self.side_outputs[member])
             hidden = self.batches[member].hidden_for_loss(hidden)
             return function(hidden, head, self.batches[member].for_loss, router_loss)
 
@@ -189,7 +190,7 @@ class Passes:
                 self.inputs.prefetch((index, member + 1) if member + 1 < count else (index - 1, 0))
                 outputs = self._block(index, member, x, is_recompute=True)
             self.weights.expect_backward(unit, last=completes and member + 1 == count)
-            _backward(outputs, self.hidden[member], self.router_logits[member].pop())
+            _backward(outputs, self.hidden[member], self.side_outputs[member].pop())
             assert x.grad is not None
             self.hidden[member] = x.grad
             del x, outputs

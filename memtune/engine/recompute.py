@@ -1,7 +1,7 @@
 """How the engine runs the parts of a block: compiled, in tiles, and without their last matmul in a recompute."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,10 @@ def _compiled(part: Callable[..., Any], keeps_graphs: bool) -> Callable[..., Any
     return with_one_graph(keeping_less(part) if keeps_graphs else Compiled(part))
 
 
+def _tile_of(inputs: Sequence[Any], rows: slice) -> list[Any]:
+    return [None if tensor is None else tensor[rows].detach().requires_grad_() for tensor in inputs]
+
+
 class _InTiles(torch.autograd.Function):
     """Keeps only a part's inputs. Backward recomputes a tile at a time, so the MLP's wide tensors stay small."""
 
@@ -29,19 +33,20 @@ class _InTiles(torch.autograd.Function):
         out = torch.empty_like(inputs[0])
         if not skip_output:
             for rows in tiles:
-                out[rows] = run_tile(rows, [tensor[rows] for tensor in inputs], skip_output=False)
+                out[rows] = run_tile(rows, _tile_of(inputs, rows), skip_output=False)
         return out
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
         inputs = ctx.saved_tensors
-        gradients = [torch.empty_like(tensor) for tensor in inputs]
+        gradients = [None if tensor is None else torch.empty_like(tensor) for tensor in inputs]
         for rows in ctx.tiles:
-            leaves = [tensor[rows].detach().requires_grad_() for tensor in inputs]
+            leaves = _tile_of(inputs, rows)
             with torch.enable_grad():
                 ctx.run_tile(rows, leaves, skip_output=True).backward(gradient[rows])
             for total, leaf in zip(gradients, leaves, strict=True):
-                total[rows] = leaf.grad
+                if total is not None:
+                    total[rows] = leaf.grad
         return (None, None, None, *gradients)
 
 
@@ -62,7 +67,7 @@ class SavingRunner(BlockRunner):
         function = _compiled(part, self.keeps_graphs) if self.compile else part
         return function(block, *inputs)
 
-    def run_last(self, part: Callable[..., torch.Tensor], block: nn.Module, *inputs: torch.Tensor) -> torch.Tensor:
+    def run_last(self, part: Callable[..., torch.Tensor], block: nn.Module, *inputs: Any) -> torch.Tensor:
         if self.tile_tokens is None:
             return self.run(part, block, *inputs, _SKIP_OUTPUT[self.is_recompute])
 

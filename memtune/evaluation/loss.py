@@ -59,7 +59,11 @@ def measure_loss(
     data = Data(config, result.vocabulary().tokenizer if result else None)
     for line in summary.losses(data):
         notice(line)
-    model = dataclasses.replace(result, config=config).model() if result else Model(config, data.vocabulary)
+    if result:
+        model = dataclasses.replace(result, config=config).model(data.has_images)
+    else:
+        model = Model(config, data.vocabulary)
+        model = model.seeing() if data.has_images else model
     if config.memory_budget:
         config = within_budget(Planner(model, claim_device(config.device)), config)
         data.set_batch_size(config.batch_size)

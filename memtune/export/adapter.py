@@ -1,5 +1,6 @@
 """An adapter's folder for stock `peft`."""
 
+import json
 from pathlib import Path
 
 from memtune.export.description import Vocabulary, write_description
@@ -17,6 +18,10 @@ def write_adapter(folder: Path, model: Model, vocabulary: Vocabulary, read: Read
     paths = model.decoder.served_paths()
     shapes = {peft.peft_name(peft.moved(name, paths)): model.shapes[held] for name, held in names.items()}
     trained_on = {"quantize_base": str(model.lora.quantize_base), "dtype": model.config.dtype}
+    if model.lora.quantize_experts:
+        trained_on["quantize_experts"] = "True"
+    if model.config.model.image_processor:
+        trained_on["image_processor"] = json.dumps(model.config.model.image_processor)
     if model.identity:
         trained_on["base"] = " ".join(model.identity)
     write_safetensors(folder / WEIGHTS_FILE, shapes, map(read, names.values()), **trained_on)

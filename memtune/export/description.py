@@ -1,18 +1,22 @@
 """What an export holds besides its tensors: the tokenizer, the stop tokens and the model card."""
 
 import dataclasses
+import json
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from memtune.config import Config
+from memtune.config.schema import ModelConfig
+from memtune.data.image_processors import load_image_processor
 from memtune.data.tokenizer_files import tokenizer_files, with_template
 from memtune.export.chat_defaults import template_with_defaults
 from memtune.export.model_card import model_card
 from memtune.hub import download
-from memtune.hub.description import read_generation_settings, stop_ids
+from memtune.hub.description import read_generation_settings, read_json_object, stop_ids
 from memtune.loading.model import Model
+from memtune.models.experts import expert_paths
 from memtune.peft.format import shortest
 from memtune.peft.placement import ALL_LINEAR, linear_layers_in_blocks
 from memtune.runtime.files import write_files, write_json
@@ -50,15 +54,25 @@ def _write_tokenizer(folder: Path, model: Model, vocabulary: Vocabulary) -> None
     write_files(folder, files)
 
 
+def _record_image_settings(folder: Path, model: ModelConfig) -> None:
+    """So that the export is shown images as it was in training. Newer files nest the image processor's settings."""
+    settings, whole = json.loads(load_image_processor(model).to_json_string()), folder / "processor_config.json"
+    if whole.is_file() and "image_processor" in (nested := read_json_object(whole)):
+        write_json(whole, nested | {"image_processor": settings})
+    write_json(folder / "preprocessor_config.json", settings)
+
+
 def _card_config(model: Model) -> Config:
     """With the adapter's own settings. A saved adapter lists each of its layers, so their names are shortened."""
     lora = model.lora
     if lora and model.adapter:
         modules = [name for name, _ in model.stored.named_modules()]
+        experts = set(expert_paths(model.stored))
         in_blocks = linear_layers_in_blocks(model.stored)
         targets = shortest(lora.targets, modules)
         if in_blocks <= set(lora.targets):
-            targets = [ALL_LINEAR, *sorted(set(lora.targets) - in_blocks)]
+            targets = [ALL_LINEAR, *sorted(set(lora.targets) - in_blocks - experts)]
+            targets += shortest(sorted(experts & set(lora.targets)), modules)
         lora = dataclasses.replace(lora, targets=targets, also_train=shortest(lora.also_train, modules))
     return dataclasses.replace(model.config, lora=lora)
 
@@ -74,4 +88,6 @@ def write_description(folder: Path, model: Model, vocabulary: Vocabulary, librar
     if source := model.folder:
         for path in (path for pattern in patterns for path in source.glob(pattern) if path.is_file()):
             shutil.copyfile(path, folder / path.name)
+    if model.sees and model.config.model.image_processor:
+        _record_image_settings(folder, model.config.model)
     (folder / "README.md").write_text(model_card(_card_config(model), library), "utf-8")

@@ -11,7 +11,6 @@ from memtune.export.description import Vocabulary, write_description
 from memtune.hub.description import with_text_setting
 from memtune.hub.tensor_files import write_safetensors
 from memtune.loading.adapted import AdaptedTensors
-from memtune.loading.factory import build_model
 from memtune.loading.model import Model
 from memtune.models.stages import FileMapping, StagedModel
 from memtune.peft.lora import LoraLinear
@@ -31,7 +30,7 @@ def plain_model(model: Model, dtype: torch.dtype) -> tuple[dict[str, Any], Stage
     for key in ("dtype", "torch_dtype"):
         name = str(dtype).removeprefix("torch.")
         settings = with_text_setting(settings, key, name) | {key: name}
-    return settings, build_model(settings, model.config, dtype)
+    return settings, model.builder.build(settings, dtype)
 
 
 def write_model(

@@ -1,5 +1,6 @@
 """Opening whatever a user points at: a run, a checkpoint, an adapter, a model folder or a hub id."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,9 +28,17 @@ class Result:
     tokenizer_folder: Path | None
     checkpoint: Checkpoint | None = None
 
-    def model(self) -> Model:
+    def model(self, with_images: bool = False) -> Model:
         model = Model(self.config, self.checkpoint.progress.vocabulary if self.checkpoint else 0)
-        model = model.with_trained(self.checkpoint)
+        if with_images and not model.sees:
+            if self.checkpoint:
+                raise UserError(
+                    f"{self.checkpoint.folder} was trained without the vision tower. To show it images, write the whole "
+                    "model with `memtune export`, and use that."
+                )
+            model = model.seeing()
+        if self.checkpoint:
+            model = model.holding(self.checkpoint.weights).with_trained(self.checkpoint)
         recorded = model.adapter.base_identity if model.adapter else None
         if self.checkpoint:
             recorded = self.checkpoint.progress.base
@@ -74,8 +83,12 @@ def _adapter_config(source: str) -> Config:
     trained_on = adapter.trained_on
     if not (base := adapter.settings.get("base_model_name_or_path")):
         raise UserError(f"{adapter.folder / CONFIG_FILE} names no base model. Set base_model_name_or_path there.")
-    lora = LoraConfig(quantize_base=trained_on.get("quantize_base") == "True")
+    lora = LoraConfig(
+        quantize_base=trained_on.get("quantize_base") == "True",
+        quantize_experts=trained_on.get("quantize_experts") == "True",
+    )
     model = ModelConfig(base, revision=adapter.settings.get("revision"))
+    model.image_processor = json.loads(trained_on.get("image_processor", "{}"))
     return Config(model, lora, DatasetConfig(UNRECORDED), dtype=trained_on.get("dtype", "auto"))
 
 

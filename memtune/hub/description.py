@@ -28,10 +28,7 @@ def read_settings(model: ModelConfig, shape_only: bool = False) -> dict[str, Any
         settings = shapes[model.source]
     else:
         settings = read_json_object(download.fetch_model(model) / "config.json")
-    settings = _overridden(settings, model.overrides, "model.overrides")
-    if "num_hidden_layers" in model.overrides and "layer_types" in settings:
-        settings["layer_types"] = settings["layer_types"][: model.overrides["num_hidden_layers"]]
-    return settings
+    return _overridden(settings, model.overrides, "model.overrides")
 
 
 def _overridden(settings: dict[str, Any], overrides: dict[str, Any], where: str) -> dict[str, Any]:
@@ -41,8 +38,16 @@ def _overridden(settings: dict[str, Any], overrides: dict[str, Any], where: str)
 
     family = settings.get("model_type")
     known = {*settings, *(CONFIG_MAPPING[family]().to_dict() if family in CONFIG_MAPPING else ())}
-    for key in overrides.keys() - known:
+    unknown = {key: value for key, value in overrides.items() if key not in known}
+    if unknown and isinstance(settings.get("text_config"), dict):  # they may be the text tower's
+        settings = settings | {"text_config": _overridden(settings["text_config"], unknown, where)}
+        overrides = {key: value for key, value in overrides.items() if key in known}
+    elif unknown:
+        key = min(unknown)
         raise UserError(f"{where}.{key} is not a setting of this model.{suggestion(key, known)}")
+    if "num_hidden_layers" in overrides:
+        by_layer = [key for key in ("layer_types", "no_rope_layers") if settings.get(key)]
+        settings = settings | {key: settings[key][: overrides["num_hidden_layers"]] for key in by_layer}
     parts = [key for key in overrides if key.endswith("_config") and isinstance(settings.get(key), dict)]
     return settings | overrides | {key: _overridden(settings[key], overrides[key], f"{where}.{key}") for key in parts}
 
@@ -50,6 +55,12 @@ def _overridden(settings: dict[str, Any], overrides: dict[str, Any], where: str)
 def read_generation_settings(folder: Path) -> dict[str, Any]:
     path = folder / "generation_config.json"
     return read_json_object(path) if path.is_file() else {}
+
+
+def read_processor_template(folder: Path) -> str | None:
+    """Older models that see keep their chat template in a file that no tokenizer reads."""
+    path = folder / "chat_template.json"
+    return read_json_object(path).get("chat_template") if path.is_file() else None
 
 
 def stop_ids(*descriptions: dict[str, Any]) -> list[int]:
@@ -61,9 +72,16 @@ def stop_ids(*descriptions: dict[str, Any]) -> list[int]:
     return [token for token in dict.fromkeys(ids) if isinstance(token, int) and token >= 0]
 
 
-def sees_images(settings: dict[str, Any]) -> bool:
-    """Whether memtune can show this model images. Other models that see train on text alone."""
-    return settings.get("model_type") == "mllama"
+def can_see(family: str | None) -> bool:
+    """Whether memtune can show images to a model of this type. Other models that see train on text alone."""
+    return family in ("mllama", "gemma3", "idefics3", "smolvlm", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe")
+
+
+def has_vision_tower(family: str | None, model: ModelConfig) -> bool:
+    """Whether the model is built to see. Llama 3.2 Vision always is, since its blocks attend to the tower's output."""
+    if model.vision and not can_see(family):
+        raise UserError(f"memtune cannot show images to a model of the type {family}. Remove model.vision.")
+    return family == "mllama" or bool(model.vision)
 
 
 def text_settings(settings: dict[str, Any]) -> dict[str, Any]:

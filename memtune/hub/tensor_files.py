@@ -26,11 +26,13 @@ class SafetensorsFiles:
     def __init__(self, paths: Sequence[Path]) -> None:
         self.paths: dict[str, Path] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self.type_names: dict[str, str] = {}  # as safetensors spells them
         for path in paths:
             try:
                 with safe_open(path, "pt") as file:
                     for name in file.keys():  # noqa: SIM118 (not a dict)
                         self.paths[name], self.shapes[name] = path, tuple(file.get_slice(name).get_shape())
+                        self.type_names[name] = file.get_slice(name).get_dtype()
             except (SafetensorError, OSError) as error:
                 raise UserError(f"Cannot read {path} ({first_line(error)}). Restore or download it again.") from error
 

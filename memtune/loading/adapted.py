@@ -6,9 +6,14 @@ from collections.abc import Callable
 
 import torch
 
+from memtune.models.experts import MATRICES, Experts
 from memtune.models.stages import StagedModel
+from memtune.peft.experts import LoraExperts, by_expert
 from memtune.peft.lora import LoraLinear
+from memtune.quant.formats import WeightFormat
+from memtune.quant.grouped import Stack, decoded_tiles
 from memtune.quant.linear import Linear
+from memtune.runtime.device import HOST
 from memtune.runtime.seeds import derive_seed
 from memtune.runtime.tensors import TensorSource
 
@@ -26,7 +31,7 @@ class AdaptedTensors:
         self,
         decoder: StagedModel,
         base: TensorSource,
-        already_quantized: Callable[[str], torch.Tensor | None],
+        already_quantized: Callable[[str, WeightFormat], torch.Tensor | None],
         saved: TensorSource | None,
         seed: int,
         device: torch.device,
@@ -34,6 +39,7 @@ class AdaptedTensors:
         self.decoder, self.base, self.already_quantized = decoder, base, already_quantized
         self.saved, self.seed, self.device = saved, seed, device
         self.layers = {path: module for path, module in decoder.named_modules() if isinstance(module, Linear)}
+        self.experts = {path: module for path, module in decoder.named_modules() if isinstance(module, Experts)}
         self._quantized = functools.lru_cache(maxsize=1)(self._quantize)  # DoRA asks for a weight three times running
 
     def _dense_weight(self, path: str) -> torch.Tensor:
@@ -42,11 +48,28 @@ class AdaptedTensors:
         return self.base.read(name, range(self.layers[path].out_features), self.decoder.dtype)
 
     def _quantize(self, path: str) -> torch.Tensor:
-        stored = self.already_quantized(f"{path}.weight")
+        stored = self.already_quantized(f"{path}.weight", self.layers[path].weight_format.storage)
         if stored is not None:
             return stored
-        where = self.device if self.device.type == "cuda" else "cpu"
-        return self.layers[path].weight_format.encode(self._dense_weight(path).to(where)).cpu()
+        return self._encode(self._dense_weight(path), self.layers[path].weight_format)
+
+    def _encode(self, weight: torch.Tensor, weight_format: WeightFormat) -> torch.Tensor:
+        return weight_format.encode(weight, self.device if self.device.type == "cuda" else HOST).cpu()
+
+    def _quantized_experts(self, name: str, experts: Experts) -> torch.Tensor:
+        stored = self.already_quantized(name, experts.weight_format)
+        if stored is not None:
+            return stored
+        matrices = self.base.read(name, range(experts.count), self.decoder.dtype)
+        return self._encode((matrices.mT if experts.transposed else matrices).flatten(0, 1), experts.weight_format)
+
+    def _new_adapter(self, name: str) -> torch.Tensor:
+        """A starts as a linear layer usually does, and B at zero."""
+        shape = self.decoder.get_parameter(name).shape
+        if name.endswith("lora_B"):
+            return torch.zeros(shape)
+        bound, generator = 1 / math.sqrt(shape[1]), torch.Generator().manual_seed(derive_seed(self.seed, name))
+        return torch.empty(shape).uniform_(-bound, bound, generator=generator)
 
     def _frozen_weight(self, path: str) -> torch.Tensor:
         """With the values that training sees."""
@@ -59,25 +82,44 @@ class AdaptedTensors:
         if self.saved and self.decoder.get_parameter(name).requires_grad:
             return self.saved.read(name, rows, dtype)
         path, _, attribute = name.rpartition(".")
-        if path not in self.layers:
+        if path not in self.layers and path not in self.experts:
             return self.base.read(name, rows, dtype)
         if attribute == "weight" and self.layers[path].weight_format.is_quantized:
             whole = self._quantized(path)
+        elif attribute in MATRICES and self.experts[path].weight_format.is_quantized:
+            whole = self._quantized_experts(name, self.experts[path])
         elif attribute in ("magnitude", "base_norms"):
             whole = torch.cat([part.float().norm(dim=1) for part in self._frozen_weight(path).split(256)])
-        elif attribute == "lora_A":  # it starts as a linear layer usually does
-            bound = 1 / math.sqrt(self.layers[path].in_features)
-            generator = torch.Generator().manual_seed(derive_seed(self.seed, name))
-            whole = torch.empty(self.decoder.get_parameter(name).shape).uniform_(-bound, bound, generator=generator)
-        elif attribute == "lora_B":
-            whole = torch.zeros(self.decoder.get_parameter(name).shape)
+        elif attribute.endswith(("lora_A", "lora_B")):
+            whole = self._new_adapter(name)
         else:
             return self.base.read(name, rows, dtype)
         return whole[rows.start : rows.stop].to(dtype, copy=True)
 
+    def _merged_experts(self, name: str, experts: Experts, dtype: torch.dtype) -> torch.Tensor:
+        if experts.weight_format.is_quantized:
+            shape = experts.shapes[name.rpartition(".")[2]]
+            stack, merged = (
+                Stack(experts.count, *shape, experts.weight_format.name),
+                torch.empty(experts.count, *shape, dtype=dtype),
+            )
+            for first, tile in decoded_tiles(self._quantized_experts(name, experts), stack, self.decoder.dtype):
+                merged[first : first + len(tile)] = tile
+        else:
+            merged = self.read(name, range(experts.count), dtype)
+            merged = merged.mT if experts.transposed else merged
+        if isinstance(experts, LoraExperts):
+            names = f"{name}_lora_A", f"{name}_lora_B"
+            a, b = (self.read(part, range(len(self.decoder.get_parameter(part))), torch.float32) for part in names)
+            for matrix, own_a, own_b in zip(merged, *by_expert(a, b, experts.count), strict=True):
+                matrix.copy_(matrix.float().addmm(own_b, own_a, alpha=experts.scale))
+        return merged.mT if experts.transposed else merged
+
     def merged(self, name: str, rows: range, dtype: torch.dtype) -> torch.Tensor:
         """A tensor of the plain model that computes what the adapted one does. It is never rounded back to 4 bits."""
         path, _, attribute = name.rpartition(".")
+        if path in self.experts and attribute in MATRICES:
+            return self._merged_experts(name, self.experts[path], dtype)[rows.start : rows.stop]
         layer = self.layers.get(path)
         if attribute != "weight" or layer is None or layer.weight.requires_grad:
             return self.read(name, rows, dtype)

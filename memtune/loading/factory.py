@@ -1,16 +1,19 @@
 """From a config.json to the native decoder if that has all it asks for, and otherwise to the bridge."""
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from memtune.config.schema import Config
 from memtune.errors import UserError, notice
 from memtune.hub import download
+from memtune.hub.description import has_vision_tower
 from memtune.models.native.architecture import missing_feature, read_architecture
-from memtune.models.native.decoder import Decoder
+from memtune.models.native.decoder import Decoder, TextTower
+from memtune.models.native.families import NAMED_AS_TEXT_MODELS, TEXT_TOWERS
 from memtune.models.stages import StagedModel
+from memtune.peft.placement import names_experts
 
 
 def _runs_own_code(settings: dict[str, Any], config: Config) -> bool:
@@ -48,14 +51,58 @@ def _parse(settings: dict[str, Any], config: Config, own_code: bool) -> Any:
         raise UserError(f"The model's config.json is not valid: {' '.join(str(error).split())[:300]}") from error
 
 
-def build_model(settings: dict[str, Any], config: Config, dtype: torch.dtype) -> StagedModel:
-    own_code = _runs_own_code(settings, config)
-    parsed = _parse(settings, config, own_code)
-    feature = "code of its own" if own_code else missing_feature(parsed)
-    if feature is None:
-        return Decoder(read_architecture(parsed), dtype)
-    from memtune.models.bridge.model import Bridge
+def _text_tower(config: Any) -> TextTower | None:
+    if config.model_type not in TEXT_TOWERS:
+        return None
+    path = TEXT_TOWERS[config.model_type]
+    if config.model_type not in NAMED_AS_TEXT_MODELS:
+        return TextTower(path, path)
+    is_served_whole = any(name.endswith("ForConditionalGeneration") for name in config.architectures or ())
+    return TextTower("model", path if is_served_whole else None)
 
-    whose = "that" if own_code else "transformers'"
-    notice(f"The model has {feature}, so its blocks run as {whose} code, uncompiled.")
-    return Bridge(parsed, dtype, config.dataset.max_seq_len, own_code)
+
+class Builder(NamedTuple):
+    """Builds a config's model, in the same way each time that it is asked."""
+
+    config: Config
+    bridge_reason: str | None = None  # why to take the bridge, even if the native decoder has all that the model has
+    with_towers: bool = False  # the class that also sees, even if there is one for the text tower alone
+
+    def _reason_for_bridge(self, parsed: Any, own_code: bool) -> str | None:
+        if own_code:
+            return "The model has code of its own"
+        if feature := missing_feature(parsed):
+            return f"The model has {feature}"
+        return "The model is shown images" if self.config.model.vision else self.bridge_reason
+
+    def build(self, settings: dict[str, Any], dtype: torch.dtype) -> StagedModel:
+        config, own_code = self.config, _runs_own_code(settings, self.config)
+        parsed, longest = _parse(settings, config, own_code), config.dataset.max_seq_len
+        sees, reason = has_vision_tower(parsed.model_type, config.model), self._reason_for_bridge(parsed, own_code)
+        if reason is None:
+            architecture = read_architecture(parsed, settings.get("tie_word_embeddings"))
+            return Decoder(architecture, dtype, longest, _text_tower(parsed))
+        from memtune.models.bridge.building import build
+        from memtune.models.bridge.model import Bridge
+
+        whole = sees or (
+            parsed.model_type in TEXT_TOWERS and (self.with_towers or parsed.model_type not in NAMED_AS_TEXT_MODELS)
+        )
+        original = build(parsed, dtype, own_code, whole, own_experts=_uses_own_experts(config))
+        whose = "that" if own_code else "transformers'"
+        return Bridge(
+            original, parsed, dtype, longest, sees, f"{reason}, so its blocks run as {whose} code, uncompiled."
+        )
+
+    def alternatives(self, settings: dict[str, Any], reason: str) -> list["Builder"]:
+        """Other ways to build the model, which have modules that the native decoder lacks."""
+        found = [self._replace(bridge_reason=reason)]
+        if settings.get("model_type") in NAMED_AS_TEXT_MODELS:
+            found.append(self._replace(bridge_reason=reason, with_towers=True))
+        return found
+
+
+def _uses_own_experts(config: Config) -> bool:
+    """Whether a bridged model's experts must be memtune's, which can be quantised and take adapters."""
+    lora = config.lora
+    return bool(lora and (lora.quantize_experts or lora.init_from or any(map(names_experts, lora.targets))))

@@ -1,7 +1,6 @@
 """A model's tensors in a Hugging Face folder. They are read one at a time, so loading never holds two copies."""
 
 import functools
-import json
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +9,15 @@ import torch
 from memtune.errors import UserError, listing
 from memtune.hub.description import read_json_object
 from memtune.hub.tensor_files import SafetensorsFiles
+from memtune.loading.quantized import quantized_weights
 from memtune.models.stages import FileMapping, StagedModel
-from memtune.quant import nf4
-from memtune.quant.formats import NF4
-
-_NF4_STATE = ".quant_state.bitsandbytes__nf4"
+from memtune.quant.formats import WeightFormat
 
 
 class ModelFiles:
     """A Hugging Face folder, checked against the shapes that its config.json gives."""
 
-    def __init__(self, folder: Path, model: StagedModel) -> None:
+    def __init__(self, folder: Path, model: StagedModel, quantization: dict[str, Any]) -> None:
         index = folder / "model.safetensors.index.json"
         names = (
             sorted(set(read_json_object(index)["weight_map"].values())) if index.is_file() else ["model.safetensors"]
@@ -29,12 +26,10 @@ class ModelFiles:
             raise UserError(f"{folder} has no model.safetensors. Convert other formats with `save_pretrained`.")
         self.files = SafetensorsFiles([folder / name for name in names])
         expected = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
-        self.in_nf4 = {key.removesuffix(_NF4_STATE) for key in self.files.shapes if key.endswith(_NF4_STATE)}
-        shapes = {
-            key: shape
-            for key, shape in self.files.shapes.items()
-            if key.partition(".weight.")[0] + ".weight" not in self.in_nf4
-        } | {key: tuple(self._nf4_state(key)["shape"]) for key in self.in_nf4}
+        self.quantized = {weight.key: weight for weight in quantized_weights(self.files, quantization)}
+        parts = {part for weight in self.quantized.values() for part in weight.parts}
+        shapes = {key: shape for key, shape in self.files.shapes.items() if key not in parts}
+        shapes |= {key: weight.shape for key, weight in self.quantized.items()}
         self.mappings = {name: mapping for mapping in model.file_mappings(shapes) for name in mapping.names}
         # What the model does not load, as a tower that only another class has, goes into an export unchanged.
         unread = sorted(shapes.keys() - {key for mapping in self.mappings.values() for key in mapping.keys})
@@ -66,35 +61,21 @@ class ModelFiles:
                 )
         del stored[alias], self.mappings[alias]
 
-    def _nf4_state(self, name: str) -> dict[str, Any]:
-        return json.loads(self.files.whole(name + _NF4_STATE).numpy().tobytes())
-
     def _unchanged(self, key: str, _: Any) -> dict[str, torch.Tensor]:
         return {key: self._whole(key, torch.bfloat16)}
 
-    def _whole(self, key: str, nf4_dtype: torch.dtype) -> torch.Tensor:
-        if key not in self.in_nf4:
-            return self.files.whole(key)
-        height, width = self._nf4_state(key)["shape"]
-        return NF4.decode(self._packed(key), (height, width), nf4_dtype)
+    def _whole(self, key: str, decoded_dtype: torch.dtype) -> torch.Tensor:
+        return self.quantized[key].decode(decoded_dtype) if key in self.quantized else self.files.whole(key)
 
-    def packed(self, name: str) -> torch.Tensor | None:
-        """The weight in memtune's layout, if bitsandbytes saved it in NF4."""
+    def packed(self, name: str, weight_format: WeightFormat) -> torch.Tensor | None:
+        """The weight in that format, if the files hold it so."""
         mapping = self.mappings[name]
-        return self._packed(mapping.keys[0]) if mapping.keys[0] in self.in_nf4 and not mapping.load else None
-
-    def _packed(self, name: str) -> torch.Tensor:
-        state, codes, scales = self._nf4_state(name), self.files.whole(name), self.files.whole(f"{name}.absmax")
-        if state["blocksize"] != nf4.BLOCK:
-            raise UserError(f"{name} is quantised in blocks of {state['blocksize']}. Use the 16-bit model instead.")
-        elements = state["shape"][0] * state["shape"][1]
-        if "nested_offset" not in state:
-            return nf4.compress_scales(elements, codes, scales)
-        return nf4.pack(elements, codes, scales, self.files.whole(f"{name}.nested_absmax"), state["nested_offset"])
+        weight = None if mapping.load else self.quantized.get(mapping.keys[0])
+        return weight.packed() if weight and weight.weight_format is weight_format else None
 
     def read(self, name: str, rows: range, dtype: torch.dtype) -> torch.Tensor:
         mapping = self.mappings[name]
-        if mapping.load is None and mapping.keys[0] not in self.in_nf4:
+        if mapping.load is None and mapping.keys[0] not in self.quantized:
             return self.files.read(mapping.keys[0], rows, dtype)
         stored = {key: self._whole(key, dtype) for key in mapping.keys}
         whole = mapping.load(stored)[name] if mapping.load else stored[mapping.keys[0]]

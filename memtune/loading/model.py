@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +13,18 @@ from memtune.config.patterns import matches, select
 from memtune.config.schema import Config, LoraConfig
 from memtune.errors import UserError, listing, notice
 from memtune.hub import download
-from memtune.hub.description import read_settings, with_text_setting
+from memtune.hub.description import has_vision_tower, read_settings, with_text_setting
 from memtune.hub.identity import Identity, identify
 from memtune.loading.adapted import AdaptedTensors
-from memtune.loading.factory import build_model
+from memtune.loading.factory import Builder
 from memtune.loading.files import ModelFiles
+from memtune.loading.quantized import file_format
 from memtune.loading.sources import GrownVocabulary, Overlay, RandomTensors
+from memtune.models.experts import expert_paths
 from memtune.models.stages import FileMapping, StagedModel
 from memtune.peft.format import SavedAdapter
-from memtune.peft.placement import add_adapters, linear_layers_in_blocks
+from memtune.peft.placement import ALL_LINEAR, add_adapters, linear_layers_in_blocks
+from memtune.quant.formats import MXFP4, NF4, WeightFormat
 from memtune.runtime.device import HOST, weight_dtype
 from memtune.runtime.tensors import Tensors, TensorSource
 
@@ -33,6 +36,15 @@ def _frozen_names(decoder: StagedModel, patterns: list[str]) -> set[str]:
     return select(decoder.held_names(), [*by_class, *by_name], "model.freeze")
 
 
+def _has_all_that_is_named(decoder: StagedModel, freeze: list[str], lora: LoraConfig | None) -> bool:
+    classes = {type(module).__name__ for module in decoder.modules()}
+    patterns, names = [pattern for pattern in freeze if pattern not in classes], decoder.held_names()
+    if lora:
+        patterns += [pattern for pattern in (*lora.targets, *lora.also_train) if pattern != ALL_LINEAR]
+    modules = {name.rpartition(".")[0] for name in names}  # a saved adapter names hundreds, each in full
+    return all(pattern in modules or any(matches(name, pattern) for name in names) for pattern in patterns)
+
+
 def _multiply_in(decoder: StagedModel, matmul_dtype: str) -> None:
     layers: dict[str, Any] = {path: decoder.get_submodule(path) for path in linear_layers_in_blocks(decoder)}
     for layer in layers.values():
@@ -41,7 +53,7 @@ def _multiply_in(decoder: StagedModel, matmul_dtype: str) -> None:
         notice(
             f"matmul_dtype={matmul_dtype} leaves out layers whose sizes are not multiples of 16: {listing(sorted(left))}."
         )
-    if any(parameter.dim() == 3 and ".experts." in name for name, parameter in decoder.named_parameters()):
+    if expert_paths(decoder):
         notice(f"matmul_dtype={matmul_dtype} leaves out the experts, which do most of this model's arithmetic.")
 
 
@@ -52,16 +64,39 @@ class Model:
     """
 
     def __init__(self, config: Config, vocabulary: int = 0, *, shape_only: bool = False) -> None:
-        self.config = config
-        self.settings: dict[str, Any] = read_settings(config.model, shape_only)
-        self.stored = build_model(self.settings, config, weight_dtype(config.dtype))  # as its files have it
-        self.adapter = (
-            SavedAdapter(config.lora.init_from, self.stored) if config.lora and config.lora.init_from else None
-        )
+        self.config, self._vocabulary = config, vocabulary
+        self._stored_settings = read_settings(config.model, shape_only)
         self.trained: TensorSource | None = None  # see `with_trained`
         self._check_quantization()
-        self.lora = self._effective_lora(config.lora) if config.lora else None
-        self.settings = self._with_room_for(vocabulary)
+        self._build(Builder(config))
+
+    def _choose_builder(self, first: Builder) -> tuple[Builder, StagedModel, SavedAdapter | None]:
+        """The first, unless the config names modules that only `transformers`' own classes have, as a vision tower."""
+        lora, dtype = self.config.lora, weight_dtype(self.config.dtype)
+        reason, tried = "The config names modules that only transformers' own model has", []
+        for builder in (first, *first.alternatives(self._stored_settings, reason)):
+            stored = builder.build(self._stored_settings, dtype)
+            adapter = SavedAdapter(lora.init_from, stored) if lora and lora.init_from else None
+            tried.append((builder, stored, adapter))
+            if _has_all_that_is_named(
+                stored, self.config.model.freeze, adapter.lora(lora) if adapter and lora else lora
+            ):
+                return tried[-1]
+            if stored.route != "native" and not self._stored_settings.get("text_config"):
+                break
+        return tried[0]  # which will refuse the name
+
+    def _build(self, first: Builder) -> None:
+        self.builder, self.stored, self.adapter = self._choose_builder(first)  # `stored` is as its files have it
+        vars(self).pop("_files", None)  # how they map to tensors depends on the route
+        if self.stored.route_notice:
+            notice(self.stored.route_notice)
+        if self.stored.router_loss_weight and not self.stored.has_router_loss:
+            notice(
+                "The model's config.json leaves its router loss off. model.overrides.output_router_logits=true adds it."
+            )
+        self.lora = self._effective_lora(self.config.lora) if self.config.lora else None
+        self.settings = self._with_room_for(self._vocabulary)
         self.decoder = self._build_decoder()
         self.shapes: Tensors = dict(self.decoder.named_parameters())
         self.trained_names = {
@@ -70,12 +105,22 @@ class Model:
         if not self.trained_names:
             raise UserError("model.freeze leaves nothing to train. Remove a pattern.")
 
+    @property
+    def _quantization(self) -> dict[str, Any]:
+        return self._stored_settings.get("quantization_config") or {}
+
     def _check_quantization(self) -> None:
-        if stored := self.settings.get("quantization_config"):
-            if not (stored.get("load_in_4bit") and stored.get("bnb_4bit_quant_type") == "nf4"):
-                raise UserError("Of quantised models, memtune loads only bitsandbytes NF4. Use the 16-bit model.")
-            if not (self.config.lora and self.config.lora.quantize_base):
-                notice("The model is stored in NF4 and is expanded to 16 bits. lora.quantize_base=true keeps it in 4.")
+        if not self._quantization:
+            return
+        kind, lora = file_format(self._quantization), self.config.lora or LoraConfig()
+        if kind == "NF4" and not lora.quantize_base:
+            notice("The model is stored in NF4 and is expanded to 16 bits. lora.quantize_base=true keeps it in 4.")
+        elif kind == "MXFP4" and not lora.quantize_experts:
+            notice(
+                "The experts are stored in MXFP4 and are expanded to 16 bits. lora.quantize_experts=true keeps them in 4."
+            )
+        elif kind == "FP8" and not lora.quantize_base:
+            notice("The model is stored in FP8 and is expanded to 16 bits.")
 
     def _effective_lora(self, asked: LoraConfig) -> LoraConfig:
         """The config's settings, with those that a saved adapter or new tokens decide."""
@@ -89,7 +134,7 @@ class Model:
                     "dataset.special_tokens: the embedding and the head train in full, so that the new rows can learn."
                 )
             return dataclasses.replace(asked, also_train=needed)
-        lora = self.adapter.lora(asked.quantize_base, asked.dropout)
+        lora = self.adapter.lora(asked)
         if frozen := [pattern for pattern in needed if not any(matches(name, pattern) for name in lora.also_train)]:
             raise UserError(
                 f"lora.also_train or dataset.special_tokens needs {listing(frozen)} to train, and the adapter in "
@@ -106,13 +151,15 @@ class Model:
         head_rows = len(self.stored.get_parameter(self.stored.head_weight))
         if head_rows != self.stored.vocab_size and (grows or self.config.dataset.special_tokens):
             raise UserError("This model's embedding has more rows than its head, so no token can be added to it.")
-        return with_text_setting(self.settings, "vocab_size", vocabulary) if grows else self.settings
+        settings = self._stored_settings
+        return with_text_setting(settings, "vocab_size", vocabulary) if grows else settings
 
     def _build_decoder(self) -> StagedModel:
-        decoder = build_model(self.settings, self.config, self.stored.dtype)
+        decoder = self.builder.build(self.settings, self.stored.dtype)
         frozen = _frozen_names(decoder, self.config.model.freeze)
         if self.lora:
-            add_adapters(decoder, self.lora, frozen)
+            is_mxfp4 = self._quantization and file_format(self._quantization) == "MXFP4"
+            add_adapters(decoder, self.lora, frozen, MXFP4 if is_mxfp4 else NF4)
         else:
             for name in frozen:
                 decoder.get_parameter(name).requires_grad_(False)
@@ -121,6 +168,32 @@ class Model:
         if self.adapter:
             self.adapter.check_fits(decoder)
         return decoder
+
+    @property
+    def sees(self) -> bool:
+        """Whether it is built with a vision tower that images can be given to."""
+        return has_vision_tower(self.settings.get("model_type"), self.config.model)
+
+    def seeing(self) -> "Model":
+        """The same model, built to be shown images."""
+        if self.sees:
+            return self
+        model = self.with_config(
+            dataclasses.replace(self.config, model=dataclasses.replace(self.config.model, vision=True))
+        )
+        model._build(Builder(model.config))
+        return model
+
+    def holding(self, trained: Collection[str]) -> "Model":
+        """The same model, with a place for each of a checkpoint's tensors.
+
+        A run that began on the bridge may have trained some that the native decoder lacks, or leaves frozen.
+        """
+        if set(trained) <= self.trained_names.keys() or self.decoder.route != "native":
+            return self
+        model = copy.copy(self)
+        model._build(Builder(self.config, "The run has trained tensors that only transformers' own model has"))
+        return model
 
     def with_trained(self, source: TensorSource | None) -> "Model":
         """The same model, in which the tensors that train start from a checkpoint's values."""
@@ -146,7 +219,7 @@ class Model:
         if self.config.model.random_weights:
             return None
         folder = download.fetch_model(self.config.model, (*download.DESCRIPTION, *download.WEIGHTS))
-        return ModelFiles(folder, self.stored)
+        return ModelFiles(folder, self.stored, self._quantization)
 
     @functools.cached_property
     def identity(self) -> Identity | None:
@@ -171,8 +244,8 @@ class Model:
             return f"the config.json in {source} is not that of the base model that it was trained on"
         return None
 
-    def _already_quantized(self, name: str) -> torch.Tensor | None:
-        return self._files.packed(name) if self._files else None
+    def _already_quantized(self, name: str, weight_format: WeightFormat) -> torch.Tensor | None:
+        return self._files.packed(name, weight_format) if self._files else None
 
     def base_tensors(self) -> TensorSource:
         """The tensors of the model that training starts from, before any adapter or checkpoint."""

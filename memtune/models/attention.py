@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from memtune.data.batch import PackedBatch
 from memtune.data.prefixes import PrefixTree
 from memtune.models.capped_attention import compiled_capped_attention
+from memtune.models.sinks import Sequences, attend_with_sinks
 from memtune.runtime.device import has_native_bf16
 from memtune.runtime.tensors import gather_rows
 
@@ -32,18 +33,28 @@ class Scores(NamedTuple):
     cap: float | None = None  # scores become cap * tanh(scores / cap), which no fused kernel of torch's does
 
 
+def fits_flash(head_dim: int) -> bool:
+    return head_dim % 8 == 0 and head_dim <= 256
+
+
 def attend(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, batch: PackedBatch, scores: Scores, compile: bool = False
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    batch: PackedBatch,
+    scores: Scores,
+    compile: bool = False,
+    sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """q is [tokens, heads, head_dim]; k and v may have fewer heads."""
+    """q is [tokens, heads, head_dim]; k and v may have fewer heads. `sinks` is [heads]: see `sinks.py`."""
     if compile and q.is_cuda and scores.cap is not None:
         out = _capped_attention(q, k, v, batch, scores)
         if out is not None:
             return out
-    fits_flash = q.dtype == torch.bfloat16 and q.shape[-1] % 8 == 0 and q.shape[-1] <= 256 and scores.cap is None
-    if q.is_cuda and has_native_bf16(q.device) and fits_flash:
-        return variable_length_attention(q, k, v, batch, scores)
-    return _ExampleAttention.apply(q, k, v, batch, scores)
+    suits_flash = q.dtype == torch.bfloat16 and fits_flash(q.shape[-1]) and scores.cap is None
+    if q.is_cuda and has_native_bf16(q.device) and suits_flash:
+        return variable_length_attention(q, k, v, batch, scores, sinks)
+    return _ExampleAttention.apply(q, k, v, sinks, batch, scores)
 
 
 def _capped_attention(q: Any, k: Any, v: Any, batch: PackedBatch, scores: Scores) -> torch.Tensor | None:
@@ -68,19 +79,31 @@ def _flash_kernel() -> tuple[Any, bool]:
     return varlen_attn, "enable_gqa" in inspect.signature(varlen_attn).parameters
 
 
-def variable_length_attention(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, batch: PackedBatch, scores: Scores
-) -> torch.Tensor:
-    """One launch of FlashAttention for the whole batch. It runs outside the compiled code, so lengths may vary."""
+def _flash(q: Any, k: Any, v: Any, sinks: torch.Tensor | None, sequences: Sequences, scores: Scores) -> torch.Tensor:
+    if sinks is not None:
+        return attend_with_sinks(q, k, v, sinks, sequences, scores.window, scores.scale)
     kernel, supports_gqa = _flash_kernel()
     options: dict[str, Any] = {"window_size": ((scores.window or 0) - 1, 0), "scale": scores.scale}
     if supports_gqa:
         options["enable_gqa"] = True
-    else:
+    return kernel(q, k, v, *sequences, **options)
+
+
+def variable_length_attention(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    batch: PackedBatch,
+    scores: Scores,
+    sinks: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """One launch of FlashAttention for the whole batch. It runs outside the compiled code, so lengths may vary."""
+    _, supports_gqa = _flash_kernel()
+    if not supports_gqa:
         k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], dim=1) for t in (k, v))
     longest = max(batch.lengths)
     if not isinstance(batch, PrefixTree):
-        return kernel(q, k, v, batch.cu_seqlens, batch.cu_seqlens, longest, longest, **options)
+        return _flash(q, k, v, sinks, Sequences(batch.cu_seqlens, batch.cu_seqlens, longest, longest), scores)
 
     # Where a sequence has fewer queries than keys, FlashAttention aligns its causal mask and its window to the last
     # key. torch's own `causal_lower_right` rests on that.
@@ -96,10 +119,9 @@ def variable_length_attention(
         tensor, is_source = kept
         return tensor.index_select(0, batch.key_rows) if is_source else tensor
 
+    sequences = Sequences(batch.cu_seqlens, batch.cu_key_lengths, longest, max(batch.key_lengths))
     with torch.autograd.graph.saved_tensors_hooks(keep, restore):
-        return kernel(
-            q, keys, values, batch.cu_seqlens, batch.cu_key_lengths, longest, max(batch.key_lengths), **options
-        )
+        return _flash(q, keys, values, sinks, sequences, scores)
 
 
 Rows = slice | torch.Tensor
@@ -114,13 +136,13 @@ class _Span(NamedTuple):
     is_fused: bool  # whether it takes the CPU's own kernel
 
 
-def _spans(batch: PackedBatch, scores: Scores, on_cpu: bool) -> Iterator[_Span]:
+def _spans(batch: PackedBatch, scores: Scores, on_cpu: bool, has_sinks: bool) -> Iterator[_Span]:
     key_lengths = batch.key_lengths if isinstance(batch, PrefixTree) else batch.lengths
     start = key_start = 0
     for length, key_length in zip(batch.lengths, key_lengths, strict=True):
         own, shared, window = slice(start, start + length), key_length - length, scores.window or key_length
         path = batch.key_rows[key_start : key_start + key_length] if isinstance(batch, PrefixTree) and shared else None
-        if window >= key_length and scores.cap is None and (on_cpu or path is None):
+        if window >= key_length and scores.cap is None and not has_sinks and (on_cpu or path is None):
             yield _Span(own, [own] if path is None else [path[:shared], own], scores._replace(window=None), on_cpu)
         else:
             for first in range(0, length, WINDOW_QUERIES):
@@ -136,19 +158,27 @@ def _heads_first(tensor: torch.Tensor, rows: Rows) -> torch.Tensor:
     return part if tensor.device.type != "cpu" and has_native_bf16(tensor.device) else part.float()
 
 
-def attend_to_suffix(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scores: Scores) -> torch.Tensor:
+def attend_to_suffix(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scores: Scores, sinks: torch.Tensor | None = None
+) -> torch.Tensor:
     """Attention on [1, heads, tokens, head_dim] tensors, where the queries are the last of the keys' tokens."""
     k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], dim=1) for t in (k, v))  # else CUDA takes its slow kernel
     (window, scale, cap), queries, keys = scores, q.shape[2], k.shape[2]
-    if window is None and cap is None and queries == keys:
+    has_kernel = cap is None and sinks is None
+    if has_kernel and window is None and queries == keys:
         return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)
     key_index = torch.arange(keys, device=q.device)
     distance = key_index[keys - queries :, None] - key_index
     visible = (distance >= 0) & (distance < (window or keys))
-    if cap is None:
+    if has_kernel:
         return F.scaled_dot_product_attention(q, k, v, attn_mask=visible, scale=scale)
-    capped = ((q @ k.mT).float() * ((scale or q.shape[-1] ** -0.5) / cap)).tanh() * cap
-    return capped.masked_fill_(~visible, -torch.inf).softmax(-1).to(v.dtype) @ v
+    logits = (q @ k.mT).float() * ((scale or q.shape[-1] ** -0.5) / (cap or 1))
+    if cap is not None:
+        logits = logits.tanh() * cap
+    logits.masked_fill_(~visible, -torch.inf)
+    if sinks is not None:
+        logits = torch.cat([logits, sinks.float()[:, None, None].expand(1, -1, queries, 1)], dim=-1)
+    return logits.softmax(-1)[..., :keys].to(v.dtype) @ v
 
 
 def _fused_forward(q: Any, k: Any, v: Any, span: _Span) -> tuple[torch.Tensor, torch.Tensor]:
@@ -167,9 +197,9 @@ class _ExampleAttention(torch.autograd.Function):
     """A kernel call per example. Only the batch's own tensors are kept for backward, never their fp32 copies."""
 
     @staticmethod
-    def forward(ctx: Any, q: Any, k: Any, v: Any, batch: PackedBatch, scores: Scores) -> torch.Tensor:
+    def forward(ctx: Any, q: Any, k: Any, v: Any, sinks: Any, batch: PackedBatch, scores: Scores) -> torch.Tensor:
         out = q.new_empty(q.shape)
-        ctx.spans, ctx.log_sums = list(_spans(batch, scores, q.device.type == "cpu")), {}
+        ctx.spans, ctx.log_sums = list(_spans(batch, scores, q.device.type == "cpu", sinks is not None)), {}
         ctx.key_dtype = torch.float32 if isinstance(batch, PrefixTree) else k.dtype  # a shared key has many gradients
         for span in ctx.spans:
             if span.is_fused:
@@ -177,15 +207,17 @@ class _ExampleAttention(torch.autograd.Function):
             else:
                 (keys,) = span.keys
                 part = attend_to_suffix(
-                    _heads_first(q, span.queries), _heads_first(k, keys), _heads_first(v, keys), span.scores
+                    _heads_first(q, span.queries), _heads_first(k, keys), _heads_first(v, keys), span.scores, sinks
                 )
             out[span.queries] = part[0].transpose(0, 1)
-        ctx.save_for_backward(q, k, v, out)
+        ctx.save_for_backward(q, k, v, sinks, out)
         return out
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
-        q, k, v, out = ctx.saved_tensors
+        q, k, v, sinks, out = ctx.saved_tensors
+        if sinks is not None:
+            sinks = sinks.detach().float().requires_grad_()  # a leaf that gathers its gradient from all the spans
         totals = [q.new_zeros(q.shape), *(t.new_zeros(t.shape, dtype=ctx.key_dtype) for t in (k, v))]
         for span in ctx.spans:
             queries, incoming = _heads_first(q, span.queries), _heads_first(gradient, span.queries)
@@ -198,12 +230,20 @@ class _ExampleAttention(torch.autograd.Function):
                 else:
                     with torch.enable_grad():
                         leaves = [part.detach().requires_grad_() for part in parts]
-                        attended = attend_to_suffix(leaves[0], leaves[1], leaves[2], span.scores)
-                        gradients = torch.autograd.grad(attended, leaves, incoming)
+                        attended = attend_to_suffix(leaves[0], leaves[1], leaves[2], span.scores, sinks)
+                        attended.backward(incoming)
+                    gradients = [leaf.grad for leaf in leaves]
                 for total, rows, part in zip(totals, (span.queries, keys, keys), gradients, strict=True):
                     part = part[0].transpose(0, 1).to(total.dtype)
                     if isinstance(rows, slice):
                         total[rows].add_(part)
                     else:
                         total.index_add_(0, rows, part)
-        return totals[0], totals[1].to(k.dtype), totals[2].to(v.dtype), None, None
+        return (
+            totals[0],
+            totals[1].to(k.dtype),
+            totals[2].to(v.dtype),
+            None if sinks is None else sinks.grad,
+            None,
+            None,
+        )

@@ -15,6 +15,9 @@ from memtune.data.batch import PackedBatch
 from memtune.models.head import Head, HeadOptions
 from memtune.runtime.tensors import Tensors
 
+# For each block so far, what it returned after its hidden states: its routers' logits, or keys and values that it lends.
+SideOutputs = Sequence[Sequence[torch.Tensor]]
+
 
 class FileMapping(NamedTuple):
     """Tensors of a model's files, and the tensors of the model that they become. Mostly one of each, unchanged."""
@@ -40,8 +43,8 @@ class BlockRunner:
     def run(self, part: Callable[..., Any], block: nn.Module, *inputs: Any) -> Any:
         return part(block, *inputs)
 
-    def run_last(self, part: Callable[..., torch.Tensor], block: nn.Module, *inputs: torch.Tensor) -> torch.Tensor:
-        """For the part that gives the block's output, in the shape of its first input.
+    def run_last(self, part: Callable[..., torch.Tensor], block: nn.Module, *inputs: Any) -> torch.Tensor:
+        """For the part that gives the block's output, in the shape of its first input. Later inputs may be None.
 
         It takes one more argument, to pass as `skip_output` to a linear layer whose value no gradient needs.
         """
@@ -78,6 +81,7 @@ class StagedModel(nn.Module):
     for a micro-batch, as nested tuples, lists and dicts. With no blocks, the whole model runs in the head stage.
     """
 
+    route: str  # native, bridge or one_stage
     dtype: torch.dtype
     hidden_size: int
     embedding_path: str
@@ -87,10 +91,12 @@ class StagedModel(nn.Module):
     end_paths: Sequence[str]
     logit_scale: float = 1.0
     logit_cap: float | None = None
+    route_notice: str | None = None  # why it does not take the native route
     one_stage_reason: str | None = None  # why it has no blocks
 
     has_dropout = False
     has_router_loss = False
+    router_loss_weight = 0.0  # as its config has it, even if that leaves the loss off
     can_compile = False
     can_tile_mlp = False
     may_skip_parameters = False  # a pass may leave some out, as it does a vision tower when there is no image
@@ -101,11 +107,13 @@ class StagedModel(nn.Module):
         """The first hidden states, and the context."""
         raise NotImplementedError
 
-    def run_block(self, index: int, x: torch.Tensor, context: Any, runner: BlockRunner) -> tuple[torch.Tensor, ...]:
-        """The next hidden states, and then the logits of the block's routers if they have a loss."""
+    def run_block(
+        self, index: int, x: torch.Tensor, context: Any, earlier: SideOutputs, runner: BlockRunner
+    ) -> tuple[torch.Tensor, ...]:
+        """The next hidden states, and then the block's side outputs, which later stages may read."""
         raise NotImplementedError
 
-    def finish(self, x: torch.Tensor, context: Any, router_logits: Sequence[torch.Tensor]) -> tuple[torch.Tensor, Any]:
+    def finish(self, x: torch.Tensor, context: Any, side_outputs: SideOutputs) -> tuple[torch.Tensor, Any]:
         """The final hidden states in the batch's order, and the router loss or None."""
         raise NotImplementedError
 
@@ -142,7 +150,7 @@ class StagedModel(nn.Module):
 
     def file_mappings(self, stored: Mapping[str, Sequence[int]]) -> list[FileMapping]:
         """What files with tensors of these names and shapes hold."""
-        return [FileMapping((key,), (key,)) for key in stored if not key.endswith("rotary_emb.inv_freq")]
+        raise NotImplementedError
 
     def default_mappings(self, names: Collection[str]) -> list[FileMapping]:
         """How `transformers` would save these tensors."""
@@ -185,9 +193,9 @@ class StagedModel(nn.Module):
 
     def logits_and_router_loss(self, batch: PackedBatch) -> tuple[torch.Tensor, Any]:
         x, context = self.embed(batch)
-        router_logits = []
+        side_outputs: list[Sequence[torch.Tensor]] = []
         for index in range(len(self.block_paths)):
-            x, *block_logits = self.run_block(index, x, context, BlockRunner())
-            router_logits += block_logits
-        hidden, router_loss = self.finish(x, context, router_logits)
+            x, *own = self.run_block(index, x, context, side_outputs, BlockRunner())
+            side_outputs.append(own)
+        hidden, router_loss = self.finish(x, context, side_outputs)
         return self.head()(hidden), router_loss

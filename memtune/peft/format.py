@@ -1,5 +1,6 @@
 """An adapter folder as the `peft` library reads and writes it."""
 
+import dataclasses
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,13 +14,24 @@ from memtune.errors import UserError, listing
 from memtune.hub.adapters import CONFIG_FILE, WEIGHTS_FILE, adapter_folder
 from memtune.hub.description import read_json_object
 from memtune.hub.tensor_files import SafetensorsFiles
+from memtune.models.experts import MATRICES, expert_paths
 from memtune.models.stages import StagedModel
+from memtune.peft.experts import LoraExperts
 from memtune.peft.lora import LoraLinear, trained_in_full
 
 _PREFIX = "base_model.model."
-_SUFFIXES = {".lora_A": ".lora_A.weight", ".lora_B": ".lora_B.weight", ".magnitude": ".lora_magnitude_vector"}
+_SUFFIXES = {
+    ".lora_A": ".lora_A.weight",
+    ".lora_B": ".lora_B.weight",
+    ".magnitude": ".lora_magnitude_vector",
+    # peft wraps the experts once for each matrix, so the first one's adapter lies inside the second's.
+    ".gate_up_proj_lora_A": ".base_layer.lora_A.weight",
+    ".gate_up_proj_lora_B": ".base_layer.lora_B.weight",
+    ".down_proj_lora_A": ".lora_A.weight",
+    ".down_proj_lora_B": ".lora_B.weight",
+}
 _UNSUPPORTED = (
-    "rank_pattern", "alpha_pattern", "layer_replication", "lora_bias", "target_parameters", "trainable_token_indices",
+    "rank_pattern", "alpha_pattern", "layer_replication", "lora_bias", "trainable_token_indices",
     "alora_invocation_tokens",
 )  # fmt: skip
 
@@ -60,11 +72,15 @@ def _pattern(endings: Sequence[str], paths: dict[str, str], adapted: list[str]) 
 def adapter_settings(decoder: StagedModel, lora: LoraConfig, base: ModelConfig) -> dict[str, Any]:
     modules = dict(decoder.named_modules())
     adapted = [name for name, module in modules.items() if isinstance(module, LoraLinear)]
-    targets: str | list[str] = shortest(adapted, list(modules))
+    # peft would take a bare `gate_proj` to mean the experts too, as their files may call them.
+    like_experts = [f"{path}.{name}_proj" for path in expert_paths(decoder) for name in ("gate", "up", "down")]
+    targets: str | list[str] = shortest(adapted, [*modules, *like_experts])
     in_full = shortest(trained_in_full(decoder), list(modules))
     if paths := decoder.served_paths():  # the other towers may have layers with the same names
-        targets = _pattern(targets, paths, adapted)
+        targets = _pattern(targets, paths, adapted) or []
         in_full = [moved(name, paths) for name in trained_in_full(decoder)]
+    experts = [moved(name, paths) for name, module in modules.items() if isinstance(module, LoraExperts)]
+    parameters = {"target_parameters": [f"{path}.{name}" for path in experts for name in MATRICES]} if experts else {}
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -76,6 +92,7 @@ def adapter_settings(decoder: StagedModel, lora: LoraConfig, base: ModelConfig) 
         "use_dora": lora.use_dora,
         "use_rslora": lora.use_rslora,
         "target_modules": targets,
+        **parameters,
         "modules_to_save": in_full or None,
         "fan_in_fan_out": any(modules[name].stored_transposed for name in adapted),
         "bias": "none",
@@ -94,6 +111,9 @@ class SavedAdapter:
             unsupported.append(f"peft_type={self.settings.get('peft_type')} with bias={self.settings.get('bias')}")
         if re.match("pissa|olora|corda|loftq", str(self.settings.get("init_lora_weights"))):
             unsupported.append("an initialisation that changes the base weights")
+        matrices = {name.rpartition(".")[2] for name in self.settings.get("target_parameters") or ()}
+        if matrices and matrices != set(MATRICES):
+            unsupported.append(f"target_parameters other than the experts' {' and '.join(MATRICES)} together")
         self.files = SafetensorsFiles([self.folder / WEIGHTS_FILE])
         with safe_open(self.folder / WEIGHTS_FILE, "pt") as file:
             self.trained_on = file.metadata() or {}  # memtune's adapters say how their base was held, and which it was
@@ -113,19 +133,20 @@ class SavedAdapter:
     def base_identity(self) -> list[str] | None:
         return self.trained_on["base"].split() if "base" in self.trained_on else None
 
-    def lora(self, quantize_base: bool = False, dropout: float = 0.0) -> LoraConfig:
+    def lora(self, asked: LoraConfig) -> LoraConfig:
+        """The config's settings, with those that the adapter decides."""
         names = [key.removeprefix(_PREFIX) for key in self.keys]
         # peft saves a copy of the frozen embedding beside an adapter on the head. That is not a trained module.
         in_full = {name.rpartition(".")[0] for name in names if not re.search("lora_|base_layer", name)}
         endings = tuple(name.rpartition(".")[2] for name in self.settings.get("modules_to_save") or ())
-        return LoraConfig(
+        adapted = [name.removesuffix(".lora_A.weight") for name in names if name.endswith(".lora_A.weight")]
+        return dataclasses.replace(
+            asked,
             rank=self.settings["r"],
             alpha=float(self.settings["lora_alpha"]),
             use_rslora=bool(self.settings.get("use_rslora")),
-            dropout=dropout,
-            targets=[name.removesuffix(".lora_A.weight") for name in names if name.endswith(".lora_A.weight")],
+            targets=[name for name in adapted if not name.endswith(".base_layer")],
             use_dora=bool(self.settings.get("use_dora")),
-            quantize_base=quantize_base,
             also_train=sorted(name for name in in_full if name.endswith(endings)),
         )
 

@@ -49,14 +49,23 @@ class _AdaptedLinear(torch.autograd.Function):
         return grad_x, grad_dropped, grad_a, grad_b, None, None, None, None
 
 
-class LoraLinear(Linear):
+class Adapted:
+    """A module with frozen weights and an adapter beside them."""
+
+    enabled = True
+
+
+def adapter_scale(lora: LoraConfig) -> float:
+    return lora.alpha / (math.sqrt(lora.rank) if lora.use_rslora else lora.rank)
+
+
+class LoraLinear(Linear, Adapted):
     """`W + scale * B @ A`. With DoRA, each row of that sum is rescaled to a trained magnitude."""
 
     def __init__(self, base: Linear, lora: LoraConfig) -> None:
         super().__init__(base.in_features, base.out_features, stored_transposed=base.stored_transposed)
         self.weight, self.weight_format, self.bias = base.weight, base.weight_format, base.bias
-        self.scale = lora.alpha / (math.sqrt(lora.rank) if lora.use_rslora else lora.rank)
-        self.dropout, self.enabled = lora.dropout, True
+        self.scale, self.dropout = adapter_scale(lora), lora.dropout
         self.lora_A = meta_parameter(lora.rank, base.in_features)
         self.lora_B = meta_parameter(base.out_features, lora.rank)
         self.magnitude = meta_parameter(base.out_features) if lora.use_dora else None
@@ -104,7 +113,7 @@ class LoraLinear(Linear):
 @contextlib.contextmanager
 def adapters_off(model: nn.Module) -> Iterator[None]:
     """For a while, each adapted layer is its base layer."""
-    layers = [module for module in model.modules() if isinstance(module, LoraLinear)]
+    layers = [module for module in model.modules() if isinstance(module, Adapted)]
     for layer in layers:
         layer.enabled = False
     try:
@@ -119,5 +128,5 @@ def trained_in_full(model: nn.Module) -> list[str]:
     return [
         path
         for path, module in model.named_modules()
-        if not isinstance(module, LoraLinear) and any(p.requires_grad for p in module.parameters(recurse=False))
+        if not isinstance(module, Adapted) and any(p.requires_grad for p in module.parameters(recurse=False))
     ]

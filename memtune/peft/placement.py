@@ -6,10 +6,13 @@ from typing import Any, NamedTuple
 from memtune.config.patterns import select
 from memtune.config.schema import LoraConfig
 from memtune.errors import UserError, listing, notice
+from memtune.models.experts import Experts, expert_paths
 from memtune.models.native.norm import RMSNorm
+from memtune.models.native.routing import Router
 from memtune.models.stages import StagedModel
+from memtune.peft.experts import LoraExperts
 from memtune.peft.lora import LoraLinear, meta_parameter
-from memtune.quant.formats import NF4
+from memtune.quant.formats import NF4, WeightFormat
 from memtune.quant.linear import Linear
 
 ALL_LINEAR = "all-linear"
@@ -27,13 +30,46 @@ def linear_layers_in_blocks(decoder: StagedModel) -> set[str]:
     return {path for path in layers if path.startswith(prefixes)} - {decoder.head_path}
 
 
+def names_experts(pattern: str) -> bool:
+    """Only such a target selects them: `mlp` and `layers.3` mean linear layers."""
+    return "experts" in pattern.split(".")
+
+
+def _check_experts(decoder: StagedModel, lora: LoraConfig) -> None:
+    experts = [decoder.get_submodule(path) for path in expert_paths(decoder)]
+    are_adapted = any(map(names_experts, lora.targets))
+    if not experts:
+        if lora.quantize_experts:
+            notice("lora.quantize_experts does nothing here: the model holds no experts together in one tensor.")
+    elif (are_adapted or lora.quantize_experts) and not all(isinstance(module, Experts) for module in experts):
+        raise UserError(
+            "memtune can neither adapt nor quantise this model's kind of experts. Take experts out of lora.targets, and "
+            "set lora.quantize_experts=false."
+        )
+    elif are_adapted and (lora.use_dora or lora.dropout):
+        raise UserError(
+            "peft has neither DoRA nor dropout for adapters on experts. Set lora.use_dora=false and lora.dropout=0, or "
+            "take experts out of lora.targets."
+        )
+    elif not are_adapted and ALL_LINEAR in lora.targets:
+        notice(f"The experts get no adapters. lora.targets=[{ALL_LINEAR},experts] adds them.")
+    if experts and lora.quantize_base and not lora.quantize_experts:
+        notice(
+            "The experts, which are most of this model, stay in 16 bits. lora.quantize_experts=true holds them in 4."
+        )
+
+
 def _choose(decoder: StagedModel, lora: LoraConfig, frozen: Collection[str]) -> _Choice:
     modules = dict(decoder.named_modules())
     layers = [path for path, module in modules.items() if isinstance(module, Linear)]
     leaves = [path for path, module in modules.items() if next(module.children(), None) is None]
     in_blocks = linear_layers_in_blocks(decoder)
 
-    adapted = select(layers, [target for target in lora.targets if target != ALL_LINEAR], "lora.targets")
+    adapted: set[str] = set()
+    for target in lora.targets:
+        if target != ALL_LINEAR:
+            among = [*layers, *expert_paths(decoder)] if names_experts(target) else layers
+            adapted |= select(among, [target], "lora.targets")
     in_full = select(leaves, lora.also_train, "lora.also_train")
     embedding_and_head = {decoder.embedding_path, decoder.head_path}
     if decoder.tied and in_full & embedding_and_head:
@@ -67,24 +103,29 @@ def _train_in_fp32_beside_adapters(decoder: StagedModel, choice: _Choice) -> Non
             continue
         for path in choice.in_full - {decoder.head_path}:
             module = decoder.get_submodule(path)
-            if f"{path}.".startswith(prefixes) and isinstance(module, Linear | RMSNorm):
+            if f"{path}.".startswith(prefixes) and isinstance(module, Linear | RMSNorm | Router):
                 for name, parameter in list(module.named_parameters()):
                     setattr(module, name, meta_parameter(*parameter.shape))
 
 
-def add_adapters(decoder: StagedModel, lora: LoraConfig, frozen: Collection[str] = ()) -> None:
+def add_adapters(
+    decoder: StagedModel, lora: LoraConfig, frozen: Collection[str] = (), experts_format: WeightFormat = NF4
+) -> None:
     """Freeze a decoder that is still on the meta device, and give it the adapters that `lora` describes."""
     choice = _choose(decoder, lora, frozen)
+    _check_experts(decoder, lora)
     modules: dict[str, Any] = dict(decoder.requires_grad_(False).named_modules())
-    if any(parameter.dim() == 3 and ".experts." in name for name, parameter in decoder.named_parameters()):
-        notice("The experts are not linear layers, so they get no adapters and stay in 16 bits.")
     for path in choice.in_full:
         modules[path].requires_grad_(True)
     if lora.quantize_base:
         for path in choice.in_blocks - choice.in_full:
             modules[path].freeze_as(NF4)
+    if lora.quantize_experts:
+        for path in set(expert_paths(decoder)) - choice.in_full:
+            modules[path].freeze_as(experts_format)
     for path in choice.adapted:
-        decoder.set_submodule(path, LoraLinear(modules[path], lora))
+        with_adapter = LoraExperts if isinstance(modules[path], Experts) else LoraLinear
+        decoder.set_submodule(path, with_adapter(modules[path], lora))
     if lora.dropout > 0:
         decoder.has_dropout = True
     _train_in_fp32_beside_adapters(decoder, choice)

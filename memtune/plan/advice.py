@@ -1,12 +1,14 @@
 """What to suggest: savers to add, savers to give up for speed, and what would fit when nothing exact does."""
 
+import contextlib
 import dataclasses
 import itertools
 from typing import NamedTuple
 
 from memtune.config.schema import Config, LoraConfig
 from memtune.errors import UserError
-from memtune.loading.model import Model
+from memtune.models.experts import expert_paths
+from memtune.peft.placement import names_experts
 from memtune.plan.estimate import Estimate, Planner
 from memtune.plan.search import (
     MLP_TILE,
@@ -62,24 +64,38 @@ def alternatives(planner: Planner, config: Config, budget: Budget) -> list[str]:
         ("LoRA", f"lora.rank={lora.rank}", {"lora": lora}, not config.lora),
         ("QLoRA", "lora.quantize_base=true", {"lora": dataclasses.replace(lora, quantize_base=True)}, not lora.quantize_base),
     ]  # fmt: skip
+    if expert_paths(planner.model.decoder):
+        in_4_bits = dataclasses.replace(lora, quantize_base=True, quantize_experts=True)
+        override = "lora.quantize_base=true lora.quantize_experts=true"
+        lossy.append(("QLoRA with 4-bit experts", override, {"lora": in_4_bits}, not lora.quantize_experts))
     for name, override, change, applies in lossy:
         if applies:
             other = changed(config, change)
-            its_planner = Planner(
-                Model(other, shape_only=True),
-                planner.device,
-                planner.ranks,
-                planner.sharded,
-                planner.loss,
-                planner.sequences_per_row,
-                planner.growth,
-            )
-            if (changes := fastest_fit(its_planner, other, budget)) is not None:
-                found.append(f"{name}: {' '.join([override, *as_overrides(changes)])}")
+            with contextlib.suppress(UserError):  # the model may not allow it
+                if (changes := fastest_fit(planner.for_model_of(other), other, budget)) is not None:
+                    found.append(f"{name}: {' '.join([override, *as_overrides(changes)])}")
     if longest := longest_sequence(planner, config, budget):
         changes = fastest_fit(planner, changed(config, {"dataset.max_seq_len": longest}), budget) or {}
         found.append(f"a shorter sequence: {' '.join(as_overrides({'dataset.max_seq_len': longest} | changes))}")
     return found
+
+
+def expert_offers(planner: Planner, config: Config) -> dict[str, int]:
+    """The peak with each of the settings for experts that a LoRA config leaves off, by its override."""
+    lora, offers = config.lora, {}
+    if not lora or lora.init_from or not expert_paths(planner.model.decoder):
+        return {}
+    if not lora.quantize_experts:
+        offers["lora.quantize_experts=true"] = dataclasses.replace(lora, quantize_experts=True)
+    if not any(map(names_experts, lora.targets)):
+        targets = [*lora.targets, "experts"]
+        offers[f"lora.targets=[{','.join(targets)}]"] = dataclasses.replace(lora, targets=targets)
+    peaks = {}
+    for override, other_lora in offers.items():
+        other = changed(config, {"lora": other_lora})
+        with contextlib.suppress(UserError):  # the model may not allow it
+            peaks[override] = planner.for_model_of(other).estimate(other).device.total
+    return peaks
 
 
 def further_savers(planner: Planner, config: Config, tokens: int | None = None) -> list[Offer]:

@@ -63,6 +63,11 @@ class Planner:
         self.sizes, self.can_share = Sizes(model, ranks), model.decoder.why_no_sharing() is None
         self._by_step_device: dict[torch.device, tuple[Optimizers, StateSizes]] = {}
 
+    def for_model_of(self, config: Config) -> "Planner":
+        """A planner for the same job, with the adapters and weight formats that another config gives the model."""
+        model = Model(config, shape_only=True)
+        return Planner(model, self.device, self.ranks, self.sharded, self.loss, self.sequences_per_row, self.growth)
+
     def _optimizers(self, config: Config) -> tuple[Optimizers, StateSizes]:
         where = step_device(config, self.device, self.sharded)
         if where not in self._by_step_device:

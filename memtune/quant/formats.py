@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import torch
 
-from memtune.quant import eight_bit, nf4
+from memtune.quant import eight_bit, mxfp4, nf4
 from memtune.quant.matmul import add_matmul, is_emulated, is_narrow, matmul, upcast
 
 Shape = tuple[int, int]  # out_features, in_features
@@ -42,7 +42,8 @@ class WeightFormat:
         """The storage for a weight, on the meta device."""
         raise NotImplementedError
 
-    def encode(self, weight: torch.Tensor) -> torch.Tensor:
+    def encode(self, weight: torch.Tensor, device: torch.device) -> torch.Tensor:
+        """The storage for these values. `device` may do the work, on a part at a time."""
         raise NotImplementedError
 
     def decode(self, stored: torch.Tensor, shape: Shape, dtype: torch.dtype, rows: slice | None = None) -> torch.Tensor:
@@ -131,7 +132,7 @@ class Dense(WeightFormat):
     def empty(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device="meta")
 
-    def encode(self, weight: torch.Tensor) -> torch.Tensor:
+    def encode(self, weight: torch.Tensor, device: torch.device) -> torch.Tensor:
         return weight
 
     def decode(self, stored: torch.Tensor, shape: Shape, dtype: torch.dtype, rows: slice | None = None) -> torch.Tensor:
@@ -168,8 +169,8 @@ class NormalFloat4(WeightFormat):
     def empty(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(nf4.packed_size(math.prod(shape)), dtype=torch.uint8, device="meta")
 
-    def encode(self, weight: torch.Tensor) -> torch.Tensor:
-        return nf4.quantize(weight)
+    def encode(self, weight: torch.Tensor, device: torch.device) -> torch.Tensor:
+        return nf4.quantize(weight, device)
 
     def decode(self, stored: torch.Tensor, shape: Shape, dtype: torch.dtype, rows: slice | None = None) -> torch.Tensor:
         return nf4.dequantize(stored, shape, rows or slice(0, shape[0]), dtype)
@@ -182,6 +183,24 @@ class NormalFloat4(WeightFormat):
     def workspace(self, elements: int, itemsize: int, device: torch.device) -> int:
         tile = itemsize * min(elements, tile_elements(device))
         return tile if device.type == "cuda" else 2 * tile  # a CPU's kernel takes as much again as its result
+
+
+class MicroscaledFloat4(WeightFormat):
+    """For weights that were released so. `mxfp4.py` has the layout."""
+
+    name, is_quantized = "mxfp4", True
+
+    def empty(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(shape[0], mxfp4.row_bytes(shape[1]), dtype=torch.uint8, device="meta")
+
+    def encode(self, weight: torch.Tensor, device: torch.device) -> torch.Tensor:
+        return mxfp4.quantize(weight.cpu())
+
+    def decode(self, stored: torch.Tensor, shape: Shape, dtype: torch.dtype, rows: slice | None = None) -> torch.Tensor:
+        return mxfp4.dequantize(stored[rows or slice(None)], shape[1], dtype)
+
+    def workspace(self, elements: int, itemsize: int, device: torch.device) -> int:
+        return (itemsize + 2) * min(elements, tile_elements(device))  # the values, and an index for each two
 
 
 def _with_extra(result: torch.Tensor, extra: LowRank | None, dtype: torch.dtype) -> torch.Tensor:
@@ -204,8 +223,8 @@ class EightBitMatmuls(WeightFormat):
     def empty(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
         return self._storage.empty(shape, dtype)
 
-    def encode(self, weight: torch.Tensor) -> torch.Tensor:
-        return self._storage.encode(weight)
+    def encode(self, weight: torch.Tensor, device: torch.device) -> torch.Tensor:
+        return self._storage.encode(weight, device)
 
     def decode(self, stored: torch.Tensor, shape: Shape, dtype: torch.dtype, rows: slice | None = None) -> torch.Tensor:
         return self._storage.decode(stored, shape, dtype, rows)
@@ -241,8 +260,8 @@ class EightBitMatmuls(WeightFormat):
         return eight_bit.scaled_product(left, right).to(dtype)
 
 
-DENSE, NF4 = Dense(), NormalFloat4()
+DENSE, NF4, MXFP4 = Dense(), NormalFloat4(), MicroscaledFloat4()
 IN_EIGHT_BITS: dict[tuple[WeightFormat, str], WeightFormat] = {
     (storage, name): EightBitMatmuls(storage, name) for storage in (DENSE, NF4) for name in eight_bit.DTYPES
 }
-FORMATS = {weight_format.name: weight_format for weight_format in (DENSE, NF4, *IN_EIGHT_BITS.values())}
+FORMATS = {weight_format.name: weight_format for weight_format in (DENSE, NF4, MXFP4, *IN_EIGHT_BITS.values())}

@@ -45,11 +45,14 @@ def pack(elements: int, codes: torch.Tensor, scales: torch.Tensor, outer: torch.
     return torch.cat([codes.view(torch.uint8).flatten(), scales, scales.new_zeros(floats - scales_end), tail])
 
 
-def quantize(weight: torch.Tensor) -> torch.Tensor:
-    """The same values as `bitsandbytes.functional.quantize_4bit` with `compress_statistics=True`."""
+def quantize(weight: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
+    """The same values as `bitsandbytes.functional.quantize_4bit` with `compress_statistics=True`.
+
+    The work is done on `device`, which never holds the whole weight in 16 bits.
+    """
     codes, scales = [], []
     for part in weight.flatten().split(1 << 20):  # the CPU kernel takes some 20 bytes for each weight it is given
-        part_codes, state = _kernels().quantize_4bit(part, blocksize=BLOCK, quant_type="nf4")
+        part_codes, state = _kernels().quantize_4bit(part.to(device), blocksize=BLOCK, quant_type="nf4")
         codes.append(part_codes.flatten())
         scales.append(state.absmax)
     return compress_scales(weight.numel(), torch.cat(codes), torch.cat(scales))

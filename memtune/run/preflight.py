@@ -93,12 +93,15 @@ def check_end_token(model: Model, data: Data) -> None:
     if not data.end_token or head in model.trained_names or not model.lora or model.config.model.random_weights:
         return
     token, source = data.tokenizer.convert_tokens_to_ids(data.end_token), model.tensors()
-    size = model.decoder.vocab_size
+    size = len(model.stored.get_parameter(model.stored.head_weight))
+    if token >= size:
+        return
     near = range(max(0, token - 16), min(size, token + 16))
-    rows = source.read(embedding, near, torch.float32)
+    in_head = source.read(head, near, torch.float32)
+    likeness = torch.cosine_similarity(in_head, in_head[None, token - near.start])
+    twins = int((likeness > 0.999).sum()) > 1  # rows that nothing ever told apart
+    row = source.read(embedding, range(token, token + 1), torch.float32)
     usual = source.read(embedding, range(size // 2, min(size, size // 2 + 256)), torch.float32)
-    row = rows[token - near.start]
-    twins = int((torch.cosine_similarity(rows, row[None]) > 0.999).sum()) > 1  # rows that nothing ever told apart
     tables = ",".join(name.split(".")[-2] for name in (embedding, head))
     if row.norm() < 0.05 * usual.norm(dim=1).median() or twins:
         notice(

@@ -6,6 +6,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
+from memtune.checkpoint.resume import ignored_images
 from memtune.checkpoint.runs import list_checkpoints
 from memtune.checkpoint.save import save_checkpoint
 from memtune.config import Config
@@ -58,6 +59,8 @@ class Run:
         self._checkpoint = folder.find_start(config)
         if self._checkpoint and config.model.source == self._checkpoint.config.model.source:
             config.model.revision = config.model.revision or self._checkpoint.config.model.revision
+        if self._checkpoint and config.model.vision is None and ignored_images(self._checkpoint, config):
+            config.model.vision = False
         self._replaces_a_run = config.overwrite and not self._checkpoint
         self._is_first_rank = ranks.rank() == 0
         ranks.barrier()  # every rank has seen the folder as it was

@@ -78,7 +78,12 @@ class Setup:
     ) -> None:
         if data.config.dataset.source == PYTHON_ROWS:
             config = with_python_rows(config)
+        if data.has_images and not model.sees:
+            model = model.seeing()
+            config = dataclasses.replace(config, model=dataclasses.replace(config.model, vision=True))
         self.progress = progress = _starting_progress(config, model, data, checkpoint)
+        if checkpoint:
+            model = model.holding(checkpoint.weights)
         config, count = _as_recorded(config), ranks.world_size()
         notice(f"Device: {device_name(device)}" + (f", {count} ranks." if count > 1 else "."))
         data.continue_from(progress.step, progress.rows_done, ended=out_of_patience(config, progress))

@@ -16,6 +16,7 @@ from memtune.export import huggingface
 from memtune.hub import download
 from memtune.loading.files import ModelFiles
 from memtune.models.bridge import layouts
+from tests.support.families import ROUTED, TOWER, WINDOWS
 from tests.support.libraries import Optional
 from tests.support.processes import on_ranks
 from tests.support.tiny import SHAPE, make_model, make_tokenizer, write_rows
@@ -34,12 +35,6 @@ from tests.support.training import (
 peft = Optional("peft")
 
 NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
-ROUTED = {"num_experts_per_tok": 2, "output_router_logits": True, "router_aux_loss_coef": 0.5}
-WINDOWS = {
-    "head_dim": 16,
-    "sliding_window": 9,
-    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
-}
 FAMILIES = {
     "gpt2": NO_DROPOUT,
     "gpt_neox": {},
@@ -55,7 +50,7 @@ FAMILIES = {
     "cohere": {"logit_scale": 0.3},
     "olmo2": {},
     "mixtral": {**ROUTED, "num_local_experts": 4, "sliding_window": 9},
-    "qwen3_moe": {**ROUTED, "num_experts": 4, "moe_intermediate_size": 32, "mlp_only_layers": [1]},
+    "olmoe": {**ROUTED, "num_experts": 4, "pad_token_id": 3},
     "mamba2": {"num_heads": 8, "head_dim": 16, "n_groups": 1, "state_size": 8, "chunk_size": 16},  # no attention at all
     "bloom": {},  # its blocks return tuples, and it cannot be packed
     "vaultgemma": {**WINDOWS, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},  # caps, in the bridge
@@ -162,6 +157,10 @@ class Own(LlamaForCausalLM):
 """
 CHANGES_ITS_LOGITS = "self.register_forward_hook(lambda _, __, out: type(out)(logits=out.logits.abs()))"
 
+# The last block reads what the first one left behind, as a block that borrows keys and values does.
+SHARES_A_TENSOR = """self.model.layers[0].mlp.register_forward_hook(lambda _, __, out: setattr(self, "kept", out))
+        self.model.layers[2].mlp.register_forward_hook(lambda _, __, out: out + self.kept)"""
+
 
 def own_code(tmp_path, hook):
     folder = make_model(tmp_path / "source")
@@ -177,6 +176,7 @@ def own_code(tmp_path, hook):
     [
         ("pass", None),
         (CHANGES_ITS_LOGITS, "the original's loss"),
+        (SHARES_A_TENSOR, "the original's gradients"),
         ("self.model.layers[2].mlp = self.model.layers[1].mlp", "share weights"),
     ],
 )
@@ -225,14 +225,13 @@ def test_tensors_that_the_model_does_not_load_are_exported_unchanged(bench, tmp_
 
 
 def test_a_model_with_a_tower_trains_on_text_and_leaves_the_tower_alone(bench, tmp_path):
-    tower = {
-        "hidden_size": 16,
-        "intermediate_size": 16,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 1,
-        "image_size": 32,
-    }
-    job = source(tmp_path, "gemma3", text_config=SHAPE | WINDOWS, vision_config=tower, mm_tokens_per_image=4)
+    job = source(
+        tmp_path,
+        "gemma3",
+        text_config=SHAPE | WINDOWS | {"hidden_activation": "silu"},
+        vision_config=TOWER,
+        mm_tokens_per_image=4,
+    )
     config = bench.train(job, *JOB, *SAVERS)
     assert not [name for name in Model(config).trained_names if "language_model" not in name and "lm_head" not in name]
     config.model.freeze = ["vision_tower", "multi_modal_projector"]

@@ -165,6 +165,18 @@ def test_an_end_token_that_the_base_model_never_trained_is_named(bench, tmp_path
     assert any("<|im_end|> looks untrained" in said for said in notices)
 
 
+@pytest.mark.parametrize(("table", "is_named"), [("model.embed_tokens", False), ("lm_head", True)])
+def test_an_end_token_with_a_twin_is_named_only_if_the_head_cannot_tell_them_apart(
+    bench, tmp_path, notices, table, is_named
+):
+    path = make_model(tmp_path / "base") / "model.safetensors"
+    tensors = load_file(path)
+    tensors[f"{table}.weight"][3] = tensors[f"{table}.weight"][2]
+    save_file(tensors, path)
+    bench.train(*LORA, "max_steps=1", f"model.source={path.parent}")
+    assert any("looks untrained" in said for said in notices) == is_named
+
+
 @pytest.mark.parametrize("setting", ["lora.targets=[q_prj]", "lora.also_train=[embedding]", "lora.targets=[]"])
 def test_targets_that_select_nothing_are_an_error(bench, setting):
     with pytest.raises(UserError, match=setting.partition("=")[0]):

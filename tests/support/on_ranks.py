@@ -31,6 +31,11 @@ def train(bench, *overrides):
     return config
 
 
+def train_each(bench, jobs):
+    for job in jobs:
+        train(bench, *job)
+
+
 def drawn_mixes(bench):
     """The caller holds each run to the plain loop."""
     layout.BUCKET_ELEMENTS = 8192

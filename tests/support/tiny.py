@@ -1,11 +1,12 @@
 """Tiny random models, a tokenizer and data, made so that defaults cannot hide a fault."""
 
+import copy
 import json
 import random
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 CHATML = (
     "{% for m in messages %}{% if loop.first and m.role != 'system' %}<|im_start|>system\nBe kind.<|im_end|>\n{% endif %}"
@@ -35,12 +36,19 @@ def make_tokenizer(template=CHATML):
     )
 
 
-def make_model(folder, family="llama", template=CHATML, **settings):
+def make_model(folder, family="llama", template=CHATML, norm_weight=1.0, **settings):
+    """With a `text_config`, the model is the whole one, with its towers."""
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **{**SHAPE, **settings}))
+    if "text_config" in settings:
+        model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(family, **copy.deepcopy(settings)))
+    else:
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **copy.deepcopy(SHAPE | settings)))
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            parameter.normal_(1.0 if "norm" in name or "ln_" in name else 0.0, 0.1)
+            parameter.normal_(norm_weight if "norm" in name or "ln_" in name or name.endswith("scale") else 0.0, 0.1)
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.fill_(0.75)
     model.save_pretrained(folder)
     make_tokenizer(template).save_pretrained(folder)
     return folder

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 import runpy
 import signal
 import sys
@@ -17,6 +18,7 @@ from memtune import Data, Model, load_config
 from memtune.config.catalog import RECIPES
 from memtune.config.components import load_component
 from memtune.metrics.log import read_metrics
+from memtune.peft.format import moved, peft_name
 from tests.support.libraries import Optional
 
 bnb, peft = Optional("bitsandbytes.functional"), Optional("peft")
@@ -86,15 +88,18 @@ def _with_adapters(model, config):
     if config.lora.init_from:
         return peft.PeftModel.from_pretrained(model, config.lora.init_from, is_trainable=True)
     lora, ours = config.lora, Model(config)
-    targets = [name.removesuffix(".lora_A") for name in ours.shapes if name.endswith(".lora_A")]
+    names = {moved(name, ours.decoder.served_paths()): name for name in ours.shapes if name.endswith("lora_A")}
+    targets = [name.removesuffix(".lora_A") for name in names if name.endswith(".lora_A")]
     settings = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, use_dora=lora.use_dora, target_modules=targets)
     settings.use_rslora = lora.use_rslora
+    settings.target_parameters = [name.removesuffix("_lora_A") for name in names if name.endswith("_lora_A")] or None
+    in_file = {peft_name(name): own for name, own in names.items()}
     settings.modules_to_save, settings.fan_in_fan_out = lora.also_train or None, model.config.model_type == "gpt2"
     model = peft.get_peft_model(model, settings)
     for name, parameter in model.named_parameters():
         if ".lora_A." in name:  # the one thing that is drawn at random
-            own = name.removeprefix("base_model.model.").removesuffix(".default.weight")
-            parameter.data = ours.tensors().read(own, range(lora.rank), torch.float32)
+            own = in_file[name.replace(".default", "")]
+            parameter.data = ours.tensors().read(own, range(len(parameter)), torch.float32)
     return model
 
 
@@ -104,15 +109,24 @@ def _trained(model, config):
         if config.lora
         else dict(model.named_parameters())
     )
-    return {name: tensor.detach().float().clone() for name, tensor in state.items() if "base_layer" not in name}
+    return {
+        name: tensor.detach().float().clone()
+        for name, tensor in state.items()
+        if "base_layer" not in name or "lora_" in name
+    }
+
+
+def rounded_to_nf4(weight):
+    blocks = weight.reshape(-1, 64)  # with rows of other widths, bitsandbytes is wrong on some CPUs
+    return bnb.dequantize_4bit(*bnb.quantize_4bit(blocks, quant_type="nf4", compress_statistics=True)).view(
+        weight.shape
+    )
 
 
 def through_nf4(model):
     for name, parameter in model.named_parameters():
         if name.endswith("proj.weight"):
-            blocks = parameter.data.view(-1, 64)  # with rows of other widths, bitsandbytes is wrong on some CPUs
-            quantized = bnb.quantize_4bit(blocks, quant_type="nf4", compress_statistics=True)
-            parameter.data = bnb.dequantize_4bit(*quantized).view(parameter.shape)
+            parameter.data = rounded_to_nf4(parameter.data)
 
 
 def examples_of(batch):
@@ -129,18 +143,22 @@ def summed_loss(model, ids, labels, **images):
 def batch_loss(model, batch):
     """The sum over a micro-batch. A router loss is the model's own, for the batch padded in the usual way."""
     examples = list(examples_of(batch))
-    if not getattr(model.config, "output_router_logits", False):
+    if not getattr(model.config.get_text_config(), "output_router_logits", False):
         images = batch.images or [{}] * len(examples)
         return sum(summed_loss(model, *example, **own) for example, own in zip(examples, images, strict=True))
     ids, labels = (
         pad_sequence(side, True, fill) for side, fill in zip(zip(*examples, strict=True), (0, -100), strict=True)
     )
     mask = torch.arange(ids.shape[1]) < torch.tensor(batch.lengths)[:, None]
-    return model(input_ids=ids, attention_mask=mask, labels=labels).loss * batch.trained_tokens
+    return (
+        model(input_ids=ids, attention_mask=mask, labels=labels, output_router_logits=True).loss * batch.trained_tokens
+    )
 
 
 def stock_model(folder, **options):
-    sees = (Path(folder) / "processor_config.json").is_file()
+    """The class that its config.json names."""
+    named = json.loads((Path(folder) / "config.json").read_text()).get("architectures") or [""]
+    sees = named[0].endswith("ForConditionalGeneration")
     return (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_pretrained(folder, **options)
 
 

@@ -4,8 +4,10 @@ import random
 
 import numpy as np
 import torch
+import transformers
 from transformers import MllamaConfig, MllamaForConditionalGeneration, MllamaImageProcessorPil, MllamaProcessor
 
+from tests.support.families import make_family
 from tests.support.libraries import Optional
 from tests.support.tiny import SHAPE, WORDS, exchange, make_tokenizer, write_rows
 
@@ -63,3 +65,42 @@ def make_image_data(path, counts=(1, 0, 0, 0, 2, 0, 1, 1)):
         for row, count in enumerate(counts)
     ]
     return write_rows(path, rows)
+
+
+_QWEN = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
+_QWEN_IDS = {"vision_start_token_id": 300, "image_token_id": 301, "vision_end_token_id": 302}
+_TILES = ["<global-img>", *(f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2))]
+
+
+class _NoVideo:
+    """Makes a Qwen processor that needs no torchvision, and so can be the oracle."""
+
+    def check_argument_for_proper_class(self, name, argument):
+        pass
+
+
+def make_seeing_model(folder, name):
+    """A tiny model of one of the newer families that see. Returns the override that names it, and its whole processor."""
+    tokenizer, options = make_tokenizer(None), {}
+    if name == "gemma3":
+        tokens, written = ["<start_of_image>", "<image_soft_token>", "<end_of_image>"], "<start_of_image>"
+        ids = {"boi_token_index": 300, "image_token_index": 301, "eoi_token_index": 302}
+        tiler = transformers.Gemma3ImageProcessorPil(size={"height": 32, "width": 32})
+        whole, options = transformers.Gemma3Processor, {"image_seq_length": 4}
+    elif name == "idefics3":
+        tokens, written, ids = ["<fake_token_around_image>", "<image>", *_TILES], "<image>", {"image_token_id": 301}
+        tiler = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
+        whole, options = transformers.Idefics3Processor, {"image_seq_len": 4}
+    else:
+        tokens, written, ids = _QWEN, "".join(_QWEN), _QWEN_IDS
+        tiler = transformers.Qwen2VLImageProcessorPil(patch_size=4, min_pixels=64, max_pixels=1024)
+        whole = type("Qwen2VLProcessor", (_NoVideo, transformers.Qwen2VLProcessor), {})
+    source = make_family(folder, name, **ids)
+    tokenizer.add_tokens(tokens, special_tokens=True)
+    tokenizer.chat_template = TEMPLATE.replace("<|image|>", written)
+    tokenizer.save_pretrained(folder / name)
+    tiler.save_pretrained(folder / name)
+    if name == "gemma3":
+        named = dict(zip(("boi_token", "image_token", "eoi_token"), tokens, strict=True))
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder / name, extra_special_tokens=named)
+    return source, whole(tiler, tokenizer, chat_template=tokenizer.chat_template, **options)

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from memtune.errors import UserError, first_line
-from memtune.hub.description import sees_images
 from memtune.models.bridge.tracing import path_of
+from memtune.models.experts import MATRICES, Experts, Gate, expert_paths
 from memtune.quant.linear import Linear
 
 
@@ -16,12 +16,15 @@ def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
     return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
 
-def build(config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any:
-    """The model with its parameters on the meta device. The tables that it works out for itself, as RoPE's, are real."""
+def build(config: Any, dtype: torch.dtype, trust_remote_code: bool, with_towers: bool, own_experts: bool) -> Any:
+    """The model with its parameters on the meta device. The tables that it works out for itself, as RoPE's, are real.
+
+    With `own_experts`, memtune's module takes the place of experts that are of the usual kind.
+    """
     import transformers
 
     factory = transformers.AutoModelForCausalLM
-    if sees_images({"model_type": config.model_type}):
+    if with_towers:
         factory = transformers.AutoModelForImageTextToText
     elif config.is_encoder_decoder or not (
         trust_remote_code or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
@@ -36,6 +39,10 @@ def build(config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any:
     for path, module in list(model.named_modules()):
         if type(module) is nn.Linear or type(module).__name__ in ("Conv1D", "FalconLinear"):
             model.set_submodule(path, _as_memtune_linear(module))
+    if own_experts:
+        for path in expert_paths(model):
+            if _are_usual_experts(module := model.get_submodule(path)):
+                model.set_submodule(path, _as_memtune_experts(module))
     return model
 
 
@@ -73,3 +80,19 @@ def _as_memtune_linear(module: Any) -> Linear:
     layer = Linear(weight.shape[1], weight.shape[0], stored_transposed=transposed)
     layer.weight, layer.bias = weight, module.bias
     return layer
+
+
+def _are_usual_experts(module: Any) -> bool:
+    """`transformers` marks how a module of experts differs from gated MLPs with no bias."""
+    gate = getattr(type(module), "_apply_gate", None)
+    is_unusual = getattr(module, "is_transposed", True) or getattr(module, "has_post_expert_norm", False)
+    has_two_matrices = [name for name, _ in module.named_parameters()] == list(MATRICES)
+    return has_two_matrices and not is_unusual and getattr(gate, "__name__", "") == "_default_apply_gate"
+
+
+def _as_memtune_experts(module: Any) -> Experts:
+    count, hidden_size, intermediate_size = module.down_proj.shape
+    experts = Experts(count, hidden_size, intermediate_size, Gate(module.act_fn))
+    for name in MATRICES:
+        setattr(experts, name, getattr(module, name))
+    return experts

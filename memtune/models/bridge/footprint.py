@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 
 from memtune.data.batch import PackedBatch
-from memtune.hub.description import sees_images
 from memtune.models.attention import gathered_bytes
 from memtune.models.bridge.stubs import zero_weights
 from memtune.models.stages import BlockRunner, Footprint, StagedModel, Workload
@@ -24,9 +23,22 @@ class _Image(NamedTuple):
     in_tower: int = 0  # at the fullest moment of the vision tower's backward pass
 
 
-def _image(config: Any, hidden_size: int, itemsize: int) -> _Image:
-    if not sees_images({"model_type": config.model_type}):
-        return _Image()
+def _image_in_tokens(config: Any, itemsize: int, longest: int) -> _Image:
+    """For a tower whose output takes the place of tokens. An example may be all image, unless images have one size."""
+    vision = config.vision_config
+    if config.model_type == "gemma3":
+        patches = (vision.image_size // vision.patch_size) ** 2
+    else:
+        patches = longest * (getattr(vision, "spatial_merge_size", None) or config.scale_factor) ** 2
+    layers = getattr(vision, "depth", None) or vision.num_hidden_layers
+    one_layer = 16 * vision.hidden_size + 4 * vision.intermediate_size
+    between_blocks = len(getattr(vision, "deepstack_visual_indexes", ())) * longest * config.text_config.hidden_size
+    return _Image(2 * itemsize * between_blocks, 0, itemsize * patches * (layers * vision.hidden_size + one_layer))
+
+
+def _image(config: Any, hidden_size: int, itemsize: int, longest: int) -> _Image:
+    if config.model_type != "mllama":
+        return _image_in_tokens(config, itemsize, longest)
     vision = config.vision_config
     tokens = vision.max_num_tiles * ((vision.image_size // vision.patch_size) ** 2 + 1)
     inputs = (vision.num_hidden_layers + vision.num_global_layers) * vision.hidden_size + 2 * vision.vision_output_dim
@@ -47,17 +59,16 @@ def saved_by_a_block(model: StagedModel, tokens: int) -> int:
         with zero_weights(model.train()), torch.enable_grad():
             x, context = model.embed(PackedBatch.from_examples([([1] * tokens, [1] * tokens)]))
             with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-                output, *_ = model.run_block(0, x.detach().requires_grad_(), context, BlockRunner())
+                output, *_ = model.run_block(0, x.detach().requires_grad_(), context, [], BlockRunner())
             sizes.pop(next(model.parameters()).untyped_storage().data_ptr(), None)
     finally:
         model.eval()
     return sum(sizes.values()) + output.nbytes
 
 
-def measure(model: StagedModel, config: Any) -> Callable[[Workload], Footprint]:
+def measure(model: StagedModel, config: Any, sees: bool) -> Callable[[Workload], Footprint]:
     """`config` is the model's own, from `transformers`."""
     itemsize = model.dtype.itemsize
-    image = _image(config, model.hidden_size, itemsize)
     if model.block_paths:
         # Where attention builds its whole matrix, some bytes are kept for each pair of tokens in an example.
         short, long = (saved_by_a_block(model, tokens) / tokens for tokens in (_SHORT, _LONG))
@@ -68,6 +79,7 @@ def measure(model: StagedModel, config: Any) -> Callable[[Workload], Footprint]:
         per_token = _GUESSED_TENSORS * itemsize * model.hidden_size * config.get_text_config().num_hidden_layers
 
     def footprint(work: Workload) -> Footprint:
+        image = _image(config, model.hidden_size, itemsize, work.longest) if sees else _Image()
         saved = int(work.tokens * (per_token + per_pair * work.longest))
         backward = saved // 2 + work.images * image.in_block
         if work.gathered_keys and work.device.type == "cuda":

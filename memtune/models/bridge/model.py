@@ -10,19 +10,19 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from memtune.data.batch import PackedBatch
-from memtune.errors import UserError, first_line, notice
-from memtune.hub.description import sees_images
+from memtune.errors import UserError, first_line
 from memtune.models.bridge import files, footprint, generation, layouts, routing, verification
-from memtune.models.bridge.building import build, paths_in_whole_model
+from memtune.models.bridge.building import paths_in_whole_model
 from memtune.models.bridge.stubs import bare_options, stubbed
 from memtune.models.bridge.tracing import Call, Unsplittable, block_result, path_of, trace_stages
-from memtune.models.stages import BlockRunner, FileMapping, Footprint, StagedModel, Workload
+from memtune.models.stages import BlockRunner, FileMapping, Footprint, SideOutputs, StagedModel, Workload
 from memtune.quant.linear import exact_matmuls
 
 
 class _Context(NamedTuple):
     inputs: list[dict[str, Any]]  # for each call of the model that the micro-batch takes
     calls: list[dict[int, Call]]  # for each of those: by block, unless the model skips it
+    added: list[dict[int, torch.Tensor]]  # likewise: what the model adds to a block's output
     rows: torch.Tensor | None  # where the batch's tokens are among the padded ones
 
 
@@ -35,16 +35,21 @@ def _joined(parts: Sequence[torch.Tensor]) -> torch.Tensor:
 
 
 class Bridge(StagedModel):
-    """`longest` is the most tokens that an example will have."""
+    """`original` was built from `config`. `longest` is the most tokens that an example will have.
+
+    Unless it `sees`, it is given text alone.
+    """
 
     original: Any
+    route = "bridge"
     has_dropout = True  # or it may have: any of its modules can draw random numbers
     may_skip_parameters = converts_files = True
     follows_positions = True  # until `verify` finds otherwise
 
-    def __init__(self, config: Any, dtype: torch.dtype, longest: int, trust_remote_code: bool) -> None:
+    def __init__(self, original: Any, config: Any, dtype: torch.dtype, longest: int, sees: bool, why: str) -> None:
         super().__init__()
-        original = build(config, dtype, trust_remote_code).eval()
+        original.eval()
+        self.sees, self.route_notice = sees, why
         # One tree of modules under two roots, so that parameters keep their names.
         self.__dict__.update(original=original, _modules=original._modules, _parameters=original._parameters)
         self.whole_config = config
@@ -57,10 +62,7 @@ class Bridge(StagedModel):
         self.embedding_path, self.head_path = embedding_path, head_path
         self.dtype, self.hidden_size = dtype, self.get_parameter(self.embedding_weight).shape[1]
         self.has_router_loss = routing.has_router_loss(original)
-        if routing.router_loss_weight(original) and not self.has_router_loss:
-            notice(
-                "The model's config.json leaves its router loss off. model.overrides.output_router_logits=true adds it."
-            )
+        self.router_loss_weight = routing.router_loss_weight(original)
         self.original_attention = {"": config._attn_implementation} | {
             name: part._attn_implementation for name in config.sub_configs if (part := getattr(config, name))
         }
@@ -77,10 +79,12 @@ class Bridge(StagedModel):
         self.start_paths, self.block_paths, self.end_paths = stages.start, stages.blocks, stages.end
         self.hidden_size, self.extra_results = stages.hidden_size, stages.extra_results
         self.logit_scale, self.logit_cap = stages.logit_scale, stages.logit_cap
-        if self.original.config.sub_configs and not sees_images({"model_type": self.original.config.model_type}):
+        if self.original.config.sub_configs and not self.sees:
             for path in stages.idle:  # the towers of a model that is given text alone
                 self.get_submodule(path).requires_grad_(False)
         self.layouts = layouts.candidates(self.original, longest)
+        if self.sees:  # images need the model's own masks and positions
+            self.layouts = [layout for layout in self.layouts if layout != layouts.PACKED]
         if layouts.PACKED in self.layouts:
             try:
                 self.use_layout(layouts.PACKED)
@@ -92,7 +96,7 @@ class Bridge(StagedModel):
     def run_as_one_stage(self, reason: str) -> None:
         self.start_paths, self.block_paths, self.end_paths = [""], [], [""]
         self.logit_scale, self.logit_cap = 1.0, None  # its own `forward` applies them
-        self.one_stage_reason, self.layouts = reason, [layouts.ALONE]
+        self.route, self.one_stage_reason, self.layouts = "one_stage", reason, [layouts.ALONE]
         self.use_layout(layouts.ALONE)
 
     def use_layout(self, layout: str) -> None:
@@ -117,21 +121,34 @@ class Bridge(StagedModel):
         return {
             f"{path}.{index}": functools.partial(checkpoint, layer, use_reentrant=False)
             for path, layers in lists
-            if isinstance(layers, nn.ModuleList) and path.endswith(".layers")
+            if isinstance(layers, nn.ModuleList) and path.endswith((".layers", ".blocks"))
             for index, layer in enumerate(layers)
         }
 
-    def _record(self, inputs: dict[str, Any]) -> tuple[torch.Tensor, dict[int, Call]]:
+    def _record(self, inputs: dict[str, Any]) -> tuple[torch.Tensor, dict[int, Call], dict[int, torch.Tensor]]:
+        """The first hidden states, what each block is given, and what is added to its output.
+
+        Qwen3-VL adds an image's features between its first blocks. Each stub answers with zeros, which shows them.
+        """
         calls: dict[int, Call] = {}
-        first: list[torch.Tensor] = []
+        added: dict[int, torch.Tensor] = {}
+        first: list[torch.Tensor] = []  # the first hidden states, and zeros in their shape
+
+        def arrive(x: torch.Tensor) -> None:
+            if not first:
+                first.extend([x, torch.zeros_like(x)])
+            elif x is not first[1]:
+                added[max(calls)] = x
 
         def block(index: int, *arguments: Any, **options: Any) -> Any:
-            x, calls[index] = Call.split(arguments, options)
-            first.append(x)
-            return block_result(x, self.extra_results)
+            x, call = Call.split(arguments, options)
+            arrive(x)
+            calls[index] = call
+            return block_result(first[1], self.extra_results)
 
         def end(x: torch.Tensor, *_: Any, **__: Any) -> None:
-            first.append(x)
+            if "pixel_values" in inputs or not first:
+                arrive(x)
             raise _ReachedEnd
 
         functions = {path: functools.partial(block, index) for index, path in enumerate(self.block_paths)}
@@ -140,33 +157,34 @@ class Bridge(StagedModel):
             contextlib.suppress(_ReachedEnd),
         ):
             self.original(**inputs, **bare_options(self.original))
-        return first[0].flatten(0, 1), calls
+        return first[0].flatten(0, 1), calls, added
 
     def embed(self, batch: PackedBatch) -> tuple[torch.Tensor, _Context]:
         inputs, rows = layouts.arrange(batch, self.layout)
         if not self.block_paths:
-            return torch.zeros(batch.tokens, 1, device=batch.input_ids.device), _Context(inputs, [], rows)
-        starts, calls = zip(*map(self._record, inputs), strict=True)
-        return _joined(starts), _Context(inputs, list(calls), rows)
+            return torch.zeros(batch.tokens, 1, device=batch.input_ids.device), _Context(inputs, [], [], rows)
+        starts, calls, added = zip(*map(self._record, inputs), strict=True)
+        return _joined(starts), _Context(inputs, list(calls), list(added), rows)
 
     def run_block(
-        self, index: int, x: torch.Tensor, context: _Context, runner: BlockRunner
+        self, index: int, x: torch.Tensor, context: _Context, earlier: SideOutputs, runner: BlockRunner
     ) -> tuple[torch.Tensor, ...]:
         block, outputs, routed = self.get_submodule(self.block_paths[index]), [], []
         shapes = [inputs["input_ids"].shape for inputs in context.inputs]
-        for part, shape, calls in zip(x.split([shape.numel() for shape in shapes]), shapes, context.calls, strict=True):
+        parts = x.split([shape.numel() for shape in shapes])
+        for part, shape, calls, added in zip(parts, shapes, context.calls, context.added, strict=True):
             part = part.unflatten(0, shape).clone()  # a block may change its input in place
             if (call := calls.get(index)) is not None:
                 with routing.router_logits(self.original, block) as logits:
                     part = block(part, *call.arguments, **call.options)
                 part = part if self.extra_results is None else part[0]
                 routed.append(logits)
+            if index in added:
+                part = part + added[index]
             outputs.append(part.flatten(0, 1))
         return _joined(outputs), *(_joined(logits) for logits in zip(*routed, strict=True))
 
-    def finish(
-        self, x: torch.Tensor, context: _Context, router_logits: Sequence[torch.Tensor]
-    ) -> tuple[torch.Tensor, Any]:
+    def finish(self, x: torch.Tensor, context: _Context, side_outputs: SideOutputs) -> tuple[torch.Tensor, Any]:
         def real(tensor: torch.Tensor) -> torch.Tensor:
             return tensor if context.rows is None else tensor.index_select(0, context.rows)
 
@@ -177,13 +195,13 @@ class Bridge(StagedModel):
         x = real(x)[None]
         for path in self.end_paths[:-1]:
             x = self.get_submodule(path)(x)
-        return x[0], routing.router_loss(self.original, list(map(real, router_logits))) if router_logits else None
+        router_logits = [real(logits) for outputs in side_outputs for logits in outputs]
+        return x[0], routing.router_loss(self.original, router_logits) if router_logits else None
 
     def run_whole(self, inputs: dict[str, Any]) -> tuple[torch.Tensor, Any]:
         """The logits and the router loss, by the model's own route."""
         output = self.original(**inputs, use_cache=False)
-        weight = routing.router_loss_weight(self.original)
-        return output.logits.flatten(0, 1), weight * output.aux_loss if self.has_router_loss else None
+        return output.logits.flatten(0, 1), self.router_loss_weight * output.aux_loss if self.has_router_loss else None
 
     def why_no_sharing(self) -> str | None:
         if reason := super().why_no_sharing():
@@ -193,7 +211,7 @@ class Bridge(StagedModel):
         return None if self.follows_positions else "this model does not go by the positions that it is given"
 
     def footprint(self) -> Callable[[Workload], Footprint]:
-        return footprint.measure(self, self.original.config)
+        return footprint.measure(self, self.original.config, self.sees)
 
     def verify(self, device: torch.device, weights_at_hand: Callable[[], contextlib.AbstractContextManager]) -> None:
         if self.block_paths:

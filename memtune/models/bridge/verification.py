@@ -9,6 +9,7 @@ import torch
 from memtune.data.batch import PackedBatch
 from memtune.data.prefixes import MIN_SHARED, prefix_tree
 from memtune.errors import UserError, first_line, notice
+from memtune.models.bridge import gradients
 from memtune.models.bridge.layouts import ALONE, BY_LENGTH, PACKED
 from memtune.quant.linear import Linear
 from memtune.runtime import ranks
@@ -25,13 +26,28 @@ _LAYOUT_ERROR = {torch.float32: 1e-4, torch.bfloat16: 5e-2}
 
 
 def _relative_error(ours: Any, theirs: Any) -> float:
-    """Between two tensors of logits or two losses, as a share of their spread or their size."""
+    """Between two tensors of logits or gradients, or two losses, as a share of their spread or their size."""
     if ours is None or theirs is None:
         return 0.0 if ours is theirs else 1.0
     ours, theirs = ours.float(), theirs.float()
     if ours.dim():
         ours, theirs = ours - ours.mean(-1, keepdim=True), theirs - theirs.mean(-1, keepdim=True)
     return read_back((ours - theirs).norm() / theirs.norm().clamp(min=1e-20))
+
+
+def _gradients_agree(
+    bridge: "Bridge", batch: PackedBatch, weights_at_hand: Callable[[], AbstractContextManager]
+) -> bool:
+    try:
+        with weights_at_hand():
+            expected = gradients.by_own_forward(bridge, batch)
+        with weights_at_hand():
+            error = _relative_error(gradients.in_stages(bridge, batch), expected)
+    except Exception as failure:  # blocks that share state may not survive a recompute at all
+        if is_out_of_memory(failure):
+            raise
+        error = 1.0
+    return not ranks.all_max(int(not error <= _LAYOUT_ERROR[bridge.dtype]))
 
 
 @torch.no_grad()
@@ -78,12 +94,15 @@ def verify(bridge: "Bridge", device: torch.device, weights_at_hand: Callable[[],
     if not agrees(ALONE, 1, _STAGED_ERROR[bridge.dtype]):
         bridge.run_as_one_stage("in stages it does not give the original's loss")
         return
+    if not _gradients_agree(bridge, PackedBatch.from_examples([(examples[0],) * 2]).to(device), weights_at_hand):
+        bridge.run_as_one_stage("in stages it does not give the original's gradients")
+        return
     layout_error = _LAYOUT_ERROR[bridge.dtype]
     faster = (layout for layout in bridge.layouts if layout != ALONE)
     layout = next((layout for layout in faster if agrees(layout, 2, layout_error)), ALONE)
     if layout == PACKED:
         bridge.follows_positions = agrees(PACKED, 2, layout_error, shared=True)
     bridge.use_layout(layout)
-    if layout in (BY_LENGTH, ALONE):
+    if layout in (BY_LENGTH, ALONE) and not bridge.sees:
         how = "in groups of like length" if layout == BY_LENGTH else "one at a time"
         notice(f"Packed examples might not stay apart in this model, so a micro-batch's examples run {how}.")

@@ -1,43 +1,78 @@
-"""A block's attention: its projections, their norms, and rotary position embeddings."""
+"""A block's attention: its projections, their norms, and its gate."""
 
 import torch
+from torch import nn
 
-from memtune.models.attention import Scores
-from memtune.models.native.architecture import Architecture, Rope
-from memtune.models.native.norm import RMSNorm
+from memtune.data.batch import PackedBatch
+from memtune.models.attention import attend, attend_to_suffix
+from memtune.models.native.architecture import Architecture, AttentionShape
+from memtune.models.native.mixer import Cache, Projected
+from memtune.models.native.norm import RMSNorm, normalise
 from memtune.models.native.projections import Projections
+from memtune.models.native.rope import Rotation, rotate
 from memtune.quant.linear import Linear
-from memtune.runtime.device import send
-
-Rotation = tuple[torch.Tensor, torch.Tensor]  # cosine and sine, each [tokens, 1, head_dim / 2]
-
-
-def rotation_at(positions: torch.Tensor, rope: Rope, dtype: torch.dtype) -> Rotation:
-    angles = positions[:, None, None].float() * send(torch.tensor(rope.frequencies), positions.device)
-    return (angles.cos() * rope.scale).to(dtype), (angles.sin() * rope.scale).to(dtype)
-
-
-def _rotate(x: torch.Tensor, rotation: Rotation) -> torch.Tensor:
-    cos, sin = rotation
-    first, second = x.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
 class Attention(Projections):
-    def __init__(self, architecture: Architecture, window: int | None) -> None:
-        head_dim = architecture.head_dim
-        q_size, kv_size = architecture.heads * head_dim, architecture.kv_heads * head_dim
-        sizes = {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size}
-        super().__init__(architecture, sizes, "qkv_proj", architecture.qkv_bias)
-        self.head_dim, self.has_norms = head_dim, architecture.qk_norm
-        self.scores = Scores(window, architecture.attention_scale, architecture.attention_cap)
-        self.o_proj = Linear(q_size, architecture.hidden_size, architecture.output_bias)
-        if self.has_norms:
-            self.q_norm, self.k_norm = RMSNorm(head_dim, architecture), RMSNorm(head_dim, architecture)
+    def __init__(self, architecture: Architecture, shape: AttentionShape) -> None:
+        family, has_keys = architecture.family, shape.borrows_from is None
+        q_size, kv_size = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+        sizes = {"q_proj": 2 * q_size if family.gated_attention else q_size}
+        if has_keys:
+            sizes["k_proj"] = kv_size
+        if has_keys and not shape.values_from_keys:
+            sizes["v_proj"] = kv_size
+        super().__init__(architecture, sizes, "qkv_proj", shape.qkv_bias)
+        self.family, self.eps, self.head_dim, self.scores = family, architecture.norm_eps, shape.head_dim, shape.scores
+        self.o_proj = Linear(q_size, architecture.hidden_size, shape.output_bias)
+        if family.qk_norm:
+            self.q_norm = RMSNorm(shape.head_dim, architecture)
+        if family.qk_norm and has_keys:
+            self.k_norm = RMSNorm(shape.head_dim, architecture)
+        self.sinks = nn.Parameter(torch.empty(shape.heads)) if family.sinks else None
 
-    def qkv(self, x: torch.Tensor, rotation: Rotation) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """From [tokens, hidden_size] to queries, keys and values, each [tokens, heads, head_dim]."""
-        q, k, v = (part.unflatten(1, (-1, self.head_dim)) for part in self.project(x))
-        if self.has_norms:
-            q, k = self.q_norm(q), self.k_norm(k)
-        return _rotate(q, rotation), _rotate(k, rotation), v.contiguous()
+    def _queries(self, q: torch.Tensor, rotation: Rotation | None) -> torch.Tensor:
+        if self.family.qk_norm:
+            q = self.q_norm(q)
+        if rotation is None:
+            return q.contiguous()
+        q = rotate(q, rotation)
+        return q if rotation.query_scale is None else q * rotation.query_scale
+
+    def _keys(self, k: torch.Tensor, rotation: Rotation | None) -> torch.Tensor:
+        if self.family.qk_norm:
+            k = self.k_norm(k)
+        return k.contiguous() if rotation is None else rotate(k, rotation)
+
+    def before(self, x: torch.Tensor, place: Rotation | None) -> Projected:
+        """Queries, and then keys and values unless it borrows them, each [tokens, heads, head_dim]."""
+        q, *others = (part.unflatten(1, (-1, self.head_dim)) for part in self.project(x))
+        gate = None
+        if self.family.gated_attention:  # each head's query is followed by its gate
+            q, gate = q[:, 0::2], q[:, 1::2].contiguous()
+        if not others:
+            return Projected((self._queries(q, place),), gate)
+        k, v = others[0], others[-1]
+        if self.family.value_norm:
+            v = normalise(v, self.eps).to(v.dtype)
+        return Projected((self._queries(q, place), self._keys(k, place), v.contiguous()), gate)
+
+    def mix(self, inputs: tuple[torch.Tensor, ...], batch: PackedBatch, compile: bool) -> torch.Tensor:
+        q, k, v = inputs
+        return attend(q, k, v, batch, self.scores, compile, self.sinks)
+
+    def after(self, mixed: torch.Tensor, gate: torch.Tensor | None) -> torch.Tensor:
+        if gate is not None:
+            mixed = mixed * gate.sigmoid()
+        return self.o_proj(mixed.flatten(1))
+
+    def go_on(self, x: torch.Tensor, place: Rotation | None, cache: Cache) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """One that borrows is given its lender's cache."""
+        inputs, gate = self.before(x, place)
+        q, *own = (part.transpose(0, 1)[None] for part in inputs)
+        if own and cache:
+            cache[:] = [torch.cat(pair, dim=2) for pair in zip(cache, own, strict=True)]
+        elif own:
+            cache[:] = own
+        keys, values = cache
+        return attend_to_suffix(q, keys, values, self.scores, self.sinks)[0].transpose(0, 1), gate

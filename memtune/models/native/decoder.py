@@ -1,92 +1,183 @@
-"""The native decoder, over a flat run of tokens: Llama, and the families that differ from it by a few options."""
+"""The native decoder, over a flat run of tokens."""
 
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from memtune.data.batch import PackedBatch
-from memtune.models.attention import attend_to_suffix
-from memtune.models.native.architecture import Architecture
-from memtune.models.native.attention import Rotation, rotation_at
+from memtune.errors import UserError
+from memtune.models.native import files
+from memtune.models.native.architecture import Architecture, AttentionShape
 from memtune.models.native.block import Block
 from memtune.models.native.embedding import Embedding
-from memtune.models.native.footprint import block_footprint
+from memtune.models.native.footprint import decoder_footprint
+from memtune.models.native.mixer import Cache
 from memtune.models.native.norm import RMSNorm
-from memtune.models.stages import BlockRunner, Footprint, StagedModel, Workload
+from memtune.models.native.rope import is_long, rotation_at
+from memtune.models.native.routing import balance_loss
+from memtune.models.stages import BlockRunner, FileMapping, Footprint, SideOutputs, StagedModel, Workload
 from memtune.quant.linear import Linear
 
 
 class Body(nn.Module):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
-        self.embed_tokens = Embedding(architecture)
-        self.layers: Any = nn.ModuleList(Block(architecture, window) for window in architecture.windows)
-        self.norm = RMSNorm(architecture.hidden_size, architecture)
+        hidden_size, padding_id, size = architecture.hidden_size, architecture.padding_id, architecture.per_layer_size
+        scale = hidden_size**0.5 if architecture.family.gemma else None
+        self.embed_tokens = Embedding(architecture.vocab_size, hidden_size, padding_id, scale)
+        self.layers: Any = nn.ModuleList(Block(architecture, layer) for layer in architecture.layers)
+        self.norm = RMSNorm(hidden_size, architecture)
+        self.per_layer_size = size
+        if size:
+            width = len(self.layers) * size
+            self.embed_tokens_per_layer = Embedding(architecture.per_layer_vocab_size, width, padding_id, size**0.5)
+            self.per_layer_model_projection = Linear(hidden_size, width)
+            self.per_layer_projection_norm = RMSNorm(size, architecture)
+
+    def per_layer_inputs(self, x: torch.Tensor, batch: PackedBatch) -> Sequence[torch.Tensor | None]:
+        """What each block is given of the tokens themselves, [tokens, per_layer_size]."""
+        if not self.per_layer_size:
+            return [None] * len(self.layers)
+        by_layer = (len(self.layers), self.per_layer_size)
+        projected = (self.per_layer_model_projection(x) * x.shape[1] ** -0.5).unflatten(1, by_layer)
+        looked_up = self.embed_tokens_per_layer(batch).unflatten(1, by_layer)
+        pairs = zip(projected.unbind(1), looked_up.unbind(1), strict=True)
+        return [(self.per_layer_projection_norm(one) + other) * 2**-0.5 for one, other in pairs]
+
+
+class TextTower(NamedTuple):
+    """Where the decoder is in a model that also sees or hears."""
+
+    path: str  # in the names of its parameters
+    served_path: str | None  # in the class that config.json names, unless that is a text model
 
 
 class _Context(NamedTuple):
     batch: PackedBatch
-    rotations: list[Rotation]  # one for each block; like blocks share their tensors
+    places: list[Any]  # what each block's mixer is told of the tokens' positions; like blocks share their tensors
+    per_layer_inputs: Sequence[torch.Tensor | None]
 
 
 class Decoder(StagedModel):
-    embedding_path, head_path = "model.embed_tokens", "lm_head"
-    start_paths, end_paths = (embedding_path,), ("model.norm", head_path)
+    """`longest` is the most tokens that an example will have."""
+
+    route, head_path = "native", "lm_head"
     can_compile = can_tile_mlp = accumulates_embedding_gradient = True
 
-    def __init__(self, architecture: Architecture, dtype: torch.dtype) -> None:
+    def __init__(
+        self, architecture: Architecture, dtype: torch.dtype, longest: int, tower: TextTower | None = None
+    ) -> None:
         super().__init__()
-        self.architecture, self.dtype = architecture, dtype
+        self.architecture, self.dtype, self.longest, self.tower = architecture, dtype, longest, tower
         self.hidden_size, self.logit_cap = architecture.hidden_size, architecture.logit_cap
-        self.block_paths = [f"model.layers.{index}" for index in range(len(architecture.windows))]
+        self.has_router_loss = architecture.has_router_loss
+        self.router_loss_weight = architecture.router_loss_weight
+        self.body_path = path = tower.path if tower else "model"
         with torch.device("meta"):
-            self.model = Body(architecture)
+            if path == "model":
+                self.model: nn.Module = Body(architecture)
+            else:
+                self.model = nn.ModuleDict({path.removeprefix("model."): Body(architecture)})
             self.lm_head = Linear(architecture.hidden_size, architecture.vocab_size)
         self.to(dtype)
         if architecture.tied:
-            self.lm_head.weight = self.model.embed_tokens.weight
+            self.lm_head.weight = self.body.embed_tokens.weight
 
-    def _rotations(self, positions: torch.Tensor) -> list[Rotation]:
-        by_rope = {rope: rotation_at(positions, rope, self.dtype) for rope in set(self.architecture.ropes)}
-        return [by_rope[rope] for rope in self.architecture.ropes]
+        self.embedding_path, self.end_paths = f"{path}.embed_tokens", (f"{path}.norm", self.head_path)
+        self.start_paths = [
+            f"{path}.{name}" for name, _ in self.body.named_children() if name not in ("layers", "norm")
+        ]
+        self.block_paths = [f"{path}.layers.{index}" for index in range(len(architecture.layers))]
+        self.attentions = [layer.mixer for layer in architecture.layers if isinstance(layer.mixer, AttentionShape)]
+        self.ropes = {attention.rope for attention in self.attentions if attention.rope}
+        self.has_delta_nets = len(self.attentions) < len(architecture.layers)
+        self.borrows_keys = any(attention.lends for attention in self.attentions)
+        has_experts = any(layer.experts for layer in architecture.layers)
+        self.converts_files = tower is not None or has_experts or self.has_delta_nets or self.borrows_keys
+
+    @property
+    def body(self) -> Any:
+        return self.get_submodule(self.body_path)
+
+    def _places(self, positions: torch.Tensor, lengths: Sequence[int]) -> list[Any]:
+        rotations = {rope: rotation_at(positions, lengths, rope, self.dtype) for rope in self.ropes}
+        places: list[Any] = []
+        for layer in self.architecture.layers:
+            if isinstance(layer.mixer, AttentionShape):
+                places.append(rotations[layer.mixer.rope] if layer.mixer.rope else None)
+            else:
+                places.append(positions)
+        return places
 
     def embed(self, batch: PackedBatch) -> tuple[torch.Tensor, _Context]:
-        return self.model.embed_tokens(batch).to(self.dtype), _Context(batch, self._rotations(batch.positions))
+        if any(batch.images):
+            raise UserError(
+                "This batch has images, and the model was built without its vision tower. Set model.vision=true."
+            )
+        x = self.body.embed_tokens(batch).to(self.dtype)
+        return x, _Context(batch, self._places(batch.positions, batch.lengths), self.body.per_layer_inputs(x, batch))
 
-    def run_block(self, index: int, x: torch.Tensor, context: _Context, runner: BlockRunner) -> tuple[torch.Tensor]:
-        return (self.model.layers[index](x, context.batch, context.rotations[index], runner),)
+    def run_block(
+        self, index: int, x: torch.Tensor, context: _Context, earlier: SideOutputs, runner: BlockRunner
+    ) -> tuple[torch.Tensor, ...]:
+        own_input = context.per_layer_inputs[index]
+        if own_input is not None and not own_input.requires_grad:
+            own_input = own_input.detach().requires_grad_()  # so that one compiled graph serves in every pass
+        return self.body.layers[index](x, context.batch, context.places[index], own_input, earlier, runner)
 
-    def finish(self, x: torch.Tensor, context: Any, router_logits: Sequence[torch.Tensor]) -> tuple[torch.Tensor, None]:
-        return self.model.norm(x), None
+    def finish(self, x: torch.Tensor, context: Any, side_outputs: SideOutputs) -> tuple[torch.Tensor, Any]:
+        if not self.has_router_loss:
+            return self.body.norm(x), None
+        per_token = next(layer.experts.per_token for layer in self.architecture.layers if layer.experts)
+        router_logits = [logits for outputs in side_outputs for logits in outputs]
+        return self.body.norm(x), self.router_loss_weight * balance_loss(router_logits, per_token)
+
+    def why_no_sharing(self) -> str | None:
+        if self.has_delta_nets:
+            return "a delta net's state cannot be forked"
+        if any(is_long(rope, self.longest) for rope in self.ropes):
+            return "under LongRoPE a token's rotation depends on the length of its example"
+        return super().why_no_sharing()
 
     def footprint(self) -> Callable[[Workload], Footprint]:
-        fullest = max(
-            self.model.layers, key=lambda block: sum(p.numel() for p in block.parameters() if p.requires_grad)
-        )
-        return functools.partial(block_footprint, fullest, self.architecture, self.dtype.itemsize)
+        def trained(block: Block) -> int:
+            return sum(parameter.numel() for parameter in block.parameters() if parameter.requires_grad)
+
+        pairs = sorted(zip(self.architecture.layers, self.body.layers, strict=True), key=lambda pair: trained(pair[1]))
+        fullest = dict(pairs)  # of each kind of block, the one with the most that trains
+        starts_train = any(trained(self.get_submodule(path)) for path in self.start_paths)  # type: ignore[arg-type]
+        return functools.partial(decoder_footprint, fullest, self.architecture, self.dtype.itemsize, starts_train)
+
+    def file_mappings(self, stored: Mapping[str, Sequence[int]]) -> list[FileMapping]:
+        shapes: Any = dict(self.named_parameters())
+        return files.file_mappings(shapes, self.body_path, stored, self.tower is not None, self.borrows_keys)
+
+    def served_paths(self) -> dict[str, str]:
+        return {self.body_path: self.tower.served_path} if self.tower and self.tower.served_path else {}
 
     @torch.no_grad()
     def generate(
         self, prompt: PackedBatch, stop_ids: Collection[int], max_new_tokens: int, temperature: float
     ) -> Iterator[int]:
-        architecture, blocks, device, head = self.architecture, self.model.layers, prompt.input_ids.device, self.head()
-        size = len(blocks), 2, 1, architecture.kv_heads, prompt.tokens + max_new_tokens, architecture.head_dim
-        kv_cache = torch.empty(size, dtype=self.dtype, device=device)
-        batch, cached = prompt, 0
+        body, device, head = self.body, prompt.input_ids.device, self.head()
+        tokens, cached = prompt.input_ids.tolist(), 0
+        caches: list[Cache] = []
         for _ in range(max_new_tokens):
-            x, end = self.model.embed_tokens(batch).to(self.dtype), cached + batch.tokens
-            rotations = self._rotations(batch.positions + cached)
-            for block, rotation, (keys, values) in zip(blocks, rotations, kv_cache, strict=True):
-                q, k, v = (part.transpose(0, 1)[None] for part in block.before_attention(x, rotation))
-                keys[:, :, cached:end], values[:, :, cached:end] = k, v
-                attended = attend_to_suffix(q, keys[:, :, :end], values[:, :, :end], block.self_attn.scores)
-                x = block.after_attention(x, attended[0].transpose(0, 1))
-            logits = head(self.model.norm(x[-1:]))[0].float()
+            if not cached or any(is_long(rope, cached) != is_long(rope, len(tokens)) for rope in self.ropes):
+                caches, cached = [[] for _ in body.layers], 0  # past its length, LongRoPE rotates every key anew
+            batch = PackedBatch.from_examples([(tokens[cached:], tokens[cached:])]).to(device)
+            x = body.embed_tokens(batch).to(self.dtype)
+            places, own_inputs = self._places(batch.positions + cached, [len(tokens)]), body.per_layer_inputs(x, batch)
+            for index, block in enumerate(body.layers):
+                cache = caches[index if block.borrows_from is None else block.borrows_from]
+                x = block.go_on(x, places[index], own_inputs[index], cache)
+            logits = head(body.norm(x[-1:]))[0].float()
             token = int(torch.multinomial((logits / temperature).softmax(-1), 1) if temperature else logits.argmax())
             if token in stop_ids:
                 return
             yield token
-            batch, cached = PackedBatch.from_examples([([token], [token])]).to(device), end
+            cached = len(tokens)
+            tokens.append(token)

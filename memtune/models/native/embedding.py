@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import nn
 
 from memtune.data.batch import PackedBatch
-from memtune.models.native.architecture import Architecture
 
 
 class _Lookup(torch.autograd.Function):
@@ -37,13 +36,13 @@ class _Lookup(torch.autograd.Function):
 
 
 class Embedding(nn.Module):
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, vocab_size: int, size: int, padding_id: int | None, scale: float | None) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(architecture.vocab_size, architecture.hidden_size))
-        self.architecture = architecture
+        self.weight = nn.Parameter(torch.empty(vocab_size, size))
+        self.padding_id, self.scale = padding_id, scale
 
     def forward(self, batch: PackedBatch) -> torch.Tensor:
-        x = _Lookup.apply(self.weight, batch, self.architecture.padding_id)
-        if self.architecture.gemma:  # the factor is rounded to the weights' type, as it was in pre-training
-            return x * torch.tensor(self.architecture.hidden_size**0.5, dtype=x.dtype).item()
+        x = _Lookup.apply(self.weight, batch, self.padding_id)
+        if self.scale:  # the factor is rounded to the weights' type, as it was in pre-training
+            return x * torch.tensor(self.scale, dtype=x.dtype).item()
         return x

@@ -1,70 +1,166 @@
-"""The activations of a native block, as formulas. Tests hold them to bytes counted in real runs."""
+"""The activations of native blocks, as formulas. Tests hold them to bytes counted in real runs."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from memtune.models.attention import WINDOW_QUERIES, gathered_bytes
-from memtune.models.native.architecture import Architecture
+from memtune.models import delta_rule
+from memtune.models.attention import WINDOW_QUERIES, fits_flash, gathered_bytes
+from memtune.models.experts import Experts
+from memtune.models.native.architecture import Architecture, AttentionShape, DeltaNetShape, ExpertsShape, Layer
 from memtune.models.native.block import Block
 from memtune.models.stages import Footprint, Workload
 from memtune.quant.linear import Linear
 
 
-class _Saved(NamedTuple):
-    """Bytes that are kept of each token for the backward pass."""
+class _Part(NamedTuple):
+    """Bytes for each token."""
 
-    attention: int  # by attention and the part before it
-    mlp: int  # by the part after it
-
-
-def _saved(block: Block, architecture: Architecture, itemsize: int, work: Workload) -> _Saved:
-    hidden, intermediate = architecture.hidden_size, architecture.intermediate_size
-    q_size, kv_size = architecture.heads * architecture.head_dim, architecture.kv_heads * architecture.head_dim
-    # Uncompiled, a norm keeps its input in fp32. If its weight trains, it also keeps the value before that weight.
-    norm_input = itemsize if work.compiled else 4
-    before_weight = 0
-    if not work.compiled and block.input_layernorm.weight.requires_grad:
-        before_weight = 4 if architecture.gemma else itemsize
-    norm = norm_input + before_weight
-
-    # The block's input is kept in any case, so the first norm's input costs more only as an fp32 copy.
-    input_copy = 0 if norm_input == itemsize else norm_input
-    attention = hidden * (2 * itemsize + input_copy + before_weight)
-    attention += itemsize * (2 * q_size + 2 * kv_size) + 4 * architecture.heads
-    if architecture.qk_norm:
-        attention += norm * (q_size + kv_size)
-
-    mlp = hidden * (norm + itemsize) + itemsize * intermediate * (3 if work.compiled else 4)
-    if work.compiled and work.keeps_graphs:  # the norms' results and the gated product are computed again
-        attention, mlp = attention - itemsize * hidden, mlp - itemsize * (hidden + intermediate)
-    if architecture.gemma:
-        mlp += 2 * norm * hidden
-    mask_itemsize = 1 if work.compiled or work.device.type == "cuda" else itemsize
-    mlp += sum(layer.saved_bytes(itemsize, mask_itemsize) for layer in block.modules() if isinstance(layer, Linear))
-    return _Saved(attention, mlp)
+    saved: int  # for the backward pass
+    gradients: int  # besides that, at the fullest moment of the part's backward pass
 
 
-def block_footprint(block: Block, architecture: Architecture, itemsize: int, work: Workload) -> Footprint:
-    hidden, intermediate = architecture.hidden_size, architecture.intermediate_size
-    q_size, kv_size = architecture.heads * architecture.head_dim, architecture.kv_heads * architecture.head_dim
-    per_token = _saved(block, architecture, itemsize, work)
-    mlp_gradients = itemsize * ((2 if work.compiled else 4) * intermediate + 2 * hidden)
-    if work.compiled and work.keeps_graphs:
-        mlp_gradients += itemsize * (intermediate + hidden)
-    if work.mlp_tile_tokens:
-        saved = work.tokens * per_token.attention
-        in_mlp = min(work.tokens, work.mlp_tile_tokens) * (per_token.mlp + mlp_gradients)
-        in_attention = work.tokens * (itemsize * (q_size + 2 * kv_size) + 12 * hidden)
-        backward = max(in_mlp, in_attention) + work.tokens * itemsize * (hidden + q_size)
-    else:
-        saved, backward = work.tokens * (per_token.attention + per_token.mlp), work.tokens * mlp_gradients
-    if work.gathered_keys and work.device.type == "cuda":
-        # By then the MLP's activations are gone.
-        freed = 0 if work.mlp_tile_tokens else work.tokens * per_token.mlp
-        gathered = work.gathered_keys * gathered_bytes(q_size, kv_size, itemsize)
-        backward = max(backward, gathered + work.tokens * (8 * q_size + itemsize * hidden) - freed)
-    if architecture.attention_cap and not (work.compiled and work.device.type == "cuda"):
-        # The scores of a run of queries exist in full, several times over in fp32.
-        backward = max(backward, 20 * architecture.heads * min(work.longest, WINDOW_QUERIES) * work.longest)
-    # Compiled code builds the MLP's three weight gradients before it frees the MLP's activations, and eager code one.
-    matrices = 3 if work.compiled else 1
-    return Footprint(saved, backward, early_gradients=matrices * intermediate / (3 * intermediate + 2 * hidden))
+class _BlockFormulas:
+    def __init__(self, layer: Layer, block: Block, architecture: Architecture, itemsize: int, work: Workload) -> None:
+        self.layer, self.block, self.architecture, self.itemsize, self.work = layer, block, architecture, itemsize, work
+        self.hidden = architecture.hidden_size
+        self.keeps_less = work.compiled and work.keeps_graphs  # norms' results and gated products are computed again
+        # Uncompiled, a norm keeps its input in fp32. If its weight trains, it also keeps the value before that weight.
+        self.norm_input, self.before_weight = itemsize if work.compiled else 4, 0
+        if not work.compiled and block.input_layernorm.weight.requires_grad:
+            self.before_weight = itemsize if architecture.family.norm_gain == "weight" else 4
+        self.norm = self.norm_input + self.before_weight
+
+    def _block_input(self) -> int:
+        """It is kept in any case, so the first norm's input costs more only as an fp32 copy."""
+        input_copy = 0 if self.norm_input == self.itemsize else self.norm_input
+        normed = 0 if self.keeps_less else self.itemsize
+        return self.hidden * (self.itemsize + normed + input_copy + self.before_weight)
+
+    def _attention(self, shape: AttentionShape) -> _Part:
+        family, itemsize = self.architecture.family, self.itemsize
+        q_size, kv_size = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+        saved = itemsize * (2 * q_size + 2 * kv_size) + 4 * shape.heads
+        if family.qk_norm:
+            saved += self.norm * (q_size + kv_size)
+        if family.value_norm:
+            saved += self.norm_input * kv_size
+        if family.gated_attention:
+            saved += 3 * itemsize * q_size
+        return _Part(saved, itemsize * (2 * q_size + 2 * kv_size + self.hidden) + 12 * self.hidden)
+
+    def _delta_net(self, shape: DeltaNetShape) -> _Part:
+        value_size = shape.value_heads * shape.value_dim
+        channels = 2 * shape.key_heads * shape.key_dim + value_size
+        if self.work.compiled:
+            saved = self.itemsize * (3 * channels + 3 * value_size)
+        else:  # the convolution keeps its input once more for each tap, if it trains
+            taps = shape.kernel_size if self.before_weight else 0
+            saved = self.itemsize * (2 + taps) * channels + (12 + 2 * self.itemsize + self.before_weight) * value_size
+        return _Part(saved, self.itemsize * (2 * channels + 2 * value_size + self.hidden))
+
+    def _mlp(self, size: int) -> _Part:
+        itemsize, compiled = self.itemsize, self.work.compiled
+        saved, gradients = itemsize * size * (3 if compiled else 4), itemsize * size * (2 if compiled else 4)
+        if self.keeps_less:
+            return _Part(saved - itemsize * size, gradients + itemsize * size)
+        return _Part(saved, gradients)
+
+    def _experts(self, shape: ExpertsShape, experts: Experts) -> _Part:
+        """A token has a row for each of its experts."""
+        size, hidden, compiled = shape.intermediate_size, self.hidden, self.work.compiled
+        trains = any(parameter.requires_grad for parameter in experts.parameters())
+        saved = size * (2 if compiled else 4)
+        if trains:  # the inputs of both matmuls; compiled code finds the second again
+            saved += hidden if compiled else hidden + size
+        gradients = hidden + 2 * size if compiled else 2 * hidden + 4 * size
+        row_bytes = shape.per_token * self.itemsize
+        # A CPU multiplies the rows in fp32.
+        converted = 4 * shape.per_token * (hidden + 2 * size) if self.work.device.type == "cpu" else 0
+        return _Part(row_bytes * saved + 8 * shape.count, row_bytes * gradients + converted)
+
+    def _after_mixer(self) -> _Part:
+        layer, itemsize, hidden, work = self.layer, self.itemsize, self.hidden, self.work
+        saved, gradients = self._mlp(layer.intermediate_size + (layer.experts.shared_size if layer.experts else 0))
+        for experts in (module for module in self.block.modules() if isinstance(module, Experts)):
+            assert layer.experts is not None
+            routed = self._experts(layer.experts, experts)
+            saved, gradients = saved + routed.saved, max(gradients, routed.gradients)
+        saved, gradients = saved + hidden * self.norm, gradients + 2 * itemsize * hidden
+        if self.keeps_less:
+            gradients += itemsize * hidden
+        else:
+            saved += itemsize * hidden
+        if self.architecture.family.gemma:
+            saved += (5 if layer.experts else 2) * self.norm * hidden
+        if self.architecture.per_layer_size:
+            saved += (self.norm + itemsize) * hidden + 3 * itemsize * self.architecture.per_layer_size
+        mask_itemsize = 1 if work.compiled or work.device.type == "cuda" else itemsize
+        layers = [module for module in self.block.modules() if isinstance(module, Linear)]
+        return _Part(saved + sum(linear.saved_bytes(itemsize, mask_itemsize) for linear in layers), gradients)
+
+    def _attention_workspace(self, shape: AttentionShape, freed: int) -> int:
+        """`freed` is what the part after the mixer had saved, which is gone by then."""
+        work, itemsize, is_cuda = self.work, self.itemsize, self.work.device.type == "cuda"
+        q_size, kv_size = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+        sizes = [0]
+        if work.gathered_keys and is_cuda:
+            gathered = work.gathered_keys * gathered_bytes(q_size, kv_size, itemsize)
+            sizes.append(gathered + work.tokens * (8 * q_size + itemsize * self.hidden) - freed)
+        builds_scores = self.architecture.family.sinks and not (
+            is_cuda and itemsize == 2 and fits_flash(shape.head_dim)
+        )
+        if builds_scores or (shape.scores.cap and not (work.compiled and is_cuda)):
+            # The scores of a run of queries exist in full, several times over in fp32.
+            sizes.append(20 * shape.heads * min(work.longest, WINDOW_QUERIES) * work.longest)
+        return max(sizes)
+
+    def footprint(self) -> Footprint:
+        shape, work = self.layer.mixer, self.work
+        mixer = self._attention(shape) if isinstance(shape, AttentionShape) else self._delta_net(shape)
+        after, saved = self._after_mixer(), work.tokens * (self._block_input() + mixer.saved)
+        experts = [module for module in self.block.modules() if isinstance(module, Experts)]
+        decoding = sum(module.workspace(self.itemsize, work.device) for module in experts)
+        if isinstance(shape, AttentionShape):
+            mixed_size = shape.heads * shape.head_dim
+        else:
+            mixed_size = shape.value_heads * shape.value_dim
+        if work.mlp_tile_tokens:
+            freed = 0
+            in_tile = min(work.tokens, work.mlp_tile_tokens) * (after.saved + after.gradients) + decoding
+            backward = in_tile + work.tokens * self.itemsize * (self.hidden + mixed_size)
+        else:
+            freed = work.tokens * after.saved
+            saved, backward = saved + freed, work.tokens * after.gradients + decoding
+        in_mixer = work.tokens * mixer.gradients - freed
+        if isinstance(shape, AttentionShape):
+            backward = max(backward, in_mixer, self._attention_workspace(shape, freed))
+        else:
+            backward = max(backward, in_mixer + delta_rule.workspace(work.tokens, mixed_size, work.device))
+        return Footprint(saved, backward, self._early_gradients())
+
+    def _early_gradients(self) -> float:
+        """Compiled code builds all the MLP's weight gradients before it frees the MLP's activations, and eager code one."""
+        size = self.layer.intermediate_size
+        share = 1.0 if self.layer.experts else 3 * size / (3 * size + 2 * self.hidden)
+        return share if self.work.compiled or self.layer.experts else share / 3
+
+
+def _side_bytes(layer: Layer, architecture: Architecture, itemsize: int) -> int:
+    """For each token: a block's side outputs, and their gradients."""
+    if layer.experts and architecture.has_router_loss:
+        return 3 * itemsize * layer.experts.count
+    if isinstance(layer.mixer, AttentionShape) and layer.mixer.lends:
+        return 4 * itemsize * layer.mixer.kv_heads * layer.mixer.head_dim
+    return 0
+
+
+def decoder_footprint(
+    blocks: Mapping[Layer, Block], architecture: Architecture, itemsize: int, starts_train: bool, work: Workload
+) -> Footprint:
+    """That of the fullest kind of block. `starts_train` says whether any weight of the embedding stage does."""
+    kinds = [_BlockFormulas(layer, block, architecture, itemsize, work).footprint() for layer, block in blocks.items()]
+    fullest = max(kinds, key=lambda kind: kind.saved + kind.backward)
+    side_outputs = work.tokens * sum(_side_bytes(layer, architecture, itemsize) for layer in architecture.layers)
+    per_layer = work.tokens * len(architecture.layers) * architecture.per_layer_size
+    context = side_outputs + itemsize * per_layer * (2 if starts_train else 1)
+    return fullest._replace(context=context, embedding_backward=16 * per_layer if starts_train else 0)

@@ -6,15 +6,24 @@ from torch import nn
 from memtune.models.native.architecture import Architecture
 
 
+def normalise(x: torch.Tensor, eps: float) -> torch.Tensor:
+    """In fp32, and with no gain."""
+    x_fp32 = x.float()
+    return x_fp32 * torch.rsqrt(x_fp32.pow(2).mean(-1, keepdim=True) + eps)
+
+
 class RMSNorm(nn.Module):
-    def __init__(self, size: int, architecture: Architecture) -> None:
+    """`gain` is as in `Family.norm_gain`, which is the default."""
+
+    def __init__(self, size: int, architecture: Architecture, gain: str | None = None) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(size))
-        self.eps, self.gain_from_one = architecture.norm_eps, architecture.gemma
+        self.eps, self.gain = architecture.norm_eps, gain or architecture.family.norm_gain
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        x_fp32 = x.float()
-        normed = x_fp32 * torch.rsqrt(x_fp32.pow(2).mean(-1, keepdim=True) + self.eps)
-        if self.gain_from_one:
+        normed = normalise(x, self.eps)
+        if self.gain == "one plus weight":
             return (normed * (1 + self.weight.float())).to(x.dtype)
+        if self.gain == "weight in fp32":
+            return (normed * self.weight.float()).to(x.dtype)
         return self.weight.to(x.dtype) * normed.to(x.dtype)

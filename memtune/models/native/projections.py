@@ -14,8 +14,8 @@ class Projections(nn.Module):
 
     def __init__(self, architecture: Architecture, sizes: dict[str, int], fused_name: str, bias: bool) -> None:
         super().__init__()
-        self.sizes, self.fused_name = sizes, fused_name if architecture.fused else None
-        layers = {fused_name: sum(sizes.values())} if architecture.fused else sizes
+        self.sizes, self.fused_name = sizes, fused_name if architecture.family.fused else None
+        layers = {fused_name: sum(sizes.values())} if self.fused_name else sizes
         for name, size in layers.items():
             self.add_module(name, Linear(architecture.hidden_size, size, bias))
 

@@ -1,0 +1,5 @@
+# Phi-4-mini, in full. Needs one 32 GB card, 8 GB host memory.
+extends: llama3_8B_full
+model:
+  source: microsoft/Phi-4-mini-instruct
+optimizer_in_bwd: true

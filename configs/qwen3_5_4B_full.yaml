@@ -1,0 +1,5 @@
+# Qwen3.5 4B, in full. Needs one 32 GB card, 8 GB host memory.
+extends: llama3_8B_full
+model:
+  source: Qwen/Qwen3.5-4B
+optimizer_in_bwd: true

@@ -1,0 +1,4 @@
+# Qwen3.5 4B, LoRA. Needs one 12 GB card, 8 GB host memory.
+extends: llama3_8B_lora
+model:
+  source: Qwen/Qwen3.5-4B

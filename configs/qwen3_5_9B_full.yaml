@@ -1,0 +1,5 @@
+# Qwen3.5 9B, in full. Needs one 80 GB card, 8 GB host memory.
+extends: llama3_8B_full
+model:
+  source: Qwen/Qwen3.5-9B
+optimizer_in_bwd: true

@@ -1,0 +1,143 @@
+"""Weights that a model's files hold quantised: each is several tensors there, and is decoded when it is asked for."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from memtune.errors import UserError
+from memtune.hub.tensor_files import SafetensorsFiles
+from memtune.quant import mxfp4, nf4
+from memtune.quant.formats import MXFP4, NF4, WeightFormat
+
+_NF4_STATE = ".quant_state.bitsandbytes__nf4"
+
+
+def file_format(settings: dict[str, Any]) -> str:
+    """From the `quantization_config` of a config.json."""
+    method = settings.get("quant_method")
+    if settings.get("load_in_4bit") and settings.get("bnb_4bit_quant_type") == "nf4":
+        return "NF4"
+    if method in ("mxfp4", "fp8"):
+        return method.upper()
+    raise UserError(
+        f"This model is quantised with {method or 'an unnamed method'}. Of quantised models, memtune loads bitsandbytes "
+        "NF4, MXFP4 and FP8. Use the 16-bit model."
+    )
+
+
+class QuantizedWeight:
+    """`key` is what the weight would be called if it were not quantised, and `parts` are its tensors in the files."""
+
+    weight_format: WeightFormat | None = None  # memtune's format with the same values, if it has one
+    shape: tuple[int, ...]
+    parts: list[str]
+
+    def __init__(self, files: SafetensorsFiles, key: str) -> None:
+        self.files, self.key = files, key
+
+    def _need(self, *parts: str) -> None:
+        for part in parts:
+            if part not in self.files.shapes:
+                raise UserError(f"The model's files hold {self.key} quantised, and lack {part}. Download them again.")
+
+    def packed(self) -> torch.Tensor:
+        """In the layout of `weight_format`."""
+        raise NotImplementedError
+
+    def decode(self, dtype: torch.dtype) -> torch.Tensor:
+        raise NotImplementedError
+
+
+class _Nf4(QuantizedWeight):
+    weight_format = NF4
+
+    def __init__(self, files: SafetensorsFiles, key: str) -> None:
+        super().__init__(files, key)
+        self._need(key, f"{key}.absmax")
+        self.state = json.loads(files.whole(key + _NF4_STATE).numpy().tobytes())
+        self.shape = tuple(self.state["shape"])
+        endings = ("", ".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map", _NF4_STATE)
+        self.parts = [key + ending for ending in endings]
+
+    def packed(self) -> torch.Tensor:
+        key, state, whole = self.key, self.state, self.files.whole
+        if state["blocksize"] != nf4.BLOCK:
+            raise UserError(f"{key} is quantised in blocks of {state['blocksize']}. Use the 16-bit model instead.")
+        elements, codes, scales = self.shape[0] * self.shape[1], whole(key), whole(f"{key}.absmax")
+        if "nested_offset" not in state:
+            return nf4.compress_scales(elements, codes, scales)
+        return nf4.pack(elements, codes, scales, whole(f"{key}.nested_absmax"), state["nested_offset"])
+
+    def decode(self, dtype: torch.dtype) -> torch.Tensor:
+        return NF4.decode(self.packed(), (self.shape[0], self.shape[1]), dtype)
+
+
+class _Mxfp4(QuantizedWeight):
+    """gpt-oss's experts. Unquantised, they are [experts, in_features, out_features]."""
+
+    weight_format = MXFP4
+
+    def __init__(self, files: SafetensorsFiles, key: str) -> None:
+        super().__init__(files, key)
+        self.parts = [f"{key}_blocks", f"{key}_scales"]
+        self._need(*self.parts)
+        count, out_features, blocks = files.shapes[self.parts[1]]
+        self.shape = count, blocks * mxfp4.BLOCK, out_features
+
+    def packed(self) -> torch.Tensor:
+        return mxfp4.pack(*map(self.files.whole, self.parts))
+
+    def decode(self, dtype: torch.dtype) -> torch.Tensor:
+        out = torch.empty(self.shape, dtype=dtype)
+        for matrix, packed in zip(out, self.packed().chunk(len(out)), strict=True):
+            matrix.copy_(mxfp4.dequantize(packed, self.shape[1], dtype).T)
+        return out
+
+
+class _Fp8(QuantizedWeight):
+    """It has a scale for each block of rows and columns, or one for the whole matrix."""
+
+    def __init__(self, files: SafetensorsFiles, key: str, block: list[int] | None) -> None:
+        super().__init__(files, key)
+        self._need(key)
+        self.shape = files.shapes[key]
+        self.block = block or self.shape[-2:]
+        # The scale of a layer's input is for inference in 8 bits.
+        self.parts = [
+            key,
+            f"{key}_scale_inv",
+            f"{key.removesuffix('weight')}activation_scale",
+            f"{key}_activation_scale",
+        ]
+
+    def decode(self, dtype: torch.dtype) -> torch.Tensor:
+        (height, width), (block_height, block_width) = self.shape[-2:], self.block
+        codes, scales = self.files.whole(self.key).view(-1, height, width), self.files.whole(self.parts[1]).float()
+        grid = len(codes), -(-height // block_height), -(-width // block_width)
+        if scales.numel() != torch.Size(grid).numel():
+            raise UserError(
+                f"The scales of {self.key} do not fit weight_block_size in config.json. Use the 16-bit model."
+            )
+        out = torch.empty(codes.shape, dtype=dtype)
+        for matrix, matrix_codes, matrix_scales in zip(out, codes, scales.view(grid), strict=True):
+            by_column = matrix_scales.repeat_interleave(block_width, dim=1)[:, :width]
+            for start, row_scales in zip(range(0, height, block_height), by_column, strict=True):
+                rows = slice(start, start + block_height)
+                matrix[rows] = matrix_codes[rows].float() * row_scales
+        return out.view(self.shape)
+
+
+def quantized_weights(files: SafetensorsFiles, settings: dict[str, Any]) -> Iterator[QuantizedWeight]:
+    """`settings` is the `quantization_config` of config.json."""
+    method = settings.get("quant_method")
+    for key in files.shapes:
+        if key.endswith(_NF4_STATE):
+            yield _Nf4(files, key.removesuffix(_NF4_STATE))
+        elif method == "mxfp4" and key.endswith("_blocks"):
+            yield _Mxfp4(files, key.removesuffix("_blocks"))
+        elif method == "fp8" and key.endswith("_scale_inv"):
+            yield _Fp8(files, key.removesuffix("_scale_inv"), settings.get("weight_block_size", [128, 128]))
+        elif files.type_names[key].startswith("F8") and f"{key}_scale_inv" not in files.shapes:
+            raise UserError(f"The model's files hold {key} in 8 bits, and no scales for it. Use the 16-bit model.")

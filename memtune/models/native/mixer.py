@@ -1,0 +1,30 @@
+"""What a block asks of the part that mixes its tokens: attention, or a delta net."""
+
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from memtune.data.batch import PackedBatch
+
+Cache = list[torch.Tensor]  # what a mixer keeps of the tokens so far, in generation; it starts empty
+
+
+class Projected(NamedTuple):
+    inputs: tuple[torch.Tensor, ...]  # for `mix`
+    gate: torch.Tensor | None  # for `after`
+
+
+class Mixer(Protocol):
+    """`before` and `after` need no more of a batch than a row for each token, so they compile for any batch.
+
+    `place` says where the tokens are in their examples: as a rotation for attention, and as positions for a delta net.
+    """
+
+    def before(self, x: torch.Tensor, place: Any) -> Projected: ...
+
+    def mix(self, inputs: tuple[torch.Tensor, ...], batch: PackedBatch, compile: bool) -> torch.Tensor: ...
+
+    def after(self, mixed: torch.Tensor, gate: torch.Tensor | None) -> torch.Tensor: ...
+
+    def go_on(self, x: torch.Tensor, place: Any, cache: Cache) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """`before` and `mix` for the next tokens of one example. Returns the arguments of `after`."""

@@ -1,0 +1,36 @@
+"""Experts with an adapter for each. A token goes through its own experts' adapters, and no update is ever built."""
+
+import torch
+
+from memtune.config.schema import LoraConfig
+from memtune.models.experts import Experts
+from memtune.peft.lora import Adapted, adapter_scale, meta_parameter
+from memtune.quant.grouped import grouped_linear
+
+
+def by_expert(a: torch.Tensor, b: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """From `peft`'s layout, [experts * rank, in_features] and [out_features, rank * experts], to a matrix for each."""
+    return a.unflatten(0, (count, -1)), b.unflatten(1, (-1, count)).permute(2, 0, 1).contiguous()
+
+
+class LoraExperts(Experts, Adapted):
+    """The adapter of the matrix `name` is the parameters `name_lora_A` and `name_lora_B`."""
+
+    def __init__(self, base: Experts, lora: LoraConfig) -> None:
+        super().__init__(base.count, *base.shapes["down_proj"], base.gate, base.has_bias, base.transposed)
+        for name, parameter in base.named_parameters():
+            setattr(self, name, parameter)
+        self.weight_format, self.scale, self.rank = base.weight_format, adapter_scale(lora), lora.rank
+        for name, (out_features, in_features) in self.shapes.items():
+            setattr(self, f"{name}_lora_A", meta_parameter(base.count * lora.rank, in_features))
+            setattr(self, f"{name}_lora_B", meta_parameter(out_features, lora.rank * base.count))
+
+    def project(
+        self, name: str, rows: torch.Tensor, bounds: torch.Tensor, skip_output: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        out = super().project(name, rows, bounds, skip_output)
+        if not self.enabled:
+            return out
+        a, b = by_expert(getattr(self, f"{name}_lora_A"), getattr(self, f"{name}_lora_B"), self.count)
+        low_rank = grouped_linear(rows, a, bounds, self.rank) * self.scale
+        return out + grouped_linear(low_rank, b, bounds, out.shape[1], skip_output=skip_output)

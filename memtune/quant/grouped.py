@@ -1,0 +1,149 @@
+"""Grouped matmuls: each run of rows is multiplied by its own matrix. As in `operators.py`, they are torch operators.
+
+`bounds` is an int32 tensor on the device, in which run `i` goes from `bounds[i]` to `bounds[i + 1]`. A GPU never sends it
+to the host. torch's own grouped matmul does on every card before Hopper, so these are Triton kernels.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from memtune.quant import nf4
+from memtune.quant.formats import DENSE, FORMATS, tile_elements
+from memtune.quant.matmul import matmul
+from memtune.runtime.compiler import why_cannot_compile
+
+
+class Stack(NamedTuple):
+    """Matrices of one shape. Dense ones are [count, out_features, in_features]; a quantised format holds them as one."""
+
+    matrices: int
+    out_features: int
+    in_features: int
+    format_name: str
+
+
+def _matrices_in_a_tile(stack: Stack, device: torch.device) -> int:
+    """A tile must start where a group of NF4's scales does."""
+    elements = stack.out_features * stack.in_features
+    multiple = nf4.GROUP // math.gcd(elements, nf4.GROUP)
+    return min(stack.matrices, max(1, tile_elements(device) // elements // multiple) * multiple)
+
+
+def stack_workspace(stack: Stack, itemsize: int, device: torch.device) -> int:
+    elements = _matrices_in_a_tile(stack, device) * stack.out_features * stack.in_features
+    return FORMATS[stack.format_name].workspace(elements, itemsize, device)
+
+
+def decoded_tiles(stored: torch.Tensor, stack: Stack, dtype: torch.dtype) -> Iterator[tuple[int, torch.Tensor]]:
+    """A few matrices at a time, each tile with the number of its first."""
+    if stack.format_name == DENSE.name:
+        yield 0, stored.to(dtype)
+        return
+    height, step = stack.out_features, _matrices_in_a_tile(stack, stored.device)
+    shape, weight_format = (stack.matrices * height, stack.in_features), FORMATS[stack.format_name]
+    for first in range(0, stack.matrices, step):
+        rows = slice(first * height, (first + step) * height)
+        yield first, weight_format.decode(stored, shape, dtype, rows).unflatten(0, (-1, height))
+
+
+def _kernels(device: torch.device) -> Any:
+    if device.type != "cuda" or why_cannot_compile(device):
+        return None
+    from memtune.quant import grouped_kernels
+
+    return grouped_kernels
+
+
+def _runs(bounds: torch.Tensor) -> list[slice]:
+    return [slice(start, stop) for start, stop in itertools.pairwise(bounds.cpu().tolist())]
+
+
+@torch.library.custom_op("memtune::grouped_matmul", mutates_args=())
+def _grouped_matmul(
+    x: torch.Tensor,
+    stored: torch.Tensor,
+    bounds: torch.Tensor,
+    width: int,
+    format_name: str,
+    dtype: torch.dtype,
+    is_backward: bool,
+    skip_output: torch.Tensor | None,
+) -> torch.Tensor:
+    """`x @ matrix.T` for each run, or `x @ matrix` if `is_backward`, with `width` columns. Matrices round to `dtype`."""
+    if skip_output is not None and skip_output.item():
+        return x.new_zeros(len(x), width)
+    shape = (x.shape[1], width) if is_backward else (width, x.shape[1])
+    out, kernels = x.new_empty(len(x), width), _kernels(x.device)
+    runs = [] if kernels else _runs(bounds)
+    for first, tile in decoded_tiles(stored, Stack(len(bounds) - 1, *shape, format_name), dtype):
+        right = tile if is_backward else tile.mT
+        if kernels:
+            kernels.grouped_matmul(x, right, bounds, first, out)
+        else:
+            for number, rows in enumerate(runs[first : first + len(right)]):
+                if rows.start < rows.stop:
+                    out[rows] = matmul(x[rows], right[number].to(x.dtype))
+        del tile, right
+    return out
+
+
+@torch.library.custom_op("memtune::grouped_weight_gradient", mutates_args=())
+def _weight_gradient(gradient: torch.Tensor, x: torch.Tensor, bounds: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """`gradient.T @ x` for each run."""
+    out = x.new_empty(len(bounds) - 1, gradient.shape[1], x.shape[1], dtype=dtype)
+    if kernels := _kernels(x.device):
+        kernels.grouped_outer_sums(gradient, x, bounds, out)
+    else:
+        for number, rows in enumerate(_runs(bounds)):
+            out[number] = matmul(gradient[rows].T, x[rows].to(gradient.dtype))
+    return out
+
+
+_grouped_matmul.register_fake(lambda x, stored, bounds, width, *_: x.new_empty(x.shape[0], width))
+_weight_gradient.register_fake(
+    lambda gradient, x, bounds, dtype: x.new_empty(bounds.shape[0] - 1, gradient.shape[1], x.shape[1], dtype=dtype)
+)
+
+
+def _operand(x: torch.Tensor) -> torch.Tensor:
+    """A CPU multiplies runs in fp32, even if it has bf16: it would build a bf16 kernel for each length of run."""
+    return x.float() if x.device.type == "cpu" else x
+
+
+class _GroupedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Any, stored: Any, bounds: Any, out_features: int, format_name: str, skip_output: Any
+    ) -> torch.Tensor:
+        ctx.in_features, ctx.format_name = x.shape[1], format_name
+        ctx.save_for_backward(x if stored.requires_grad else None, stored, bounds)
+        out = _grouped_matmul(_operand(x), stored, bounds, out_features, format_name, x.dtype, False, skip_output)
+        return out.to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
+        x, stored, bounds = ctx.saved_tensors
+        operand, dtype = _operand(gradient), gradient.dtype
+        grad_x = grad_stored = None
+        if ctx.needs_input_grad[0]:
+            grad_x = _grouped_matmul(operand, stored, bounds, ctx.in_features, ctx.format_name, dtype, True, None)
+            grad_x = grad_x.to(dtype)
+        if ctx.needs_input_grad[1]:
+            grad_stored = _weight_gradient(operand, x, bounds, stored.dtype)
+        return grad_x, grad_stored, None, None, None, None
+
+
+def grouped_linear(
+    x: torch.Tensor,
+    stored: torch.Tensor,
+    bounds: torch.Tensor,
+    out_features: int,
+    format_name: str = DENSE.name,
+    skip_output: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`x @ matrix.T` for each run of `x` [rows, in_features]. `skip_output` is as for `linear`."""
+    return _GroupedLinear.apply(x, stored, bounds, out_features, format_name, skip_output)
