@@ -107,6 +107,8 @@ def _work(size: str, kind: str, mode: str, arguments: argparse.Namespace) -> Wor
     ]  # fmt: skip
     if kind == "chat" and arguments.list_labels:
         overrides += _as_classification(data)
+    if size == "moe" and mode != "full":
+        overrides += ["lora.targets=[all-linear,experts]", f"lora.quantize_experts={mode == 'qlora'}"]
     return Work(f"{MODELS[size]}_{mode}", overrides)
 
 

@@ -3,10 +3,12 @@
 import functools
 import json
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.harness import timed
 from memtune import Config, Data, Model, PackedBatch, load_config
@@ -17,15 +19,40 @@ from memtune.hub import download
 from memtune.runtime.device import claim_device
 from memtune.runtime.files import whole_folder, write_json
 
-MODELS = {"135M": "smollm2_135M", "1B": "llama3_2_1B", "8B": "llama3_8B"}
+MODELS = {
+    "135M": "smollm2_135M",
+    "1B": "llama3_2_1B",
+    "8B": "llama3_8B",
+    "moe": "smollm2_135M",
+    "qwen3_5": "smollm2_135M",
+}
+# About 200 million parameters each, in the proportions of their families' real models.
+_SMALL = {"vocab_size": 49152, "hidden_size": 768, "tie_word_embeddings": True, "num_key_value_heads": 2}
+SMALL_SHAPES = {
+    "moe": _SMALL | {
+        "model_type": "qwen3_moe", "num_hidden_layers": 8, "num_attention_heads": 12, "head_dim": 64, "num_experts": 32,
+        "num_experts_per_tok": 4, "moe_intermediate_size": 256, "norm_topk_prob": True,
+    },
+    "qwen3_5": _SMALL | {
+        "model_type": "qwen3_5_text", "num_hidden_layers": 16, "intermediate_size": 2304, "num_attention_heads": 6,
+        "linear_num_key_heads": 12, "linear_num_value_heads": 12,
+    },
+}  # fmt: skip
 _REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def model_folder(size: str, scratch: Path) -> Path:
-    """SmolLM2 is the real model. The larger ones are shapes, with random weights and SmolLM2's tokenizer."""
+    """SmolLM2 is the real model. The others are shapes, with random weights and SmolLM2's tokenizer."""
     if size == "135M":
         return download.fetch(_REAL, (*download.DESCRIPTION, *download.WEIGHTS))
-    if not (folder := scratch / f"model-{size}").is_dir():
+    folder = scratch / f"model-{size}"
+    if not folder.is_dir() and size in SMALL_SHAPES:
+        torch.manual_seed(0)
+        with whole_folder(folder) as partial:
+            settings = AutoConfig.for_model(**SMALL_SHAPES[size])
+            AutoModelForCausalLM.from_config(settings, dtype=torch.bfloat16).save_pretrained(partial)
+            open_tokenizer(_REAL).save_pretrained(partial)
+    elif not folder.is_dir():
         model = Model(load_config(f"{MODELS[size]}_full", ["model.random_weights=true"]))
         with whole_folder(folder) as partial:
             write_model(partial, model, Vocabulary(open_tokenizer(_REAL)), torch.bfloat16)
@@ -92,15 +119,23 @@ class Work:
 
     @functools.cached_property
     def flops_per_token(self) -> float:
-        """In the timed steps. No recompute or padding counts, nor logits for untrained tokens, nor masked attention.
+        """In the timed steps. No recompute or padding counts, nor logits for untrained tokens, nor masked attention,
+        nor a delta net's state.
 
         Shared prefixes count each time that they stand, so a trainer that computes them once can pass the ceiling.
         """
         model, batches = Model(self.config), timed(self.batches)
         shape, each = model.decoder.architecture, 4 if model.lora else 6
-        in_blocks = sum(p.numel() for name, p in model.stored.named_parameters() if name.endswith("proj.weight"))
-        in_adapters = sum(p.numel() for name, p in model.shapes.items() if ".lora_" in name)
+        experts = shape.layers[0].experts
+
+        def used(parameters: Iterable[tuple[str, torch.Tensor]]) -> float:
+            """A token goes through only some of the experts."""
+            share = experts.per_token / experts.count if experts else 1
+            return sum(p.numel() * (share if ".experts." in name else 1) for name, p in parameters)
+
+        in_blocks = used((name, p) for name, p in model.stored.named_parameters() if "layers" in name and p.dim() > 1)
+        in_adapters = used((name, p) for name, p in model.shapes.items() if "lora_" in name)
         pairs = sum(length**2 for batch in batches for length in batch.lengths) / 2
-        attention = 12 * pairs * len(shape.windows) * shape.heads * shape.head_dim
+        attention = 12 * pairs * sum(mixer.heads * mixer.head_dim for mixer in model.decoder.attentions)
         head = each * shape.vocab_size * shape.hidden_size * sum(batch.trained_tokens for batch in batches)
         return each * in_blocks + 6 * in_adapters + (attention + head) / sum(batch.tokens for batch in batches)

@@ -43,7 +43,11 @@ def _stock_model() -> tuple[Any, Any]:
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=DTYPE
         )
     adapters = None if JOB["mode"] == "full" else LoraConfig(r=8, lora_alpha=16, target_modules="all-linear")
-    return AutoModelForCausalLM.from_pretrained(JOB["model"], **options), adapters
+    model = AutoModelForCausalLM.from_pretrained(JOB["model"], **options)
+    if adapters and model.config.model_type == "qwen3_moe":  # there, `all-linear` would take the router too
+        attention, experts = ["q_proj", "k_proj", "v_proj", "o_proj"], ["experts.gate_up_proj", "experts.down_proj"]
+        adapters = LoraConfig(r=8, lora_alpha=16, target_modules=attention, target_parameters=experts)
+    return model, adapters
 
 
 def main() -> None:
