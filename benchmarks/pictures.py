@@ -60,13 +60,15 @@ def _answers(source: str, rows: list[dict[str, Any]], **options: Any) -> list[st
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pictures", type=int, default=96)
-    parser.add_argument("--held-out", type=int, default=12)
+    parser.add_argument("--epochs", type=int, default=2)
+    parser.add_argument("--held-out", type=int, default=20)
     parser.add_argument("--folder", type=Path, default=Path("runs/benchmark-pictures"))
     arguments = parser.parse_args()
     run, merged, one_tile = arguments.folder / "run", arguments.folder / "merged", {"do_image_splitting": False}
     if not merged.is_dir():
         settings = {
-            "model.image_processor": one_tile, "optimizer.lr": 1e-3, "lr_scheduler.min_lr_ratio": 0.3, "lr_scheduler.warmup_steps": 2, "batch_size": 2,
+            "model.image_processor": one_tile, "optimizer.lr": 1e-3, "lr_scheduler.warmup_steps": 2, "batch_size": 2,
+            "lr_scheduler.min_lr_ratio": 0.3, "epochs": arguments.epochs,
             "gradient_accumulation_steps": 1, "enable_activation_checkpointing": False, "output_dir": str(run),
             "overwrite": True, "dtype": "fp32",
         }  # fmt: skip

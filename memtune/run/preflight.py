@@ -97,7 +97,7 @@ def check_end_token(model: Model, data: Data) -> None:
     if token >= size:
         return
     near = range(max(0, token - 16), min(size, token + 16))
-    in_head = source.read(head, near, torch.float32)
+    in_head = source.read(embedding if model.decoder.tied else head, near, torch.float32)
     likeness = torch.cosine_similarity(in_head, in_head[None, token - near.start])
     twins = int((likeness > 0.999).sum()) > 1  # rows that nothing ever told apart
     row = source.read(embedding, range(token, token + 1), torch.float32)

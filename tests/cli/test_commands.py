@@ -105,6 +105,10 @@ def test_each_kind_of_built_in_config_trains_with_no_download(command, offline, 
     if "vision" in name:
         tower = {"hidden_size": 16, "intermediate_size": 16, "image_size": 28, "vision_output_dim": 96}
         small = {"text_config": small, "vision_config": tower}
+    if "_vl_" in name:  # its positions are split over heads of 128
+        small |= {"hidden_size": 512, "vision_config": {"depth": 1}}
+    if "A3B" in name:
+        small["moe_intermediate_size"] = small.pop("intermediate_size")
     small = f"model.overrides={json.dumps(small)}"
     job = ["--config", name, "model.random_weights=true", "dataset.source=synthetic"]
     assert command("validate", *job, small)[0] == 0
