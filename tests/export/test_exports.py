@@ -7,14 +7,14 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 from memtune import Data
 from memtune.data.tokenizer_files import tokenizer_files
 from memtune.runtime.files import write_files
 from tests.support.libraries import Optional
 from tests.support.tiny import CHATML, SHAPE, exchange, make_tokenizer, write_rows
-from tests.support.training import LORA, SGD, stock_model
+from tests.support.training import LORA, SGD
 
 peft = Optional("peft")
 QUESTION = exchange("tea", "")[:1]
@@ -159,7 +159,7 @@ def test_an_adapter_of_a_vision_models_text_tower_works_on_the_class_that_config
             AutoModelForImageTextToText.from_pretrained(folder)(ids).logits, served(ids).logits, atol=1e-4, rtol=0
         )
     with pytest.raises(ValueError, match="not found"):  # and not in silence, with no weight loaded
-        peft.PeftModel.from_pretrained(stock_model(base), adapter)
+        peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), adapter)
 
 
 def test_a_system_prompt_that_no_row_was_given_is_not_exported(bench, command, tmp_path):
