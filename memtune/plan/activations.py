@@ -49,7 +49,7 @@ def _conversion(sizes: Sizes, device: torch.device, tokens: int) -> int:
     return decoding + (4 if device.type == "cpu" else 3) * (weight_tile + rows)
 
 
-def _rounding(sizes: Sizes, config: Config, compiled: bool, tokens: int) -> int:
+def _rounding(sizes: Sizes, config: Config, device: torch.device, compiled: bool, tokens: int) -> int:
     """What an 8-bit matmul takes besides its weight's codes: those of its widest operand, and its unscaled product."""
     if config.matmul_dtype == "auto":
         return 0
@@ -57,7 +57,12 @@ def _rounding(sizes: Sizes, config: Config, compiled: bool, tokens: int) -> int:
     size = wide + product_dtype(DTYPES[config.matmul_dtype]).itemsize * max(
         wide, 0 if config.lora else sizes.largest_layer
     )
-    return size if compiled else size + 8 * max(wide, sizes.largest_layer)  # two copies in fp32
+    rotated = 0
+    if config.matmul_dtype == "int8":  # its forward pass makes a rotated copy of each operand
+        rotated = (4 if device.type == "cpu" else sizes.itemsize) * max(wide, sizes.largest_layer)
+    if compiled:
+        return max(size, rotated)
+    return size + rotated + 8 * max(wide, sizes.largest_layer)  # two copies in fp32
 
 
 def activations(
@@ -87,7 +92,7 @@ def activations(
     if not sizes.blocks:  # the whole model, whole logits, the trained rows' copy, and the gradient of each
         at_head += model.saved + embedding + 4 * sizes.itemsize * tokens * sizes.vocab_size
     conversion = _conversion(sizes, device, min(tokens, tile_tokens or tokens))
-    conversion += _rounding(sizes, config, compiled and sizes.can_compile, min(tokens, tile_tokens or tokens))
+    conversion += _rounding(sizes, config, device, compiled and sizes.can_compile, min(tokens, tile_tokens or tokens))
     return Activations(
         hidden, model.saved, model.backward, model.early_gradients, at_head, model.context, embedding, conversion
     )

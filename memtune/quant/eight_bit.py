@@ -2,6 +2,8 @@
 
 The rounding and the scaling are plain tensor code, which the compiler fuses into the kernels around them. Only the product
 is an operator. It is given no scales, so that it is cuBLAS's fastest kernel on every card.
+
+In int8's forward pass, the small matmul of `spread_outliers` comes first, so that rounding has a kernel of its own.
 """
 
 from typing import NamedTuple

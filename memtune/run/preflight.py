@@ -92,6 +92,8 @@ def check_end_token(model: Model, data: Data) -> None:
     embedding, head = model.decoder.embedding_weight, model.decoder.head_weight
     if not data.end_token or head in model.trained_names or not model.lora or model.config.model.random_weights:
         return
+    if any(name.startswith(f"{model.decoder.head_path}.lora_") for name in model.trained_names):
+        return
     token, source = data.tokenizer.convert_tokens_to_ids(data.end_token), model.tensors()
     size = len(model.stored.get_parameter(model.stored.head_weight))
     if token >= size:
@@ -104,7 +106,8 @@ def check_end_token(model: Model, data: Data) -> None:
     usual = source.read(embedding, range(size // 2, min(size, size // 2 + 256)), torch.float32)
     tables = ",".join(name.split(".")[-2] for name in (embedding, head))
     if row.norm() < 0.05 * usual.norm(dim=1).median() or twins:
+        fix = "Merge the saved adapter, and start a new one with" if model.adapter else "Add"
         notice(
             f"The end-of-turn token {data.end_token} looks untrained in this model, and LoRA leaves its row frozen, "
-            f"so answers may never stop. Add lora.also_train=[{tables}], or use an instruct model."
+            f"so answers may never stop. {fix} lora.also_train=[{tables}], or use an instruct model."
         )

@@ -32,6 +32,13 @@ def test_it_keeps_to_its_plan_syncs_once_and_halves_the_blocks_time(matmul_dtype
         assert step.work.seconds == pytest.approx((step.work.flops + at_head) / 2 / 165e12, rel=0.03)
 
 
+def test_with_few_tokens_the_plan_has_room_for_a_weights_copies(matmul_dtype):
+    if not has(matmul_dtype):
+        pytest.skip("this card lacks the type")
+    job = f"matmul_dtype={matmul_dtype}", "compile=false", "batch_size=1", "dataset.max_seq_len=256"
+    assert_plan_holds(last_step("llama3_8B_lora", *job, blocks=2))
+
+
 def test_activations_are_rounded_by_the_kernels_that_make_them(matmul_dtype):
     if not has(matmul_dtype):
         pytest.skip("this card lacks the type")
