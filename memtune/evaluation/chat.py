@@ -59,9 +59,8 @@ class Chat:
             weights.load(unit, tensors)
         self.decoder.place_constants(device)
         self.device = device
-        if self.processor and not (
-            result.checkpoint or model.adapter
-        ):  # those have the template that they trained with
+        has_trained_template = result.checkpoint or model.adapter
+        if self.processor and not has_trained_template:
             self.tokenizer.chat_template = self.processor.chat_template() or self.tokenizer.chat_template
 
     def reply(

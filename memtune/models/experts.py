@@ -153,10 +153,11 @@ class Experts(nn.Module):
     ) -> torch.Tensor:
         """`x` is [tokens, hidden_size]. `chosen` and their `weights` are [tokens, experts for a token]."""
         order, inverse, bounds = _sort_by_expert(chosen, self.count)
-        per_token, experts = chosen.shape[1], chosen.flatten()[order]
+        per_token = chosen.shape[1]
         weights = _Spread.apply(weights.to(x.dtype).reshape(-1, 1), order, inverse, 1)
         gate_up = self.project("gate_up_proj", _Spread.apply(x, order, inverse, per_token), bounds)
         if self.has_bias:
+            experts = chosen.flatten()[order]
             gate_up = gate_up + gather_rows(self.gate_up_proj_bias, experts)
         # With the weights applied before the second matmul, no gradient needs its value.
         out = self.project("down_proj", self.gate(gate_up) * weights, bounds, skip_output)

@@ -5,14 +5,12 @@ to the host. torch's own grouped matmul does on every card before Hopper, so the
 """
 
 import itertools
-import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 
-from memtune.quant import nf4
-from memtune.quant.formats import DENSE, FORMATS, tile_elements
+from memtune.quant.formats import DENSE, FORMATS, row_tiles
 from memtune.quant.matmul import matmul
 from memtune.runtime.compiler import why_cannot_compile
 
@@ -26,15 +24,14 @@ class Stack(NamedTuple):
     format_name: str
 
 
-def _matrices_in_a_tile(stack: Stack, device: torch.device) -> int:
-    """A tile must start where a group of NF4's scales does."""
-    elements = stack.out_features * stack.in_features
-    multiple = nf4.GROUP // math.gcd(elements, nf4.GROUP)
-    return min(stack.matrices, max(1, tile_elements(device) // elements // multiple) * multiple)
+def _tiles(stack: Stack, device: torch.device) -> list[range]:
+    """Runs of whole matrices. Each matrix counts as one long row."""
+    as_rows = stack.matrices, stack.out_features * stack.in_features
+    return [range(stack.matrices)[tile] for tile in row_tiles(as_rows, device)]
 
 
 def stack_workspace(stack: Stack, itemsize: int, device: torch.device) -> int:
-    elements = _matrices_in_a_tile(stack, device) * stack.out_features * stack.in_features
+    elements = len(_tiles(stack, device)[0]) * stack.out_features * stack.in_features
     return FORMATS[stack.format_name].workspace(elements, itemsize, device)
 
 
@@ -43,11 +40,11 @@ def decoded_tiles(stored: torch.Tensor, stack: Stack, dtype: torch.dtype) -> Ite
     if stack.format_name == DENSE.name:
         yield 0, stored.to(dtype)
         return
-    height, step = stack.out_features, _matrices_in_a_tile(stack, stored.device)
+    height = stack.out_features
     shape, weight_format = (stack.matrices * height, stack.in_features), FORMATS[stack.format_name]
-    for first in range(0, stack.matrices, step):
-        rows = slice(first * height, (first + step) * height)
-        yield first, weight_format.decode(stored, shape, dtype, rows).unflatten(0, (-1, height))
+    for tile in _tiles(stack, stored.device):
+        rows = slice(tile.start * height, tile.stop * height)
+        yield tile.start, weight_format.decode(stored, shape, dtype, rows).unflatten(0, (-1, height))
 
 
 def _kernels(device: torch.device) -> Any:
