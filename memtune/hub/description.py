@@ -28,19 +28,25 @@ def read_settings(model: ModelConfig, shape_only: bool = False) -> dict[str, Any
         settings = shapes[model.source]
     else:
         settings = read_json_object(download.fetch_model(model) / "config.json")
-    return _overridden(settings, model.overrides, "model.overrides")
+    return _overridden(settings, model.overrides, "model.overrides", {})
 
 
-def _overridden(settings: dict[str, Any], overrides: dict[str, Any], where: str) -> dict[str, Any]:
+def _overridden(
+    settings: dict[str, Any], overrides: dict[str, Any], where: str, defaults: dict[str, Any]
+) -> dict[str, Any]:
+    """A file leaves out settings that have their `defaults`, and those may be overridden too."""
     if not overrides:
         return settings
     from transformers import CONFIG_MAPPING
 
     family = settings.get("model_type")
-    known = {*settings, *(CONFIG_MAPPING[family]().to_dict() if family in CONFIG_MAPPING else ())}
+    if family in CONFIG_MAPPING:
+        defaults = CONFIG_MAPPING[family]().to_dict()
+    known = {*settings, *defaults}
     unknown = {key: value for key, value in overrides.items() if key not in known}
     if unknown and isinstance(settings.get("text_config"), dict):  # they may be the text tower's
-        settings = settings | {"text_config": _overridden(settings["text_config"], unknown, where)}
+        text = _overridden(settings["text_config"], unknown, where, defaults.get("text_config") or {})
+        settings = settings | {"text_config": text}
         overrides = {key: value for key, value in overrides.items() if key in known}
     elif unknown:
         key = min(unknown)
@@ -48,8 +54,12 @@ def _overridden(settings: dict[str, Any], overrides: dict[str, Any], where: str)
     if "num_hidden_layers" in overrides:
         by_layer = [key for key in ("layer_types", "no_rope_layers") if settings.get(key)]
         settings = settings | {key: settings[key][: overrides["num_hidden_layers"]] for key in by_layer}
-    parts = [key for key in overrides if key.endswith("_config") and isinstance(settings.get(key), dict)]
-    return settings | overrides | {key: _overridden(settings[key], overrides[key], f"{where}.{key}") for key in parts}
+    parts = {
+        key: _overridden(settings[key], overrides[key], f"{where}.{key}", defaults.get(key) or {})
+        for key in overrides
+        if key.endswith("_config") and isinstance(settings.get(key), dict)
+    }
+    return settings | overrides | parts
 
 
 def read_generation_settings(folder: Path) -> dict[str, Any]:
