@@ -10,12 +10,15 @@ QUESTIONS = ("What is the capital of Italy?", "What do cats eat?", "What is a vo
 
 
 def _answers(source: str) -> list[str]:
+    from memtune.engine.sampling import Sampling
     from memtune.evaluation.chat import Chat
+    from memtune.export.results import open_result
 
-    chat = Chat(source)
-    return [
-        " ".join("".join(chat.reply([{"role": "user", "content": q}], max_new_tokens=40)).split()) for q in QUESTIONS
-    ]
+    chat = Chat(open_result(source))
+    prompts = [chat.prompt([{"role": "user", "content": question}]) for question in QUESTIONS]
+    with chat.open(with_images=False) as engine:
+        answers = [chat.reply(engine, prompt, Sampling(max_new_tokens=40), lambda piece: None) for prompt in prompts]
+    return [" ".join(answer.split()) for answer in answers]
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from memtune.checkpoint.runs import list_checkpoints
 from memtune.checkpoint.saved import Checkpoint, Progress
 from memtune.config import Config
 from memtune.config.fields import flatten
+from memtune.config.functions import function_name
 from memtune.data.loader import Data
 from memtune.errors import UserError, notice
 from memtune.hub.description import can_see, read_settings
@@ -125,6 +126,14 @@ def _check_changed_data(checkpoint: Checkpoint, config: Config, data: Data) -> N
     )
 
 
+def best_by(config: Config) -> str:
+    """What chooses the best step: `loss`, or the name of a metric."""
+    held = config.validation
+    if held is None or not held.metrics:
+        return "loss"
+    return held.best_by or function_name(held.metrics[0])
+
+
 def _why_best_is_lost(checkpoint: Checkpoint, config: Config, data: Data) -> str | None:
     progress, old, new = checkpoint.progress, flatten(checkpoint.config), flatten(config)
     if progress.validation_data is None:
@@ -134,12 +143,14 @@ def _why_best_is_lost(checkpoint: Checkpoint, config: Config, data: Data) -> str
         is_same = progress.validation_data == data.validation_fingerprint
     if not is_same:
         return "The validation data changed"
+    if progress.best_by != best_by(config):
+        return f"The best step was chosen by {progress.best_by}, and is now chosen by {best_by(config)}"
     if (
         config.validation
         and config.validation.keep_best
         and progress.best_step not in list_checkpoints(checkpoint.folder.parents[1])
     ):
-        return f"Step {progress.best_step} had the best validation loss, and its checkpoint was not kept"
+        return f"Step {progress.best_step} was the best in validation, and its checkpoint was not kept"
     return None
 
 
@@ -152,6 +163,8 @@ def progress_to_go_on_from(checkpoint: Checkpoint, config: Config, data: Data) -
             rows_done = progress.rows_done * data.rows_per_epoch // progress.rows_per_epoch
             progress = dataclasses.replace(progress, rows_done=rows_done)
     if progress.best_step and (reason := _why_best_is_lost(checkpoint, config, data)):
-        notice(f"{reason}, so the search for the best loss starts again.")
-        progress = dataclasses.replace(progress, best_step=None, best_val_loss=None, validations_since_best=0)
+        notice(f"{reason}, so the search for the best step starts again.")
+        progress = dataclasses.replace(
+            progress, best_step=None, best_val_loss=None, best_score=None, validations_since_best=0
+        )
     return progress

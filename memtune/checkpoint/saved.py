@@ -34,6 +34,8 @@ class Progress:
     rows_per_epoch: int | None = None
     trained_on_chat: bool | None = None
     validation_data: list[str] | None = None
+    best_by: str = "loss"  # or the name of a metric
+    best_score: float | None = None  # that metric's, at the best step
 
 
 class _PieceTensors(Mapping[str, torch.Tensor]):

@@ -1,23 +1,39 @@
-"""Loss and perplexity over the trained tokens: of the config's validation data if it has any, else of its data."""
+"""A model's loss, and the scores of its answers: on the config's validation data if it has any, else on its data."""
 
 import argparse
 import json
 from pathlib import Path
+from typing import Any
 
 from memtune.cli.launch import add_config_arguments, add_result_arguments
-from memtune.errors import UserError
+from memtune.errors import UserError, notice
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", help="a run, checkpoint, adapter or model; default: the config's model")
     add_config_arguments(parser, required=False)
     add_result_arguments(parser)
+    parser.add_argument(
+        "--metric",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="exact_match, contains, number, json, or file.py:function; may be given several times",
+    )
+    parser.add_argument("--predictions", type=Path, metavar="FILE", help="write each answer there, as a line of JSON")
+    parser.add_argument("--against-base", action="store_true", help="also evaluate the model from before the tuning")
+    parser.add_argument("--max-new-tokens", type=int, metavar="N", help="default: 256")
     parser.add_argument("--json", action="store_true")
 
 
-def run(arguments: argparse.Namespace) -> None:
-    from memtune.evaluation.loss import measure_loss
+def _lines(figures: dict[str, Any], examples: int) -> list[str]:
+    lines = [f"Loss {figures['loss']:.4f}, perplexity {figures['perplexity']:.2f}, over {examples:,} examples."]
+    for name, (low, high) in figures["intervals"].items():
+        lines.append(f"{name}: {figures[name]:.3f} (95% interval: {low:.3f} to {high:.3f})")
+    return lines
 
+
+def run(arguments: argparse.Namespace) -> None:
     source, overrides = arguments.model, arguments.overrides
     if source and "=" in source and not Path(source).exists():
         source, overrides = None, [source, *overrides]
@@ -25,8 +41,27 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError("Name a model to evaluate, or give --config.")
     if arguments.base and not source:
         raise UserError("--base is for a run, a checkpoint or an adapter. With a config alone, set model.source.")
-    figures = measure_loss(source, arguments.config, overrides, arguments.trust_remote_code, arguments.base)
+    if arguments.against_base and not source:
+        raise UserError("--against-base compares a result with its base. Name a run, a checkpoint or an adapter.")
+    if arguments.max_new_tokens is not None and not (arguments.metric or arguments.predictions):
+        notice("--max-new-tokens does nothing here: answers are written only for --metric or --predictions.")
+    from memtune.evaluation.held_out import Evaluation, Request
+
+    request = Request(
+        source=source,
+        config_name=arguments.config,
+        overrides=overrides,
+        trust_remote_code=arguments.trust_remote_code,
+        base=arguments.base,
+        metrics=arguments.metric,
+        predictions=arguments.predictions and arguments.predictions.expanduser(),
+        against_base=arguments.against_base,
+        max_new_tokens=256 if arguments.max_new_tokens is None else arguments.max_new_tokens,
+    )
+    figures = Evaluation(request).run()
     if arguments.json:
         print(json.dumps(figures))
-    else:
-        print("Loss {loss:.4f}, perplexity {perplexity:.2f}, over {examples:,} examples.".format(**figures))
+        return
+    print(*_lines(figures, figures["examples"]), sep="\n")
+    if arguments.against_base:
+        print("\nBefore tuning:", *_lines(figures["base"], figures["examples"]), sep="\n")

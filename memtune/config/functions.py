@@ -42,6 +42,10 @@ def load_function(reference: str, setting: str) -> Callable[..., Any]:
     return names[name]
 
 
+def function_name(reference: str) -> str:
+    return reference.rpartition(":")[2]
+
+
 def with_absolute_path(reference: str) -> str:
     place, _, name = reference.rpartition(":")
     return f"{os.path.abspath(Path(place).expanduser())}:{name}" if place.endswith(".py") else reference

@@ -31,5 +31,6 @@ def anchor_paths(config: Config) -> None:
         config.dataset.chat_template = os.path.abspath(template)
     if config.validation:
         config.validation.source = _if_on_disk(config.validation.source)
+        config.validation.metrics = list(map(with_absolute_path, config.validation.metrics))
     if config.lora:
         config.lora.init_from = _if_on_disk(config.lora.init_from)

@@ -76,8 +76,15 @@ class ValidationConfig:
     source: str | None = setting(None, "A second source to validate on, read with the `dataset` options.")
     split: str | None = setting(None, "The split to validate on, of `source` or else of `dataset.source`.")
     every_n_steps: int | None = setting(None, "null: at the end of each epoch. Always at the last step.", least=1)
-    keep_best: bool = setting(False, "Keep the checkpoint with the lowest validation loss.")
+    keep_best: bool = setting(False, "Keep the best checkpoint, and export it.")
     patience: int | None = setting(None, "Stop after this many validations without a new best.", least=1)
+    metrics: list[str] = setting(
+        [], "Scores of its answers: exact_match, contains, number, json, or `file.py:function`."
+    )
+    samples: int = setting(0, "How many of its answers to show and keep at each validation.", least=0)
+    at_start: bool = setting(False, "Also validate before the first step, as step 0.")
+    best_by: str | None = setting(None, "`loss`, or a metric's name. null: the first metric if there is one.")
+    max_new_tokens: int = setting(256, "An answer for `metrics` or `samples` is cut off there.", least=1)
 
 
 @dataclass

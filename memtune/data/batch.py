@@ -29,6 +29,7 @@ class PackedBatch:
     sequence_columns: Mapping[str, torch.Tensor] = field(default_factory=dict)  # each [sequences, ...]
     token_columns: Mapping[str, torch.Tensor] = field(default_factory=dict)  # each [tokens] or [trained tokens]
     is_padding: bool = False  # it only keeps a rank with no rows in step with the others, and counts for nothing
+    cache: Any = None  # memtune's own, while it generates: see `models/cache.py`
     # These follow from the others, so they stay right under `dataclasses.replace`.
     cu_seqlens: torch.Tensor = field(init=False)  # [examples + 1], the running sum of `lengths`, in int32
     cu_trained: torch.Tensor = field(init=False)  # [examples + 1], the same for their trained tokens
@@ -112,6 +113,11 @@ class PackedBatch:
         batch = copy.copy(self)
         vars(batch).update(changes)
         return batch
+
+
+def with_cache(batch: PackedBatch, cache: Any, **tensors: torch.Tensor) -> PackedBatch:
+    """The batch for a forward pass in generation, with any of its tensors replaced. Nothing waits for the device."""
+    return batch._with(cache=cache, **tensors)
 
 
 def _columns(given: Mapping[str, Any] | None, sizes: list[int], what: str) -> dict[str, torch.Tensor]:

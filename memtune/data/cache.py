@@ -36,10 +36,11 @@ _NOT_IN_THE_KEY = ("source", "mix", "streaming", "packed", "transform", "chat_te
 
 
 class TokenCache:
-    def __init__(self, folder: Path, files: list[Path], origin: str) -> None:
-        self.folder, self.files, self.origin = folder, {file.resolve() for file in files}, origin
+    def __init__(self, folder: Path, inputs: Inputs, origin: str) -> None:
+        self.folder, self.inputs, self.origin = folder, inputs, origin
+        self.files = {file.resolve() for file in inputs.files}
         text = (folder / "tally.json").read_text()
-        for then, now in zip(json.loads(text)["files"], files, strict=False):  # the same rows may have moved
+        for then, now in zip(json.loads(text)["files"], inputs.files, strict=False):  # the same rows may have moved
             text = text.replace(json.dumps(then)[1:-1], json.dumps(str(now))[1:-1])
         saved = json.loads(text)
         del saved["files"]
@@ -138,7 +139,7 @@ def _build(folder: Path, inputs: Inputs, encoder: Encoder) -> None:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in _FILES}
         notices = stack.enter_context(recorded_notices())
         bar = stack.enter_context(progress_bar(desc="Tokenising", unit=" rows", leave=False, delay=1))
-        for arrays, tally in encode_all(inputs.rows, encoder):
+        for arrays, tally in encode_all(inputs.rows(), encoder):
             for name, data in arrays.items():
                 files[name].write(data)
                 digests[name].update(data)
@@ -168,30 +169,30 @@ def tokenize(
     caches = cache_home() / "tokens"
     try:
         caches.mkdir(parents=True, exist_ok=True)
-        with open_inputs(settings, python_rows, to_sample, caches) as inputs:
-            origin = _origin(inputs, settings, tokenizer, stop_tokens)
-            about_images = None
-            if processor:  # where their paths start, and what decides their tokens
-                about_images = [path.absolute() for path in (Path(), *inputs.files)], processor.description()
-            folder = caches / _digest([_VERSION, origin, about_images])
-            partial = folder.with_suffix(".partial")
-            with _locked(folder):
-                if folder.exists() and (damage := checksums.find_damage(folder)):
-                    notice(f"The token cache is damaged, so it is built again: {damage}.")
-                    shutil.rmtree(folder)
-                if processor and folder.exists() and (folder / "image_files").read_text() != _image_files(folder):
-                    shutil.rmtree(folder)  # an image of another size has other tokens
-                if not folder.exists():
+        inputs = open_inputs(settings, python_rows, to_sample, caches)
+        origin = _origin(inputs, settings, tokenizer, stop_tokens)
+        about_images = None
+        if processor:  # where their paths start, and what decides their tokens
+            about_images = [path.absolute() for path in (Path(), *inputs.files)], processor.description()
+        folder = caches / _digest([_VERSION, origin, about_images])
+        partial = folder.with_suffix(".partial")
+        with _locked(folder):
+            if folder.exists() and (damage := checksums.find_damage(folder)):
+                notice(f"The token cache is damaged, so it is built again: {damage}.")
+                shutil.rmtree(folder)
+            if processor and folder.exists() and (folder / "image_files").read_text() != _image_files(folder):
+                shutil.rmtree(folder)  # an image of another size has other tokens
+            if not folder.exists():
+                shutil.rmtree(partial, ignore_errors=True)
+                partial.mkdir()
+                try:
+                    _build(partial, inputs, Encoder(tokenizer, settings, processor, partial, stop_tokens))
+                    partial.rename(folder)
+                finally:
                     shutil.rmtree(partial, ignore_errors=True)
-                    partial.mkdir()
-                    try:
-                        _build(partial, inputs, Encoder(tokenizer, settings, processor, partial, stop_tokens))
-                        partial.rename(folder)
-                    finally:
-                        shutil.rmtree(partial, ignore_errors=True)
     except OSError as error:
         raise UserError(f"Cannot write the token cache in {caches}: {error.strerror}. Set MEMTUNE_CACHE.") from error
-    cache = TokenCache(folder, inputs.files, origin)
+    cache = TokenCache(folder, inputs, origin)
     for message in cache.notices:
         notice(message)
     return cache

@@ -3,12 +3,14 @@
 import contextlib
 import functools
 import hashlib
+import itertools
 import json
 import pickle
 import tempfile
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from memtune.config.schema import DatasetConfig
 from memtune.data.editing import RowEditor, ToSample
@@ -21,10 +23,22 @@ from memtune.errors import UserError, first_line
 
 
 class Inputs(NamedTuple):
-    rows: Iterator[Row]
+    rows: Callable[[], Iterator[Row]]  # they are the same each time
+    source: Source
     fingerprint: str  # with the data set's settings, it changes whenever the rows would
-    files: list[Path]
     column_names: list[str] | None  # those of the samples, or None if the rows are not samples
+
+    @property
+    def files(self) -> list[Path]:
+        return self.source.files
+
+    def with_columns(self) -> Iterator[tuple[Row, dict[str, Any]]]:
+        """Each row, with its columns as they were read, and those that editing added."""
+        for row, unedited in zip(
+            self.rows(), itertools.chain(self.source.rows(), itertools.repeat(None)), strict=False
+        ):
+            values = [row.value, unedited.value if unedited else None]  # an iterator gives its rows only once
+            yield row, {name: item for value in values if isinstance(value, dict) for name, item in value.items()}
 
 
 def _is_header(settings: DatasetConfig, editor: RowEditor, cells: list[str]) -> bool:
@@ -42,43 +56,39 @@ def _content_digest(value: Any) -> str:
     return hashlib.sha1(pickle.dumps(value)).hexdigest()
 
 
-def _spool(rows: Iterator[Row], file: IO[bytes]) -> str:
-    """Write the rows to a file, and return their digest."""
-    digest = hashlib.sha1()
-    for row in rows:
-        try:
-            pickle.dump(row, file)
-            digest.update(json.dumps([row.value, str(row.folder)], default=_content_digest).encode())
-        except (pickle.PicklingError, TypeError, AttributeError) as error:
-            raise UserError(
-                f"{row.where} holds a value that is not data ({first_line(error)}). Leave it out."
-            ) from error
-    return digest.hexdigest()
+class _Spool:
+    """Rows that wait in a nameless file in `folder`, and not in memory."""
+
+    def __init__(self, rows: Iterator[Row], folder: Path) -> None:
+        self.file, digest = tempfile.TemporaryFile(dir=folder), hashlib.sha1()  # noqa: SIM115
+        weakref.finalize(self, self.file.close)
+        for row in rows:
+            try:
+                pickle.dump(row, self.file)
+                digest.update(json.dumps([row.value, str(row.folder)], default=_content_digest).encode())
+            except (pickle.PicklingError, TypeError, AttributeError) as error:
+                raise UserError(
+                    f"{row.where} holds a value that is not data ({first_line(error)}). Leave it out."
+                ) from error
+        self.digest = digest.hexdigest()
+
+    def rows(self) -> Iterator[Row]:
+        self.file.seek(0)
+        with contextlib.suppress(EOFError):
+            while True:
+                yield pickle.load(self.file)
 
 
-def _read_back(file: IO[bytes]) -> Iterator[Row]:
-    file.seek(0)
-    with contextlib.suppress(EOFError):
-        while True:
-            yield pickle.load(file)
-
-
-@contextlib.contextmanager
-def open_inputs(
-    settings: DatasetConfig, python_rows: Any, to_sample: ToSample | None, folder: Path
-) -> Iterator[Inputs]:
+def open_inputs(settings: DatasetConfig, python_rows: Any, to_sample: ToSample | None, folder: Path) -> Inputs:
     """Files are known by their bytes. What the user's code returns can depend on anything, so it runs on every start,
-    and its rows are known by their own digest. They wait in a nameless file in `folder`, and not in memory."""
+    and its rows are known by their own digest."""
     editor = RowEditor(settings, to_sample)
     source = Source(
         settings,
         Columns(functools.partial(_is_header, settings, editor), editor.runs_user_code, settings.columns),
         python_rows,
     )
-    rows = editor.edit(source.rows())
     if source.python_rows is None and not editor.runs_user_code:
-        yield Inputs(rows, source.fingerprint(), source.files, None)
-        return
-    with tempfile.TemporaryFile(dir=folder) as file:
-        fingerprint = _spool(rows, file)
-        yield Inputs(_read_back(file), fingerprint, source.files, editor.column_names)
+        return Inputs(lambda: editor.edit(source.rows()), source, source.fingerprint(), None)
+    spool = _Spool(editor.edit(source.rows()), folder)
+    return Inputs(spool.rows, source, spool.digest, editor.column_names)

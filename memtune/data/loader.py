@@ -18,6 +18,7 @@ from memtune.data.editing import ToSample
 from memtune.data.image_processors import open_processor
 from memtune.data.mixing import check_usable, load_corpora, source_settings
 from memtune.data.packed_rows import PackedRows
+from memtune.data.prompts import Prompt, Prompter, prompts_of
 from memtune.data.tokenizer import DEFAULT_TEMPLATE, load_tokenizer, stop_tokens
 from memtune.errors import UserError
 from memtune.hub.description import read_settings, stated_vocabulary
@@ -60,7 +61,7 @@ class Data:
         sources = [settings.source for settings, _ in source_settings(config.dataset)]
         sources += [config.validation.source] if config.validation and config.validation.source else []
         needs_tokenizer = set(sources) != {SYNTHETIC}
-        processor = open_processor(config.model) if needs_tokenizer else None
+        self.processor = processor = open_processor(config.model) if needs_tokenizer else None
         own_template = processor.chat_template() if processor else None
         self.tokenizer: Any = load_tokenizer(config, tokenizer, own_template) if needs_tokenizer else tokenizer
         stated = stated_vocabulary(read_settings(config.model))
@@ -202,4 +203,10 @@ class Data:
         starts = range(0, len(rows), self.rows_per_step)
         return _built_ahead(
             self._batches(rows, np.arange(at, min(at + self.rows_per_step, len(rows)))) for at in starts
+        )
+
+    def prompts(self, rows: PackedRows) -> Iterator[Prompt]:
+        """What the model is to be asked, for each row behind these examples."""
+        return prompts_of(
+            rows.corpus, lambda settings: Prompter(self.tokenizer, settings, self.processor, self.stop_tokens)
         )

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -13,8 +13,10 @@ from torch import nn
 
 from memtune.config.schema import Config
 from memtune.data.batch import PackedBatch
+from memtune.engine.generation import write_answers
 from memtune.engine.micro_batch import MicroBatch
 from memtune.engine.passes import Passes
+from memtune.engine.sampling import Sampling
 from memtune.engine.savers import no_sharing_notice, one_stage_notice, resolve_savers, shares_prefixes, step_device
 from memtune.engine.step import TrainingStep
 from memtune.engine.store import open_store
@@ -103,10 +105,16 @@ class Engine:
             self.stores.append(open_store(savers.weights, copy_stream, folder))
             self.weights = StreamedWeights(self.device, self.stores[-1])
         self.steps_taken, self._is_stepping, self._read_last = 0, False, self.units.embedding
+        self._times_sampled = 0  # since the last step
         self._load()
         self.shares_prefixes = shares_prefixes(config, model.decoder)  # loading may have shown that it cannot
         if config.share_prefixes and (why_not := no_sharing_notice(model.decoder)):
             notice(why_not)
+
+    @functools.cached_property
+    def stop_ids(self) -> list[int]:
+        """The tokens that end an answer. A run adds the one that its data ends answers with."""
+        return self.model.stop_ids()
 
     def _checked_offload_folder(self) -> Path:
         folder = offload_folder(self.config)
@@ -129,10 +137,12 @@ class Engine:
             self.units.run_as_one_stage()
             notice(one_stage_notice(decoder))
 
-    def _passes(self, batches: Sequence[PackedBatch], seeds: Sequence[int] | None, only_trained_rows: bool) -> Passes:
-        shared = [MicroBatch(batch, self.device, self.shares_prefixes, only_trained_rows) for batch in batches]
+    def _micro_batches(self, batches: Sequence[PackedBatch], only_trained_rows: bool) -> list[MicroBatch]:
+        return [MicroBatch(batch, self.device, self.shares_prefixes, only_trained_rows) for batch in batches]
+
+    def _passes(self, batches: Sequence[MicroBatch], seeds: Sequence[int] | None) -> Passes:
         parts = self.model.decoder, self.units, self.weights, self.inputs, self.config
-        return Passes(*parts, shared, seeds, self.max_tokens, self.savers.keeps_graphs)
+        return Passes(*parts, batches, seeds, self.max_tokens, self.savers.keeps_graphs)
 
     def train_step(self, batches: Sequence[PackedBatch], loss: LossFunction, lr_factor: float = 1.0) -> StepResult:
         """One optimizer step on this rank's micro-batches, as if those of all ranks were one batch.
@@ -156,12 +166,11 @@ class Engine:
         with self._stepping():
             for start in range(0, len(batches), size):
                 group = slice(start, start + size)
-                passes = self._passes(
-                    batches[group], seeds[group] if seeds else None, reads_only_trained_rows(criterion)
-                )
+                micro_batches = self._micro_batches(batches[group], reads_only_trained_rows(criterion))
+                passes = self._passes(micro_batches, seeds[group] if seeds else None)
                 step.run(passes, counts[group], completes=group.stop == len(batches))
         step.finish()
-        self.steps_taken += 1
+        self.steps_taken, self._times_sampled = self.steps_taken + 1, 0
         lr = self.updates.lr
         return StepResult(step.loss, None if lr is None else lr * lr_factor, int(all_tokens), step.norm, step.metrics)
 
@@ -200,7 +209,27 @@ class Engine:
         """
         return self._forward(batches, function, adapters, only_trained_rows=False)
 
-    @torch.no_grad()
+    @contextlib.contextmanager
+    def _inference(self, adapters: bool) -> Iterator[None]:
+        decoder = self.model.decoder
+        if self._is_stepping:
+            raise UserError(
+                "engine.forward and engine.generate cannot run inside a loss. Call them before train_step, and hand "
+                "their results to the loss with batch.with_columns."
+            )
+        if not adapters:
+            self._check_base_model_is_at_hand()
+        if decoder.has_dropout:
+            decoder.eval()
+        with torch.no_grad(), contextlib.nullcontext() if adapters else adapters_off(decoder):
+            yield
+
+    def _forward_pass(self, batches: Sequence[MicroBatch], function: Callable[..., Result]) -> list[Result]:
+        passes = self._passes(batches, None)
+        passes.forward(recomputed_blocks=None)
+        self.finish_writes()
+        return passes.apply_head(lambda hidden, head, batch, _: function(hidden, head, batch))
+
     def _forward(
         self,
         batches: Iterable[PackedBatch],
@@ -208,25 +237,37 @@ class Engine:
         adapters: bool,
         only_trained_rows: bool,
     ) -> list[Result]:
-        decoder, batches, results = self.model.decoder, list(batches), []
-        if self._is_stepping:
-            raise UserError(
-                "engine.forward cannot run inside a loss. Call it before train_step, and hand its results to the loss "
-                "with batch.with_columns."
-            )
-        if not adapters:
-            self._check_base_model_is_at_hand()
-        if decoder.has_dropout:
-            decoder.eval()
+        batches, results = list(batches), []
         size = self.config.gradient_accumulation_steps if self.savers.layer_major else 1
-        with contextlib.nullcontext() if adapters else adapters_off(decoder):
+        with self._inference(adapters):
             # A rank that has run out of batches still takes part in gathering the weights.
             for start in range(0, ranks.all_max(len(batches)), size):
-                passes = self._passes(batches[start : start + size], None, only_trained_rows)
-                passes.forward(recomputed_blocks=None)
-                self.finish_writes()
-                results += passes.apply_head(lambda hidden, head, batch, _: function(hidden, head, batch))
+                micro_batches = self._micro_batches(batches[start : start + size], only_trained_rows)
+                results += self._forward_pass(micro_batches, function)
         return results
+
+    def generate(
+        self,
+        prompts: Sequence[Sequence[int]],
+        max_new_tokens: int = 256,
+        temperature: float = 0.0,
+        seed: int | None = None,
+        *,
+        top_p: float = 1.0,
+        top_k: int | None = None,
+        stop_ids: Collection[int] | None = None,
+        adapters: bool = True,
+    ) -> list[list[int]]:
+        """For each prompt's token ids, those of its answer. An answer that was not cut off ends with its stop token.
+
+        At temperature 0 the likeliest token is taken. With no seed, each call draws anew, and a resumed run draws the
+        same. `stop_ids` replaces the model's own. All ranks must call this together, each with its own prompts.
+        """
+        if seed is None:
+            seed = derive_seed(self.config.seed, self.steps_taken, self._times_sampled)
+            self._times_sampled += bool(temperature)
+        sampling = Sampling(max_new_tokens, temperature, top_p, top_k, seed)
+        return write_answers(self, prompts, sampling, stop_ids, adapters=adapters)
 
     def evaluate(self, steps: Iterable[Sequence[PackedBatch]], loss: LossFunction) -> float:
         """The mean of the loss over all the batches of `steps`, on all ranks. A router's loss is no part of it."""

@@ -146,8 +146,8 @@ class Passes:
         return call(self.hidden[member])
 
     def _make_room_for_vocabulary(self) -> None:
-        """A CPU's free heap is of no use to tensors of that size."""
-        if self.weights.device.type == "cpu":
+        """A CPU's free heap is of no use to tensors of that size. Generation has few logits, and many passes."""
+        if self.weights.device.type == "cpu" and not any(batch.for_model.cache for batch in self.batches):
             release_free_heap()
 
     def _enter_head(self, following: Unit | None, loss_scale: torch.Tensor | None) -> Head:

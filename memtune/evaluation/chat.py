@@ -1,105 +1,89 @@
-"""Talking to a trained model or adapter."""
+"""Asking a trained model or adapter: in a conversation, or from a file of prompts."""
 
+import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from memtune.data import image_marks
-from memtune.data.batch import PackedBatch
-from memtune.data.chat import answers
-from memtune.data.chat.fitting import Fitter
-from memtune.data.chat.template import ChatTemplate
-from memtune.data.forms import Conversation
+from memtune.config import Config
 from memtune.data.image_processors import open_processor
-from memtune.data.rows import BadRow
+from memtune.data.prompt_files import read_prompts
+from memtune.data.prompts import Prompt, Prompter
+from memtune.data.rows import BadRow, Row
 from memtune.data.turns import Message
-from memtune.engine.units import Units
-from memtune.engine.weights import ResidentWeights
-from memtune.errors import UserError
-from memtune.export.results import open_result
+from memtune.engine.answers import Answer
+from memtune.engine.engine import Engine
+from memtune.engine.generation import write_answers
+from memtune.engine.sampling import Sampling
+from memtune.errors import UserError, sentence
+from memtune.evaluation.answering import answer_all, answer_text, check_writable, write_lines
+from memtune.evaluation.opening import open_engine, weight_bytes, with_weights_where_they_fit
+from memtune.export.results import Result
 from memtune.runtime.device import claim_device, has_native_bf16
 from memtune.runtime.memory import host_capacity
 
 
 class Chat:
-    def __init__(
-        self,
-        source: str,
-        device_name: str = "auto",
-        trust_remote_code: bool = False,
-        base: str | None = None,
-        with_images: bool = False,
-    ) -> None:
-        result, device = open_result(source, trust_remote_code, base), claim_device(device_name)
-        result.config.matmul_dtype = "auto"  # it answers as its export will
-        self.processor = open_processor(result.config.model) if with_images else None
+    """It asks as the result was trained, with its system prompt unless `system` is given. With `raw`, or with no chat
+    template, a question is continued instead."""
+
+    def __init__(self, result: Result, device: str = "auto", system: str | None = None, raw: bool = False) -> None:
+        trained = result.config
+        # None of training's savers applies. It answers as its export will, with no 8-bit matmuls.
+        config = Config(trained.model, trained.lora, trained.dataset, compile=False, output_dir=trained.output_dir)
+        config.device, config.dtype, config.seed = device, trained.dtype, trained.seed
+        self.result, self.vocabulary = dataclasses.replace(result, config=config), result.vocabulary()
+        self.tokenizer = self.vocabulary.tokenizer
+        if self.tokenizer is None:
+            raise UserError(f"{trained.model.source} has no tokenizer, so there is nothing to ask it with.")
+        self.processor = open_processor(config.model)
+        if self.processor and not (result.checkpoint or config.lora):  # those have the template that was trained
+            self.tokenizer.chat_template = self.processor.chat_template() or self.tokenizer.chat_template
+        raw = raw or not self.tokenizer.chat_template
+        if system and raw:
+            raise UserError("--system needs a chat template. Put that text in the prompt instead.")
+        settings = dataclasses.replace(trained.dataset, system_prompt=system or trained.dataset.system_prompt)
+        self.prompter = Prompter(self.tokenizer, settings, self.processor, (), raw)
+
+    def open(self, with_images: bool, shares_prefixes: bool = False) -> contextlib.AbstractContextManager[Engine]:
         if with_images and not self.processor:
             raise UserError("memtune cannot show this model images. Leave out --image.")
-        model = result.model(with_images)
-        # One token at a time cannot hide the cost of converting weights, so convert them once if there is room.
-        roomy = 4 * sum(shape.nbytes for shape in model.shapes.values()) < host_capacity()
-        if device.type == "cpu" and not has_native_bf16(device) and roomy:
-            result.config.dtype = "fp32"
-            model = result.model(with_images)
-        vocabulary = result.vocabulary()
-        if vocabulary.tokenizer is None:
-            raise UserError(f"{source} has no tokenizer, so there is nothing to ask it with.")
-        self.tokenizer, self.stop_ids, self.decoder = (
-            vocabulary.tokenizer,
-            vocabulary.stop_ids(model),
-            model.decoder.eval(),
-        )
-        # It is asked as it was trained.
-        self.system_prompt, self.variables = (
-            result.config.dataset.system_prompt,
-            result.config.dataset.chat_template_kwargs,
-        )
-        tensors, weights = model.tensors(device), ResidentWeights(device)
-        for unit in Units(self.decoder).all:
-            weights.load(unit, tensors)
-        self.decoder.place_constants(device)
-        self.device = device
-        has_trained_template = result.checkpoint or model.adapter
-        if self.processor and not has_trained_template:
-            self.tokenizer.chat_template = self.processor.chat_template() or self.tokenizer.chat_template
+        config, model = self.result.config, self.result.model(with_images)
+        config.share_prefixes = shares_prefixes and model.decoder.why_no_sharing() is None
+        # A token at a time cannot hide the cost of converting weights, so they are converted once if there is room.
+        device = claim_device(config.device)
+        if device.type == "cpu" and not has_native_bf16(device) and 4 * weight_bytes(model) < host_capacity():
+            config.dtype = "fp32"
+            model = self.result.model(with_images)
+        return open_engine(model, with_weights_where_they_fit(config, model), self.vocabulary.stop_ids(model))
 
-    def reply(
-        self,
-        messages: list[Message],
-        max_new_tokens: int,
-        temperature: float = 0.0,
-        raw: bool = False,
-        images: Sequence[str] = (),
-    ) -> Iterator[str]:
-        """The answer, in pieces as it is written. With `raw`, or no chat template, the last text is continued."""
-        paths = [Path(name) for name in images]
+    def prompt(self, messages: list[Message], images: Sequence[str] = ()) -> Prompt:
+        row = {"messages": messages, "images": list(images)}
         try:
-            image_texts = self.processor.texts(paths) if self.processor and paths else []
+            return self.prompter.prompt(Row("", row), {}, needs_answer=False)
         except BadRow as error:
-            raise UserError(f"Cannot ask this question: {error}.") from error
-        image_token, messages = self.processor.token if self.processor else "", [dict(message) for message in messages]
-        if raw or not self.tokenizer.chat_template:
-            prompt = self.tokenizer("".join(image_texts) + messages[-1]["content"])["input_ids"]
-        else:
-            if self.system_prompt and messages[0]["role"] != "system":
-                messages = [{"role": "system", "content": self.system_prompt}, *messages]
-            try:
-                image_marks.place(messages, [], list(images))
-                template = ChatTemplate(self.tokenizer, image_token, self.variables)
-                text = Fitter(template).fit(Conversation(messages), as_prompt=True).text
-            except BadRow as error:
-                raise UserError(f"This chat cannot be rendered: {error}. --raw skips the template.") from error
-            if self.processor:
-                text = self.processor.expand(answers.Sequence(text, []), image_texts).text
-            prompt = self.tokenizer(text, add_special_tokens=False)["input_ids"]
-        if not prompt:
-            raise UserError("The prompt is empty.")
-        batch, tokens, shown = PackedBatch.from_examples([(prompt, prompt)]), [], ""
-        if images and self.processor:
-            batch = dataclasses.replace(batch, images=(self.processor.inputs(prompt, paths),))
-        for token in self.decoder.generate(batch.to(self.device), self.stop_ids, max_new_tokens, temperature):
-            tokens.append(token)
-            text = self.tokenizer.decode(tokens)
-            if not text.endswith("\ufffd"):  # a character may take several tokens
-                yield text[len(shown) :]
+            hint = " --raw skips the template." if "template" in str(error) else ""
+            raise UserError(f"{sentence(f'Cannot ask this question: {error}')}{hint}") from error
+
+    def reply(self, engine: Engine, prompt: Prompt, sampling: Sampling, show: Callable[[str], None]) -> str:
+        """`show` is given the answer in pieces, as it is written."""
+        shown = ""
+
+        def watch(answer: Answer) -> None:
+            nonlocal shown
+            text = answer_text(answer.tokens, engine, self.tokenizer)
+            if answer.is_finished or not text.endswith("\ufffd"):  # a character may take several tokens
+                show(text[len(shown) :])
                 shown = text
+
+        write_answers(engine, [prompt.ids], sampling, images=[prompt.images], watch=watch)
+        return shown
+
+    def answer_file(self, file: Path, output: Path, sampling: Sampling) -> int:
+        """Writes a line for each row, with the row's own columns and its `answer`. Returns their number."""
+        check_writable(output, "--output", [file])
+        prompts = read_prompts(file, self.prompter)
+        with self.open(any(prompt.images for prompt in prompts), shares_prefixes=True) as engine:
+            answers = answer_all(engine, self.tokenizer, prompts, sampling, "--max-new-tokens")
+        write_lines(output, (prompt.row | {"answer": text} for prompt, text in zip(prompts, answers, strict=True)))
+        return len(prompts)

@@ -14,7 +14,7 @@ from memtune.data.tokenizer_files import tokenizer_files, with_template
 from memtune.export.chat_defaults import template_with_defaults
 from memtune.export.model_card import model_card
 from memtune.hub import download
-from memtune.hub.description import read_generation_settings, read_json_object, stop_ids
+from memtune.hub.description import read_json_object
 from memtune.loading.model import Model
 from memtune.models.experts import expert_paths
 from memtune.peft.format import shortest
@@ -33,18 +33,7 @@ class Vocabulary:
     needs_defaults: bool = False  # whether the run's system prompt and variables are still to go into its template
 
     def stop_ids(self, model: Model) -> list[int]:
-        ids = stop_ids(generation_settings(model), model.settings)
-        if self.tokenizer is not None:
-            tokens = filter(None, (self.tokenizer.eos_token, self.end_token))
-            ids += self.tokenizer.convert_tokens_to_ids(list(tokens))
-        return list(dict.fromkeys(ids))
-
-
-def generation_settings(model: Model) -> dict[str, Any]:
-    for folder in (model.adapter.folder if model.adapter else None, model.folder):
-        if folder and (settings := read_generation_settings(folder)):
-            return settings
-    return {}
+        return model.stop_ids(self.tokenizer, self.end_token)
 
 
 def _write_tokenizer(folder: Path, model: Model, vocabulary: Vocabulary) -> None:
@@ -78,7 +67,7 @@ def _card_config(model: Model) -> Config:
 
 
 def write_description(folder: Path, model: Model, vocabulary: Vocabulary, library: str) -> None:
-    generation = {k: v for k, v in generation_settings(model).items() if k != "_from_model_config"}
+    generation = {k: v for k, v in model.generation_settings().items() if k != "_from_model_config"}
     if ids := vocabulary.stop_ids(model):
         generation["eos_token_id"] = ids if len(ids) > 1 else ids[0]
     write_json(folder / "generation_config.json", generation)

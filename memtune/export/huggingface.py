@@ -15,6 +15,7 @@ from memtune.loading.model import Model
 from memtune.models.stages import FileMapping, StagedModel
 from memtune.peft.lora import LoraLinear
 from memtune.runtime.files import write_json
+from memtune.runtime.tensors import Tensors
 
 SHARD_BYTES = 4 << 30
 Reader = Callable[[str], torch.Tensor]
@@ -33,18 +34,20 @@ def plain_model(model: Model, dtype: torch.dtype) -> tuple[dict[str, Any], Stage
     return settings, model.builder.build(settings, dtype)
 
 
+def merged_tensors(model: Model, shapes: Tensors) -> Reader:
+    """Reads from the model's sources, with adapters merged in, to the types of `shapes`."""
+    source = model.tensors()
+    read_rows = source.merged if isinstance(source, AdaptedTensors) else source.read
+    return lambda name: read_rows(name, range(len(shapes[name])), shapes[name].dtype)
+
+
 def write_model(
     folder: Path, model: Model, vocabulary: Vocabulary, dtype: torch.dtype, read: Reader | None = None
 ) -> None:
     """A Hugging Face folder. Tensors come from `read`, or else from the model's sources, with adapters merged in."""
     settings, plain = plain_model(model, dtype)
     shapes = {name: parameter.detach() for name, parameter in plain.named_parameters()}
-    if read is None:
-        source = model.tensors()
-        read_rows = source.merged if isinstance(source, AdaptedTensors) else source.read
-
-        def read(name: str) -> torch.Tensor:
-            return read_rows(name, range(len(shapes[name])), shapes[name].dtype)
+    read = read or merged_tensors(model, shapes)
 
     def saved(parts: list[FileMapping], value: Reader | None) -> Iterator[tuple[str, torch.Tensor]]:
         """With no reader, only their shapes."""

@@ -1,5 +1,6 @@
 """Opening whatever a user points at: a run, a checkpoint, an adapter, a model folder or a hub id."""
 
+import copy
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +28,16 @@ class Result:
     config: Config  # describes the trained model; from a run, it also has that run's data and settings
     tokenizer_folder: Path | None
     checkpoint: Checkpoint | None = None
+    start: Config | None = None  # describes the model that its training began with, if that is known
+
+    def before_tuning(self, base: str | None) -> Config:
+        """`base` is where that model is now."""
+        if not (self.start or base):
+            raise UserError(f"{self.config.model.source} does not say which model it was tuned from. {_NAME_THE_BASE}")
+        start = copy.deepcopy(self.start) or Config(ModelConfig(str(base)))
+        _find_base(start, base)
+        start.model.trust_remote_code = self.config.model.trust_remote_code
+        return start
 
     def model(self, with_images: bool = False) -> Model:
         model = Model(self.config, self.checkpoint.progress.vocabulary if self.checkpoint else 0)
@@ -70,12 +81,13 @@ def _find_base(config: Config, base: str | None) -> None:
         raise UserError(f"The base model is no longer in {source}. {_NAME_THE_BASE}")
 
 
-def _with_tokenizer(config: Config, folder: Path, checkpoint: Checkpoint | None = None) -> Result:
-    if not has_tokenizer(folder):
-        if config.model.random_weights:
-            return Result(config, None, checkpoint)
-        folder = download.fetch_model(config.model)
-    return Result(config, folder if has_tokenizer(folder) else None, checkpoint)
+def _tokenizer_folder(config: Config, own: Path) -> Path | None:
+    if has_tokenizer(own):
+        return own
+    if config.model.random_weights:
+        return None
+    folder = download.fetch_model(config.model)
+    return folder if has_tokenizer(folder) else None
 
 
 def _adapter_config(source: str) -> Config:
@@ -92,17 +104,19 @@ def _adapter_config(source: str) -> Config:
     return Config(model, lora, DatasetConfig(UNRECORDED), dtype=trained_on.get("dtype", "auto"))
 
 
-def open_result(source: str, trust_remote_code: bool = False, base: str | None = None) -> Result:
-    """`base` is where the base model is now, if it has moved.
+def open_result(
+    source: str, trust_remote_code: bool = False, base: str | None = None, compares: bool = False
+) -> Result:
+    """`base` is where the base model is now, if it has moved. With `compares`, even a whole model has use for that.
 
     Whether a model's own code runs is the caller's decision, never that of a config.yaml found beside it.
     """
-    result = _open(source, base)
+    result = _open(source, base, compares)
     result.config.model.trust_remote_code = trust_remote_code
     return result
 
 
-def _open(source: str, base: str | None) -> Result:
+def _open(source: str, base: str | None, compares: bool) -> Result:
     folder = download.fetch(source, download.DESCRIPTION)
     if (folder / RUN_FILE).is_file():
         saved, finished = list_checkpoints(folder), finished_step(folder)
@@ -116,18 +130,20 @@ def _open(source: str, base: str | None) -> Result:
     if is_checkpoint(folder):
         checkpoint = open_checkpoint(folder)
         _find_base(checkpoint.config, base)
-        return _with_tokenizer(checkpoint.config, folder / "tokenizer", checkpoint)
+        tokenizer_folder = _tokenizer_folder(checkpoint.config, folder / "tokenizer")
+        return Result(checkpoint.config, tokenizer_folder, checkpoint, start=checkpoint.config)
     of_run = load_saved(folder.parent / "config.yaml") if (folder.parent / RUN_FILE).is_file() else None
     if (folder / CONFIG_FILE).is_file():
         config = of_run if of_run and of_run.lora else _adapter_config(source)
+        start: Config | None = copy.deepcopy(config)
         assert config.lora is not None
         config.lora.init_from, config.model.freeze = source, []  # the adapter's tensors say which layers it has
         _find_base(config, base)
     elif (folder / "config.json").is_file():
-        if base:
+        if base and not compares:
             notice(f"--base does nothing here: {source} is a whole model.")
-        config = of_run or Config(dataset=DatasetConfig(UNRECORDED))
+        start, config = copy.deepcopy(of_run), of_run or Config(dataset=DatasetConfig(UNRECORDED))
         config.model, config.lora = ModelConfig(source), None
     else:
         raise UserError(f"{source} is not a run, a checkpoint, an adapter or a model: it has none of their files.")
-    return _with_tokenizer(config, folder)
+    return Result(config, _tokenizer_folder(config, folder), start=start)

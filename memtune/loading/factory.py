@@ -75,6 +75,10 @@ class Builder(NamedTuple):
             return f"The model has {feature}"
         return "The model is shown images" if self.config.model.vision else self.bridge_reason
 
+    def parse(self, settings: dict[str, Any]) -> Any:
+        """The config as `transformers` reads it, with its defaults."""
+        return _parse(settings, self.config, _runs_own_code(settings, self.config))
+
     def build(self, settings: dict[str, Any], dtype: torch.dtype) -> StagedModel:
         config, own_code = self.config, _runs_own_code(settings, self.config)
         parsed, longest = _parse(settings, config, own_code), config.dataset.max_seq_len

@@ -13,7 +13,13 @@ from memtune.config.patterns import matches, select
 from memtune.config.schema import Config, LoraConfig
 from memtune.errors import UserError, listing, notice
 from memtune.hub import download
-from memtune.hub.description import has_vision_tower, read_settings, with_text_setting
+from memtune.hub.description import (
+    has_vision_tower,
+    read_generation_settings,
+    read_settings,
+    stop_ids,
+    with_text_setting,
+)
 from memtune.hub.identity import Identity, identify
 from memtune.loading.adapted import AdaptedTensors
 from memtune.loading.factory import Builder
@@ -213,6 +219,19 @@ class Model:
         if self.config.model.random_weights:
             return None
         return download.fetch_model(self.config.model)
+
+    def generation_settings(self) -> dict[str, Any]:
+        for folder in (self.adapter.folder if self.adapter else None, self.folder):
+            if folder and (settings := read_generation_settings(folder)):
+                return settings
+        return {}
+
+    def stop_ids(self, tokenizer: Any = None, end_token: str | None = None) -> list[int]:
+        """Those that its files name, and then the tokenizer's EOS, and the token that training ends answers with."""
+        ids = stop_ids(self.generation_settings(), self.settings)
+        if tokenizer is not None:
+            ids += tokenizer.convert_tokens_to_ids(list(filter(None, (tokenizer.eos_token, end_token))))
+        return list(dict.fromkeys(ids))
 
     @functools.cached_property
     def _files(self) -> ModelFiles | None:

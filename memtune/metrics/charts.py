@@ -2,14 +2,15 @@
 
 import io
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 _MAX_POINTS, _MAX_MARKED_POINTS = 600, 20
+_WIDE_RANGE = 15  # of the highest value to the lower quartile. Above it, the scale is logarithmic.
 _GREY = "#888888"  # it shows on a light page and on a dark one
 _STYLE = {
     "svg.fonttype": "none",  # labels stay text, and no font is embedded
@@ -17,7 +18,6 @@ _STYLE = {
     "axes.grid": True,
     "axes.grid.axis": "y",
     "grid.alpha": 0.3,
-    "axes.formatter.useoffset": False,
     **dict.fromkeys(("axes.spines.top", "axes.spines.right", "axes.spines.left"), False),
     **dict.fromkeys(
         ("text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color", "grid.color"), _GREY
@@ -36,17 +36,32 @@ def _thinned(points: Sequence[tuple[float, float]]) -> np.ndarray:
     return np.array([run.mean(0) for run in runs])
 
 
-def draw(curves: Sequence[Curve], from_zero: bool) -> str:
+def _set_range(axes: Any, values: np.ndarray, from_zero: bool) -> None:
+    """A few large values, as at the start of a run, must not flatten the rest of a curve."""
+    lowest, highest = values.min(), values.max()
+    if lowest > 0 and highest > _WIDE_RANGE * np.percentile(values, 25, method="lower"):
+        axes.set_yscale("log")
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if highest < 1000 * lowest else (1,)))
+        axes.yaxis.set_minor_formatter(NullFormatter())
+        axes.set_ylabel("log scale", loc="top")
+    elif from_zero and lowest >= 0:
+        axes.set_ylim(0, 1.08 * highest or 1)
+    axes.yaxis.set_major_formatter(
+        FuncFormatter(lambda value, _: f"{value:,.10g}" if abs(value) >= 1e-3 else f"{value:.4g}")
+    )
+
+
+def draw(curves: Sequence[Curve], from_zero: bool, last_step: int) -> str:
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         figure = Figure(figsize=(5.2, 2.8), layout="constrained")
-        axes = figure.subplots()
-        for colour, points in curves:
-            axes.plot(*_thinned(points).T, color=colour, marker="." if len(points) <= _MAX_MARKED_POINTS else "")
+        axes, drawn = figure.subplots(), [_thinned(curve.points) for curve in curves]
+        for curve, points in zip(curves, drawn, strict=True):
+            marker = "." if len(points) <= _MAX_MARKED_POINTS else ""
+            axes.plot(*points.T, color=curve.colour, marker=marker, clip_on=False)
         axes.set_xlabel("step", loc="right")
-        axes.set_xlim(left=0)
+        axes.set_xlim(0, last_step)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-        if from_zero:
-            axes.set_ylim(0, 1.08 * max(value for curve in curves for _, value in curve.points) or 1)
+        _set_range(axes, np.concatenate(drawn)[:, 1], from_zero)
         text = io.StringIO()
         figure.savefig(
             text, format="svg", transparent=True, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))

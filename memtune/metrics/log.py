@@ -1,4 +1,4 @@
-"""metrics.jsonl: a line of figures for each step."""
+"""metrics.jsonl, with a line of figures for each step, and the sample answers of validation."""
 
 import json
 import math
@@ -12,16 +12,38 @@ from memtune.errors import UserError, counted
 from memtune.metrics.loggers import LOGGERS
 from memtune.runtime.files import replace_text
 
-FILE = "metrics.jsonl"
+FILE, SAMPLES_FILE = "metrics.jsonl", "validation_samples.jsonl"
 
 
-def read_metrics(folder: Path) -> list[dict[str, Any]]:
+def read_lines(path: Path) -> list[dict[str, Any]]:
     """The whole lines. A run that was killed may have left part of one."""
-    text = (folder / FILE).read_text("utf-8") if (folder / FILE).is_file() else ""
+    text = path.read_text("utf-8") if path.is_file() else ""
     try:
         return [json.loads(line) for line in text.split("\n")[:-1] if line.strip()]
     except ValueError as error:
-        raise UserError(f"{folder / FILE} has a line that is not JSON ({error}). Remove that line.") from error
+        raise UserError(f"{path} has a line that is not JSON ({error}). Remove that line.") from error
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    return read_lines(folder / FILE)
+
+
+def training_steps(lines: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Step 0 has only validation's figures."""
+    return [line for line in lines if line["step"]]
+
+
+def keep_lines_up_to(path: Path, steps_done: int) -> list[dict[str, Any]]:
+    """Drop those of later steps, which a resumed run takes again. A run that starts afresh takes step 0 again too."""
+    lines = [line for line in read_lines(path) if line["step"] <= steps_done and steps_done]
+    if path.exists():
+        replace_text(path, "".join(json.dumps(line) + "\n" for line in lines))
+    return lines
+
+
+def add_samples(folder: Path, samples: list[dict[str, Any]]) -> None:
+    with (folder / SAMPLES_FILE).open("a", encoding="utf-8") as file:
+        file.writelines(json.dumps(sample) + "\n" for sample in samples)
 
 
 def as_figure(name: str, value: Any) -> Any:
@@ -54,12 +76,12 @@ def summarize(lines: list[dict[str, Any]], peak_memory: int) -> str:
 
 
 class MetricsLog:
-    """Appends after `steps_done`, dropping lines of later steps, which a resumed run takes again."""
+    """Appends after `steps_done`."""
 
     def __init__(self, config: Config, steps_done: int, started: str) -> None:
         folder = Path(config.output_dir)
-        self.lines = [line for line in read_metrics(folder) if line["step"] <= steps_done]
-        replace_text(folder / FILE, "".join(json.dumps(line) + "\n" for line in self.lines))
+        self.lines = keep_lines_up_to(folder / FILE, steps_done)
+        keep_lines_up_to(folder / SAMPLES_FILE, steps_done)
         self.loggers = [LOGGERS[name](config, steps_done, started) for name in dict.fromkeys(config.log_to)]
         self.file = (folder / FILE).open("a", encoding="utf-8", buffering=1)
 

@@ -33,7 +33,9 @@ class TensorBoard(Logger):
     def __init__(self, config: Config, steps_done: int, started: str) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        self.writer = SummaryWriter(str(Path(config.output_dir) / "tensorboard"), purge_step=steps_done + 1)
+        self.writer = SummaryWriter(
+            str(Path(config.output_dir) / "tensorboard"), purge_step=steps_done and steps_done + 1
+        )
 
     def write(self, step: int, figures: dict[str, Any]) -> None:
         for name, value in figures.items():

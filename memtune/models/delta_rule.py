@@ -98,18 +98,13 @@ def _segment(
     return (out * q.shape[-1] ** -0.5).to(inputs.v.dtype), state
 
 
-def chunked_delta_rule(
-    inputs: DeltaInputs, lengths: Sequence[int], state: torch.Tensor | None = None
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The output, in the shape of `v`, and the last example's state. With a `state`, the first example goes on from it."""
+def chunked_delta_rule(inputs: DeltaInputs, lengths: Sequence[int]) -> tuple[torch.Tensor, torch.Tensor]:
+    """The output, in the shape of `v`, and the last example's state."""
     device, (_, heads, value_dim) = inputs.v.device, inputs.v.shape
     size = min(_for(device, CHUNK_TOKENS), max(lengths))
     counts = [min(size, length - at) for length in lengths for at in range(0, length, size)]  # of each chunk's tokens
     starts = [at == 0 for length in lengths for at in range(0, length, size)]
-    if state is None:
-        state = torch.zeros(heads, inputs.k.shape[2], value_dim, device=device)
-    else:
-        starts[0] = False
+    state = torch.zeros(heads, inputs.k.shape[2], value_dim, device=device)
     step = max(1, _for(device, SEGMENT_ELEMENTS) // (size * heads * value_dim))
     segments = [slice(at, at + step) for at in range(0, len(counts), step)]
     tokens = [sum(counts[segment]) for segment in segments]
@@ -124,8 +119,16 @@ def chunked_delta_rule(
         else:
             out, state = _segment(*arguments)
         outputs.append(out)
-    assert state is not None
     return torch.cat(outputs), state
+
+
+def delta_step(inputs: DeltaInputs, state: torch.Tensor) -> torch.Tensor:
+    """The output for one token of each example. It updates their `state`, [examples, heads, key_dim, value_dim]."""
+    q, k, v, log_decay, strength = (part.float() for part in inputs)
+    q, k = (_unit_length(part, v.shape[1])[:, :, None] for part in (q, k))
+    state.mul_(log_decay.exp()[..., None, None])
+    state.addcmul_(k.mT, strength[..., None, None] * (v[:, :, None] - k @ state))
+    return ((q @ state)[:, :, 0] * q.shape[-1] ** -0.5).to(inputs.v.dtype)
 
 
 @functools.cache

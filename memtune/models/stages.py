@@ -5,7 +5,7 @@ The engine and the planner never ask which class a model is. They ask it what is
 
 import contextlib
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -74,6 +74,21 @@ class Footprint(NamedTuple):
     embedding_backward: int = 0  # what that backward pass takes besides a lookup's needs, as for a vision tower
 
 
+class Decoding(NamedTuple):
+    """How a model generates."""
+
+    in_stages: bool  # its stages use a batch's `cache`; otherwise it has `generate_alone`
+    key_elements: int  # that it keeps for each token, as keys and values
+    state_bytes: int = 0  # that it keeps for each answer besides
+    shares_prefixes: bool = False
+    expires_after: int | None = None  # what it has kept of an answer holds only up to this length, as under LongRoPE
+    max_positions: int | None = None  # it has a table of positions, of this length
+
+
+# From the logits [answers, vocab_size] of each answer's next token, to those tokens.
+ChooseTokens = Callable[[torch.Tensor], torch.Tensor]
+
+
 class StagedModel(nn.Module):
     """A causal language model under Hugging Face's parameter names. Its tensors are shapes until they are loaded.
 
@@ -117,10 +132,16 @@ class StagedModel(nn.Module):
         """The final hidden states in the batch's order, and the router loss or None."""
         raise NotImplementedError
 
-    def generate(
-        self, prompt: PackedBatch, stop_ids: Collection[int], max_new_tokens: int, temperature: float
-    ) -> Iterator[int]:
-        """The tokens that follow the prompt, up to but not including a stop token. Temperature 0 is greedy."""
+    def decoding(self) -> Decoding:
+        raise NotImplementedError
+
+    def generate_alone(
+        self, inputs: Tensors, choose: ChooseTokens, stop_ids: Collection[int], max_new_tokens: int
+    ) -> torch.Tensor:
+        """With a loop and a cache of the model's own, for prompts of one length. All ranks must call this together.
+
+        Returns the new tokens, [answers, tokens]. Those after an answer's stop token mean nothing.
+        """
         raise NotImplementedError
 
     def footprint(self) -> Callable[[Workload], Footprint]:

@@ -15,13 +15,13 @@ from memtune.checkpoint.runs import FORMAT_VERSION, RUN_FILE, check_version, fin
 from memtune.checkpoint.saved import Checkpoint
 from memtune.config import Config, to_yaml
 from memtune.errors import UserError, notice
-from memtune.metrics.log import read_metrics
+from memtune.metrics.log import SAMPLES_FILE, read_metrics, training_steps
 from memtune.runtime.files import discard, replace_text
 
 _RESULTS, _ASIDE = ("model", "adapter"), ".replaced"
 # What a run leaves in its folder.
 _WRITTEN = (
-    *_RESULTS, "checkpoints/step-*", "tensorboard", "config.yaml", "metrics.jsonl", "report.html", "trace-step-*.json",
+    *_RESULTS, "checkpoints/step-*", "tensorboard", "config.yaml", "metrics.jsonl", SAMPLES_FILE, "report.html", "trace-step-*.json",
     RUN_FILE,
 )  # fmt: skip
 
@@ -55,9 +55,10 @@ def find_start(config: Config) -> Checkpoint | None:
     if folder.exists() and not folder.is_dir():
         raise UserError(f"output_dir {folder} is a file. Choose a folder.")
     is_a_run = (folder / RUN_FILE).is_file()
+    needed = ("config.yaml", "metrics.jsonl", SAMPLES_FILE, "checkpoints")
     if is_a_run:
         check_version(folder / RUN_FILE)
-    elif foreign := [name for name in ("config.yaml", "metrics.jsonl", "checkpoints") if (folder / name).exists()]:
+    elif foreign := [name for name in needed if (folder / name).exists()]:
         raise UserError(f"output_dir {folder} already holds a {foreign[0]} that a run would overwrite. Choose another.")
     checkpoints = list_checkpoints(folder)
     if config.overwrite and is_a_run and not (config.resume_from_checkpoint and checkpoints):
@@ -75,7 +76,7 @@ def find_start(config: Config) -> Checkpoint | None:
         if config.overwrite:
             notice("overwrite does nothing here: resume_from_checkpoint=true has a checkpoint to go on from.")
         return open_checkpoint(checkpoints[max(checkpoints)])
-    if has_result or checkpoints or (read_metrics(folder) and not config.resume_from_checkpoint):
+    if has_result or checkpoints or (training_steps(read_metrics(folder)) and not config.resume_from_checkpoint):
         resumable = ", or continue it with resume_from_checkpoint=true" if checkpoints else ""
         raise UserError(f"output_dir {folder} holds another run. {ways_out}{resumable}.")
     if config.resume_from_checkpoint:

@@ -46,7 +46,7 @@ def export_result(engine: Engine, data: Data, progress: Progress) -> Path:
     best = list_checkpoints(folder).get(progress.best_step or 0)
     if progress.best_step and progress.best_step != progress.step:
         if held and held.keep_best and best:
-            notice(f"Exporting step {progress.best_step}, which had the best validation loss.")
+            notice(f"Exporting step {progress.best_step}, which had the best validation {progress.best_by}.")
             read = functools.partial(_read_whole, open_checkpoint(best), engine)
         else:
             reason = "its checkpoint is not there" if held and held.keep_best else "validation.keep_best is not set"

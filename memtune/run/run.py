@@ -18,8 +18,9 @@ from memtune.engine.engine import Engine, StepResult
 from memtune.engine.step import NonFiniteError
 from memtune.errors import RunFailed, UserError, forget_notices
 from memtune.loading.model import Model
+from memtune.losses.cross_entropy import CrossEntropy
 from memtune.losses.loss import LossFunction
-from memtune.metrics.log import MetricsLog, as_figure, summarize
+from memtune.metrics.log import MetricsLog, as_figure, summarize, training_steps
 from memtune.metrics.loggers import check_loggers
 from memtune.plan import text
 from memtune.run import folder, preflight
@@ -27,11 +28,12 @@ from memtune.run.clock import StepClock
 from memtune.run.result import export_result
 from memtune.run.setup import Setup, out_of_patience
 from memtune.run.signals import StopRequests
+from memtune.run.validation import Scorer, best_figure, note_validation, show_validation
 from memtune.runtime import ranks
 from memtune.runtime.allocator import configure_allocators
 from memtune.runtime.device import claim_device
 from memtune.runtime.memory import is_out_of_memory, peak_memory, reset_peak_memory
-from memtune.runtime.progress import progress_bar, show
+from memtune.runtime.progress import progress_bar
 
 
 class Run:
@@ -102,10 +104,11 @@ class Run:
     def load(self, model: Model, data: Data, loss: LossFunction | None = None) -> Engine:
         """Check that the run fits, load the weights, and put the engine and the data where a resumed run left off.
 
-        The check counts the workspace of `loss`, or else that of the cross-entropy.
+        The check counts the workspace of `loss`, and `validation.at_start` takes it. It defaults to the cross-entropy.
         """
         self._setup = setup = Setup(self.config, self._device, model, data, loss, self._checkpoint)
         self.config, self._data, self._progress = setup.config, data, setup.progress
+        self._scorer = Scorer(self.config, data)
         self._engine = self._exits.enter_context(contextlib.closing(setup.load_engine()))
         self._saved_step = steps_done = self._progress.step
         ranks.barrier()
@@ -115,10 +118,22 @@ class Run:
                 self._exits.callback(folder.put_run_back, Path(self.config.output_dir))
             metrics = MetricsLog(self.config, steps_done, started=folder.record(self.config))
             self._metrics = self._exits.enter_context(metrics)
+        if self.config.validation and self.config.validation.at_start and not steps_done:
+            self._validate_at_start(loss or CrossEntropy(self.config))
         self._stops = self._exits.enter_context(contextlib.closing(StopRequests()))
         self._bar = self._exits.enter_context(progress_bar(total=len(data), initial=steps_done, unit="step"))
         self._clock = StepClock(self.config, steps_done + 1)
         return self._engine
+
+    def _validate_at_start(self, loss: LossFunction) -> None:
+        """Step 0 is never the best, since there is nothing of it to keep."""
+        figures = {
+            "val_loss": self._engine.evaluate(self._data.validation(), loss),
+            **self._scorer.score(self._engine, 0),
+        }
+        show_validation(self._progress, figures)
+        if self._is_first_rank:
+            self._metrics.write({"step": 0, **figures})
 
     def validation_due(self, step: Step) -> bool:
         self._clock.stop()
@@ -129,16 +144,30 @@ class Run:
         return step.number % held.every_n_steps == 0 if held.every_n_steps else step.ends_epoch
 
     def log(self, step: Step, result: StepResult, **extra: Any) -> None:
-        """Record a finished step. `extra` figures go to metrics.jsonl too; `val_loss` also decides the best step."""
+        """Record a finished step, and score the held-out rows if that is due.
+
+        `extra` figures go to metrics.jsonl too. `val_loss` decides the best step, unless a metric does.
+        """
         extra = {name: as_figure(name, value) for name, value in extra.items()}
-        seconds, progress, val_loss = self._clock.stop(), self._progress, extra.get("val_loss")
+        seconds, progress = self._clock.stop(), self._progress
         progress.step, progress.rows_done = step.number, step.rows_done
-        if val_loss is not None:
-            progress.validations_since_best += 1
-            if progress.best_val_loss is None or val_loss < progress.best_val_loss:
-                progress.best_step, progress.best_val_loss, progress.validations_since_best = step.number, val_loss, 0
-            best = "" if progress.best_step == step.number else f" (best: {progress.best_val_loss:.4f})"
-            show(f"Step {step.number}: validation loss {val_loss:.4f}{best}")
+        validation = {} if extra.get("val_loss") is None else {"val_loss": extra["val_loss"]}
+        try:
+            if self.validation_due(step):
+                validation |= self._scorer.score(self._engine, step.number)
+        except RunFailed as error:
+            self._write_line(step, result, seconds, extra)
+            self.save_checkpoint()
+            raise RunFailed(
+                f"{error} Step {step.number} is saved. Fix that, and add resume_from_checkpoint=true."
+            ) from error
+        note_validation(progress, validation)
+        show_validation(progress, validation)
+        self._write_line(step, result, seconds, extra | validation)
+        self._interrupted = self._stops.on_any_rank() and step.number < len(self._data)
+        self._clock = StepClock(self.config, step.number + 1)
+
+    def _write_line(self, step: Step, result: StepResult, seconds: float, extra: dict[str, Any]) -> None:
         line: dict[str, Any] = {"step": step.number, "loss": result.loss, "lr": result.lr, "tokens": result.tokens}
         line["tokens_per_second"] = result.tokens / seconds
         line |= {name: ranks.all_max(size) for name, size in peak_memory(self._device).items()}
@@ -152,8 +181,6 @@ class Run:
             self._let_go_of_old_run()
         self._bar.set_postfix_str(f"loss {result.loss:.3f}, {line['tokens_per_second']:,.0f} tokens/s", refresh=False)
         self._bar.update()
-        self._interrupted = self._stops.on_any_rank() and step.number < len(self._data)
-        self._clock = StepClock(self.config, step.number + 1)
 
     def _let_go_of_old_run(self) -> None:
         if self._replaces_a_run and self._is_first_rank:
@@ -196,9 +223,11 @@ class Run:
             )
         else:
             result = "No model was written (export=true writes one)."
-        if self._is_first_rank and self._metrics.lines:
-            print(summarize(self._metrics.lines, peak_memory(self._device)["peak_memory_bytes"]))
+        if self._is_first_rank and (lines := training_steps(self._metrics.lines)):
+            print(summarize(lines, peak_memory(self._device)["peak_memory_bytes"]))
             if progress.best_step:
                 early = " Stopped early." if self.should_stop() and not self._interrupted else ""
-                print(f"Best validation loss: {progress.best_val_loss:.4f}, at step {progress.best_step}.{early}")
+                print(
+                    f"Best validation {progress.best_by}: {best_figure(progress)}, at step {progress.best_step}.{early}"
+                )
             print(*summary.losses(self._data), result, sep="\n")

@@ -57,6 +57,7 @@ def _starting_progress(config: Config, model: Model, data: Data, checkpoint: Che
         vocabulary=data.vocabulary,
         end_token=data.end_token,
         trained_on_chat=bool(data.tally.counts["chat"]),
+        best_by=resume.best_by(config),
     )
 
 
@@ -122,6 +123,7 @@ class Setup:
 
     def load_engine(self) -> Engine:
         engine = Engine(self.model, self.config, max_tokens=self.data.max_tokens)
+        engine.stop_ids = self.model.stop_ids(self.data.tokenizer, self.data.end_token)
         if self.data.shares_prefixes and not engine.shares_prefixes:  # the model's check with its weights said no
             self.data.set_sharing(False, False)
             engine.max_tokens = self.data.max_tokens

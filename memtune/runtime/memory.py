@@ -10,6 +10,8 @@ import torch
 
 from memtune.runtime.device import is_present
 
+_CUDA_CONTEXT = 1 << 29
+
 
 def peak_resident_bytes() -> int:
     if sys.platform == "linux":  # getrusage would inherit the peak of the process that started this one
@@ -53,9 +55,16 @@ def device_capacity(device: torch.device) -> int | None:
     if device.type != "cuda" or not is_present(device):
         return None
     free, total = torch.cuda.mem_get_info(device)
-    own_context = 1 << 29  # asking created it, and the planner leaves room for it again
     limit = int(total * torch.cuda.get_per_process_memory_fraction(device.index))
-    return min(limit, free + torch.cuda.memory_reserved(device) + own_context)
+    # Asking has created the context, and the planner leaves room for it again.
+    return min(limit, free + torch.cuda.memory_reserved(device) + _CUDA_CONTEXT)
+
+
+def memory_in_use(device: torch.device) -> int:
+    """The part of `device_capacity` that is taken."""
+    if device.type == "cuda":
+        return torch.cuda.memory_allocated(device) + _CUDA_CONTEXT
+    return psutil.Process().memory_info().rss if device.type == "cpu" else 0
 
 
 def release_cached(device: torch.device) -> None:

@@ -61,6 +61,11 @@ def world_size() -> int:
     return dist.get_world_size() if is_distributed() else 1
 
 
+def local_ranks() -> int:
+    """How many share this machine's memory."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", world_size()))
+
+
 def all_sum(tensor: torch.Tensor) -> torch.Tensor:
     """Sum over the ranks, in place."""
     if world_size() > 1:
@@ -77,6 +82,14 @@ def all_max(value: int) -> int:
 
 def all_min(value: int) -> int:
     return -all_max(-value)
+
+
+def all_gather(value: Any) -> list[Any]:
+    """Each rank's value, which may be any that can be pickled."""
+    values = [value] * world_size()
+    if world_size() > 1:
+        dist.all_gather_object(values, value)
+    return values
 
 
 def barrier() -> None:

@@ -31,8 +31,7 @@ def table(delimiter=",", header=("instruction", "input", "output")):
 
 
 def rows_of(settings):
-    with open_inputs(settings, None, None, None) as inputs:
-        return list(inputs.rows)
+    return list(open_inputs(settings, None, None, None).rows())
 
 
 def read(source, **options):

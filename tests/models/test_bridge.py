@@ -89,14 +89,14 @@ def test_each_family_matches_the_plain_loop_and_its_export_reloads(bench, tmp_pa
         stock = assert_model_matches(config := bench.train(*job, *savers), oracle)
     assert exported(config).keys() == load_file(tmp_path / "source/model.safetensors").keys()
     trained = bench.config(f"model.source={config.output_dir}/model")
-    ours = Engine(Model(trained), trained).model.decoder
+    engine = Engine(Model(trained), trained)
     torch.testing.assert_close(
-        ours(PackedBatch.from_examples([(IDS[0], IDS[0])])), stock(IDS).logits[0], atol=1e-4, rtol=1e-5
+        engine.model.decoder(PackedBatch.from_examples([(IDS[0], IDS[0])])), stock(IDS).logits[0], atol=1e-4, rtol=1e-5
     )
     assert not [notice for notice in notices if "one stage" in notice]
     assert any("like length" in notice for notice in notices) == (family in ("bloom", "mamba2"))
     greedy = stock.generate(IDS, max_new_tokens=5, do_sample=False, eos_token_id=None)[0, -5:]
-    assert list(ours.generate(PackedBatch.from_examples([(IDS[0], IDS[0])]), [], 5, 0)) == greedy.tolist()
+    assert engine.generate(IDS, 5, stop_ids=[]) == [greedy.tolist()]
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from memtune.hub import download
 from memtune.models import attention, capped_attention
 from memtune.models.native.decoder import Decoder
 from memtune.quant import formats, matmul, operators
+from tests.support.answers import assert_greedy_answers_match
 from tests.support.tiny import make_model
 
 LLAMA3 = {
@@ -66,13 +67,8 @@ def test_logits_and_gradients_of_packed_examples_equal_transformers(bench, tmp_p
     assert isinstance(decoder, Decoder)
     assert_same_logits(decoder, reference, device, gradients=True)
     assert (decoder.lm_head.weight is decoder.model.embed_tokens.weight) == reference.config.tie_word_embeddings
-    greedy = reference.generate(torch.arange(9, 20)[None], max_new_tokens=12, do_sample=False, eos_token_id=None)[
-        0, 11:
-    ]
-    assert (
-        list(decoder.generate(PackedBatch.from_examples([(range(9, 20),) * 2]).to(torch.device(device)), [], 12, 0))
-        == greedy.tolist()
-    )
+    config = bench.config(f"model.source={folder}", f"device={device}")
+    assert_greedy_answers_match(Engine(Model(config), config), reference)
 
 
 def edit_config(folder, **changes):

@@ -16,6 +16,7 @@ from memtune.models import attention, delta_rule
 from memtune.models.native import families
 from tests.models.test_bridge import IDS, JOB, SAVERS, reloaded
 from tests.support import on_ranks as checks
+from tests.support.answers import assert_greedy_answers_match
 from tests.support.compiled import graphs_so_far, traced_only
 from tests.support.families import NEWER_FAMILIES, ON_EXPERTS, WITH_EXPERTS, make_family
 from tests.support.libraries import Optional
@@ -52,18 +53,15 @@ def test_packed_examples_and_generation_give_what_transformers_gives(bench, tmp_
     monkeypatch.setattr(attention, "WINDOW_QUERIES", 16)
     monkeypatch.setitem(delta_rule.CHUNK_TOKENS, "cpu", 8)
     config = bench.config(make_family(tmp_path, name), f"device={device}")
-    decoder, reference = Engine(Model(config), config).model.decoder, stock_model(tmp_path / name)
+    engine, reference = Engine(Model(config), config), stock_model(tmp_path / name)
+    decoder = engine.model.decoder
     assert decoder.route == "native"
     examples = [torch.randint(300, (n,), generator=torch.Generator().manual_seed(n)) for n in (40, 1, 13)]
     ours = decoder(PackedBatch.from_examples([(ids, ids) for ids in examples]).to(torch.device(device))).cpu()
     torch.testing.assert_close(
         ours, torch.cat([reference(ids[None]).logits[0] for ids in examples]), atol=1e-4, rtol=1e-4
     )
-    ids = torch.arange(9, 20)
-    answer = list(decoder.generate(PackedBatch.from_examples([(ids, ids)]).to(torch.device(device)), [], 9, 0))
-    for token in answer:  # it passes LongRoPE's length on the way
-        assert token == reference(ids[None], use_cache=False).logits[0, -1].argmax()
-        ids = torch.cat([ids, torch.tensor([token])])
+    assert_greedy_answers_match(engine, reference)
 
 
 @pytest.mark.slow

@@ -166,11 +166,9 @@ def test_a_transform_and_a_chat_templates_variables_follow_the_run_to_eval_and_g
         read_metrics(folder)[-1]["val_loss"]
     )
     prompts = []
-    monkeypatch.setattr(
-        "memtune.models.native.decoder.Decoder.generate", lambda _, prompt, *__: prompts.append(prompt) or []
-    )
+    monkeypatch.setattr("memtune.evaluation.chat.write_answers", lambda _, given, *__, **___: prompts.extend(given))
     assert command("generate", folder, "tea")[0] == 0
-    assert make_tokenizer().decode(prompts[0].input_ids).startswith("one two<|im_start|>")
+    assert make_tokenizer().decode(prompts[0]).startswith("one two<|im_start|>")
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ from memtune.hub.tensor_files import SafetensorsFiles
 from memtune.optim import layout
 from memtune.runtime import ranks
 from memtune.runtime.compiler import why_uncompiled
+from tests.support.answers import draw_prompts, greedy_answer
 from tests.support.compiled import traced_only
 from tests.support.training import LORA, SGD, draw_job, draw_savers, recipe, stock_model, summed_loss
 from tests.support.vision import make_image_data
@@ -199,3 +200,17 @@ def collectives_and_shards(bench):
     batch = PackedBatch.from_examples([(ids, [-100] * len(ids) if ranks.rank() else ids)])
     expected = summed_loss(stock_model(config.model.source), torch.tensor(ids), torch.tensor(ids)) / (len(ids) - 1)
     assert engine.train_step([batch], CrossEntropy(config)).loss == pytest.approx(expected.item(), abs=1e-5)
+
+
+def generation(bench, folders):
+    """The ranks have other prompts, which end at other times, and then one has none at all."""
+    for folder in folders:
+        config, reference = bench.config(f"model.source={folder}"), stock_model(folder).eval()
+        engine, prompts = Engine(Model(config), config), draw_prompts([[4, 9, 2], [6]][ranks.rank()])
+        for own in (prompts, [] if ranks.rank() else prompts):
+            limit = 3 + 2 * ranks.rank()
+            assert engine.generate(own, limit, stop_ids=[]) == [greedy_answer(reference, ids, limit) for ids in own]
+
+
+def scored_validation(bench, job):
+    train(bench, *job)

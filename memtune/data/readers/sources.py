@@ -51,7 +51,7 @@ def _text_rows(file: IO[str], name: str) -> Iterator[Row]:
 class Source:
     def __init__(self, settings: DatasetConfig, columns: Columns, python_rows: Any = None) -> None:
         self.settings, self.columns = settings, columns
-        self.python_rows: Iterator[Row] | None = None
+        self.python_rows: Any = None
         self.files: list[Path] = []
         self.dataset: Any = None
         self.split = Split("train", None, None)  # of local data; the hub applies its own slices
@@ -59,7 +59,7 @@ class Source:
         if name == PYTHON_ROWS:
             if python_rows is None:
                 raise UserError("This run was given its rows from Python. Pass them as rows=, or set dataset.source.")
-            self.python_rows = read_python_rows(python_rows, settings.split)
+            self.python_rows = python_rows
             return
         path = _DEMO if name == "demo" else Path(name).expanduser()
         if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
@@ -140,7 +140,7 @@ class Source:
 
     def _all_rows(self) -> Iterator[Row]:
         if self.python_rows is not None:
-            return self.python_rows
+            return read_python_rows(self.python_rows, self.settings.split)
         if self.dataset is not None:
             return dataset_rows(self.settings.source, self.dataset)
         return (row._replace(folder=path.parent) for path in self.files for row in self._read(path))

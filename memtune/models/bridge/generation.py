@@ -1,41 +1,58 @@
-"""A model's own `generate`, which knows its kind of cache, as a stream of tokens."""
+"""How a bridged model generates: in stages if its attention is memtune's, and otherwise by its own `generate`."""
 
-import queue
-import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
 
 import torch
+from torch import nn
+
+from memtune.models.stages import ChooseTokens, Decoding
+from memtune.runtime import ranks
+from memtune.runtime.tensors import Tensors
 
 
-class _Streamer(queue.SimpleQueue):
-    def end(self) -> None:
-        self.put(None)
+def _max_positions(model: Any) -> int | None:
+    """A model with a table of positions has no row for a later one. Others only get worse."""
+    config = model.config.get_text_config()
+    limit = getattr(config, "max_position_embeddings", None)
+    if limit is None or getattr(config, "rope_parameters", None):
+        return None
+    tables = [module for module in model.get_decoder().modules() if isinstance(module, nn.Embedding)]
+    return limit if len(tables) > 1 or next(model.get_decoder().buffers(), None) is not None else None
 
 
-def stream(
-    model: Any, inputs: dict[str, Any], stop_ids: Collection[int], max_new_tokens: int, temperature: float
-) -> Iterator[int]:
-    streamer, stops = _Streamer(), list(stop_ids)
-    options: dict[str, Any] = {
-        "max_new_tokens": max_new_tokens,
-        "eos_token_id": stops or None,
-        "pad_token_id": [*stops, 0][0],
-    }
-    options |= {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {"do_sample": False}
+def decoding(model: Any, uses_our_attention: bool, hidden_size: int) -> Decoding:
+    config = model.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", None) or 1
+    head_dim = getattr(config, "head_dim", None) or hidden_size // heads
+    key_elements = 2 * config.num_hidden_layers * (getattr(config, "num_key_value_heads", None) or heads) * head_dim
+    rope = getattr(config, "rope_parameters", None) or {}
+    in_stages = uses_our_attention and rope.get("rope_type") not in ("dynamic", "longrope")  # these follow the length
+    # The state of a recurrent layer has no usual name in a config. It is counted as 256 tokens' keys.
+    state_bytes = 0 if in_stages else 4 * 256 * key_elements
+    return Decoding(in_stages, key_elements, state_bytes, in_stages, max_positions=_max_positions(model))
 
-    def work() -> None:
-        try:
-            mask = torch.ones_like(inputs["input_ids"])
-            model.generate(**inputs, **options, attention_mask=mask, use_cache=True, streamer=streamer)
-        except Exception as error:
-            streamer.put(error)
 
-    worker = threading.Thread(target=work, daemon=True)
-    worker.start()
-    for number, item in enumerate(iter(streamer.get, None)):
-        if isinstance(item, Exception):
-            raise item
-        if number and int(item) not in stops:  # the first item is the prompt
-            yield int(item)
-    worker.join()
+def generate(
+    model: Any, inputs: Tensors, choose: ChooseTokens, stop_ids: Collection[int], max_new_tokens: int
+) -> torch.Tensor:
+    """`choose` decides each token, so the sampling settings that came with the model do not apply."""
+    from transformers import GenerationConfig
+
+    def only_the_chosen(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        return torch.full_like(logits, -torch.inf).scatter_(1, choose(logits)[:, None], 0)
+
+    stops, prompts, own_settings = list(stop_ids), inputs["input_ids"], model.generation_config
+    model.generation_config = GenerationConfig(
+        max_new_tokens=max_new_tokens, eos_token_id=stops or None, pad_token_id=[*stops, 0][0], use_cache=True
+    )
+    try:
+        whole = model.generate(
+            **inputs,
+            attention_mask=torch.ones_like(prompts),
+            logits_processor=[only_the_chosen],
+            synced_gpus=ranks.world_size() > 1,
+        )
+    finally:
+        model.generation_config = own_settings
+    return whole[:, prompts.shape[1] :]

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,8 +15,18 @@ from memtune.models.bridge import files, footprint, generation, layouts, routing
 from memtune.models.bridge.building import paths_in_whole_model
 from memtune.models.bridge.stubs import bare_options, stubbed
 from memtune.models.bridge.tracing import Call, Unsplittable, block_result, path_of, trace_stages
-from memtune.models.stages import BlockRunner, FileMapping, Footprint, SideOutputs, StagedModel, Workload
+from memtune.models.stages import (
+    BlockRunner,
+    ChooseTokens,
+    Decoding,
+    FileMapping,
+    Footprint,
+    SideOutputs,
+    StagedModel,
+    Workload,
+)
 from memtune.quant.linear import exact_matmuls
+from memtune.runtime.tensors import Tensors
 
 
 class _Context(NamedTuple):
@@ -218,14 +228,17 @@ class Bridge(StagedModel):
             with exact_matmuls(self):  # rounding to 8 bits would magnify a last-bit difference between two layouts
                 verification.verify(self, device, weights_at_hand)
 
-    def generate(
-        self, prompt: PackedBatch, stop_ids: Collection[int], max_new_tokens: int, temperature: float
-    ) -> Iterator[int]:
+    def decoding(self) -> Decoding:
+        uses_our_attention = self.layout == layouts.PACKED and self.follows_positions
+        return generation.decoding(self.original, uses_our_attention, self.hidden_size)
+
+    def generate_alone(
+        self, inputs: Tensors, choose: ChooseTokens, stop_ids: Collection[int], max_new_tokens: int
+    ) -> torch.Tensor:
         for_training = self.layout
         self.use_layout(layouts.ALONE)
-        (inputs,), _ = layouts.arrange(prompt, layouts.ALONE)
         try:
-            yield from generation.stream(self.original, inputs, stop_ids, max_new_tokens, temperature)
+            return generation.generate(self.original, inputs, choose, stop_ids, max_new_tokens)
         finally:
             self.use_layout(for_training)
 

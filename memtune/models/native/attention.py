@@ -4,9 +4,9 @@ import torch
 from torch import nn
 
 from memtune.data.batch import PackedBatch
-from memtune.models.attention import attend, attend_to_suffix
+from memtune.models.attention import attend
 from memtune.models.native.architecture import Architecture, AttentionShape
-from memtune.models.native.mixer import Cache, Projected
+from memtune.models.native.mixer import Projected
 from memtune.models.native.norm import RMSNorm, normalise
 from memtune.models.native.projections import Projections
 from memtune.models.native.rope import Rotation, rotate
@@ -65,14 +65,3 @@ class Attention(Projections):
         if gate is not None:
             mixed = mixed * gate.sigmoid()
         return self.o_proj(mixed.flatten(1))
-
-    def go_on(self, x: torch.Tensor, place: Rotation | None, cache: Cache) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """One that borrows is given its lender's cache."""
-        inputs, gate = self.before(x, place)
-        q, *own = (part.transpose(0, 1)[None] for part in inputs)
-        if own and cache:
-            cache[:] = [torch.cat(pair, dim=2) for pair in zip(cache, own, strict=True)]
-        elif own:
-            cache[:] = own
-        keys, values = cache
-        return attend_to_suffix(q, keys, values, self.scores, self.sinks)[0].transpose(0, 1), gate

@@ -10,7 +10,7 @@ from memtune.data.batch import PackedBatch
 from memtune.models.native.architecture import Architecture, AttentionShape, Layer
 from memtune.models.native.attention import Attention
 from memtune.models.native.delta_net import DeltaNet
-from memtune.models.native.mixer import Cache, Mixer, Projected
+from memtune.models.native.mixer import Mixer, Projected
 from memtune.models.native.mlp import MLP, gelu
 from memtune.models.native.norm import RMSNorm
 from memtune.models.native.routing import ScaledRouter, SparseMLP, build_experts
@@ -100,17 +100,16 @@ class Block(nn.Module):
         runner: BlockRunner,
     ) -> tuple[torch.Tensor, ...]:
         """Its side outputs are its router's logits if they have a loss, or its keys and values if it lends them."""
-        inputs, gate = runner.run(Block.before_mixer, self, x, place)
-        if self.borrows_from is not None:
-            inputs = (*inputs, *earlier[self.borrows_from])
-        mixed = self.mixer.mix(inputs, batch, runner.compile)
+        inputs: tuple[torch.Tensor, ...] = ()
+        if batch.cache and isinstance(self.mixer, DeltaNet):  # its convolution needs the cache too
+            mixed, gate = self.mixer.with_cache(self.input_layernorm(x), batch)
+        else:
+            inputs, gate = runner.run(Block.before_mixer, self, x, place)
+            if self.borrows_from is not None:
+                inputs = (*inputs, *earlier[self.borrows_from])
+            mixed = self.mixer.mix(inputs, batch, runner.compile)
         if self.has_router_loss:
             x = runner.run(Block.add_mixed, self, x, mixed, gate)
             return runner.run_last(Block.add_mlp, self, x), runner.run(Block.router_logits, self, x)
         lent: Sequence[torch.Tensor] = inputs[1:] if self.lends else ()
         return runner.run_last(Block.after_mixer, self, x, mixed, gate, per_layer_input), *lent
-
-    def go_on(self, x: torch.Tensor, place: Any, per_layer_input: Maybe, cache: Cache) -> torch.Tensor:
-        """The block's output for the next tokens of one example."""
-        mixed, gate = self.mixer.go_on(self.input_layernorm(x), place, cache)
-        return self.after_mixer(x, mixed, gate, per_layer_input)

@@ -1,7 +1,7 @@
 """The native decoder, over a flat run of tokens."""
 
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,15 +10,15 @@ from torch import nn
 from memtune.data.batch import PackedBatch
 from memtune.errors import UserError
 from memtune.models.native import files
-from memtune.models.native.architecture import Architecture, AttentionShape
+from memtune.models.native.architecture import Architecture, AttentionShape, DeltaNetShape
 from memtune.models.native.block import Block
+from memtune.models.native.delta_net import state_bytes
 from memtune.models.native.embedding import Embedding
 from memtune.models.native.footprint import decoder_footprint
-from memtune.models.native.mixer import Cache
 from memtune.models.native.norm import RMSNorm
 from memtune.models.native.rope import is_long, rotation_at
 from memtune.models.native.routing import balance_loss
-from memtune.models.stages import BlockRunner, FileMapping, Footprint, SideOutputs, StagedModel, Workload
+from memtune.models.stages import BlockRunner, Decoding, FileMapping, Footprint, SideOutputs, StagedModel, Workload
 from memtune.quant.linear import Linear
 
 
@@ -118,7 +118,8 @@ class Decoder(StagedModel):
                 "This batch has images, and the model was built without its vision tower. Set model.vision=true."
             )
         x = self.body.embed_tokens(batch).to(self.dtype)
-        return x, _Context(batch, self._places(batch.positions, batch.lengths), self.body.per_layer_inputs(x, batch))
+        lengths = batch.cache.lengths if batch.cache else batch.lengths
+        return x, _Context(batch, self._places(batch.positions, lengths), self.body.per_layer_inputs(x, batch))
 
     def run_block(
         self, index: int, x: torch.Tensor, context: _Context, earlier: SideOutputs, runner: BlockRunner
@@ -158,26 +159,12 @@ class Decoder(StagedModel):
     def served_paths(self) -> dict[str, str]:
         return {self.body_path: self.tower.served_path} if self.tower and self.tower.served_path else {}
 
-    @torch.no_grad()
-    def generate(
-        self, prompt: PackedBatch, stop_ids: Collection[int], max_new_tokens: int, temperature: float
-    ) -> Iterator[int]:
-        body, device, head = self.body, prompt.input_ids.device, self.head()
-        tokens, cached = prompt.input_ids.tolist(), 0
-        caches: list[Cache] = []
-        for _ in range(max_new_tokens):
-            if not cached or any(is_long(rope, cached) != is_long(rope, len(tokens)) for rope in self.ropes):
-                caches, cached = [[] for _ in body.layers], 0  # past its length, LongRoPE rotates every key anew
-            batch = PackedBatch.from_examples([(tokens[cached:], tokens[cached:])]).to(device)
-            x = body.embed_tokens(batch).to(self.dtype)
-            places, own_inputs = self._places(batch.positions + cached, [len(tokens)]), body.per_layer_inputs(x, batch)
-            for index, block in enumerate(body.layers):
-                cache = caches[index if block.borrows_from is None else block.borrows_from]
-                x = block.go_on(x, places[index], own_inputs[index], cache)
-            logits = head(body.norm(x[-1:]))[0].float()
-            token = int(torch.multinomial((logits / temperature).softmax(-1), 1) if temperature else logits.argmax())
-            if token in stop_ids:
-                return
-            yield token
-            cached = len(tokens)
-            tokens.append(token)
+    def decoding(self) -> Decoding:
+        nets = [layer.mixer for layer in self.architecture.layers if isinstance(layer.mixer, DeltaNetShape)]
+        return Decoding(
+            in_stages=True,
+            key_elements=sum(2 * attention.kv_heads * attention.head_dim for attention in self.attentions),
+            state_bytes=sum(state_bytes(net, self.dtype.itemsize) for net in nets),
+            shares_prefixes=not nets,
+            expires_after=next((rope.original_length for rope in self.ropes if rope.long_frequencies), None),
+        )

@@ -5,9 +5,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from memtune.data.batch import PackedBatch
-from memtune.models.delta_rule import DeltaInputs, chunked_delta_rule, delta_rule
+from memtune.models.cache import Decode
+from memtune.models.delta_rule import DeltaInputs, chunked_delta_rule, delta_rule, delta_step
 from memtune.models.native.architecture import Architecture, DeltaNetShape
-from memtune.models.native.mixer import Cache, Projected
+from memtune.models.native.mixer import Projected
 from memtune.models.native.norm import RMSNorm
 from memtune.quant.linear import Linear
 
@@ -63,14 +64,24 @@ class DeltaNet(nn.Module):
         assert gate is not None
         return self.out_proj((self.norm(mixed) * F.silu(gate.float())).to(mixed.dtype).flatten(1))
 
-    def go_on(self, x: torch.Tensor, place: torch.Tensor, cache: Cache) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """The cache has the last inputs of the convolution, and the state."""
-        recent, state = self.in_proj_qkv(x), None
-        if cache:
-            earlier, state = cache
-            recent = torch.cat([earlier, recent])
-        convolved = self.conv1d(recent, torch.arange(len(recent), device=x.device))
-        inputs, gate = self._projected(x, convolved[-len(x) :])
-        mixed, state = chunked_delta_rule(DeltaInputs(*inputs), [len(x)], state)
-        cache[:] = recent[-self.shape.kernel_size :], state
-        return mixed, gate
+    def with_cache(self, x: torch.Tensor, batch: PackedBatch) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """`before` and `mix` in generation. The cache has the convolution's last inputs, and the state."""
+        qkv, size = self.in_proj_qkv(x), self.shape.kernel_size
+        if isinstance(batch.cache, Decode):
+            recent, state = batch.cache.state()
+            recent.copy_(torch.cat([recent[:, 1:], qkv[:, None]], dim=1))
+            convolved = (recent * self.conv1d.weight[:, 0].T.float()).sum(1).to(x.dtype)
+            inputs, gate = self._projected(x, convolved)
+            return delta_step(DeltaInputs(*inputs), state), gate
+        inputs, gate = self._projected(x, self.conv1d(qkv, batch.positions))
+        prompts = zip(*(tensor.split(batch.lengths) for tensor in inputs), strict=True)
+        results = [chunked_delta_rule(DeltaInputs(*parts), [len(parts[0])]) for parts in prompts]
+        recent = torch.stack([F.pad(prompt[-size:], (0, 0, size, 0))[-size:] for prompt in qkv.split(batch.lengths)])
+        batch.cache.store_state(recent, torch.stack([state for _, state in results]))
+        return torch.cat([mixed for mixed, _ in results]), gate
+
+
+def state_bytes(shape: DeltaNetShape, itemsize: int) -> int:
+    """What a delta net keeps for each answer in generation."""
+    channels = 2 * shape.key_heads * shape.key_dim + shape.value_heads * shape.value_dim
+    return itemsize * shape.kernel_size * channels + 4 * shape.value_heads * shape.key_dim * shape.value_dim

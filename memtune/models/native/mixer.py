@@ -6,8 +6,6 @@ import torch
 
 from memtune.data.batch import PackedBatch
 
-Cache = list[torch.Tensor]  # what a mixer keeps of the tokens so far, in generation; it starts empty
-
 
 class Projected(NamedTuple):
     inputs: tuple[torch.Tensor, ...]  # for `mix`
@@ -25,6 +23,3 @@ class Mixer(Protocol):
     def mix(self, inputs: tuple[torch.Tensor, ...], batch: PackedBatch, compile: bool) -> torch.Tensor: ...
 
     def after(self, mixed: torch.Tensor, gate: torch.Tensor | None) -> torch.Tensor: ...
-
-    def go_on(self, x: torch.Tensor, place: Any, cache: Cache) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """`before` and `mix` for the next tokens of one example. Returns the arguments of `after`."""

@@ -1,0 +1,64 @@
+"""A file of prompts, in any format that training reads. A text file has one on each line."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from memtune.config.schema import DatasetConfig
+from memtune.data.prompts import PROMPT_COLUMNS, Prompt, Prompter
+from memtune.data.readers.sources import Source
+from memtune.data.readers.tables import Columns
+from memtune.data.rows import BadRow, Row
+from memtune.data.templates import RowTemplate
+from memtune.data.values import plain_name
+from memtune.errors import UserError, notice, sentence
+
+_ANSWER_COLUMNS = ("answer", "output", "response", "completion")
+
+
+def _template_for_questions(trained: DatasetConfig) -> RowTemplate:
+    answers = {*_ANSWER_COLUMNS, *(plain_name(trained.columns.get(name, name)) for name in _ANSWER_COLUMNS)}
+    texts = {name: text for name, text in (trained.template or {}).items() if plain_name(name) not in answers}
+    return RowTemplate(DatasetConfig(columns=trained.columns, template=texts))
+
+
+def _lines(pieces: Iterator[Row], file: Path) -> Iterator[Row]:
+    lines = "".join(piece.value["text"] for piece in pieces).split("\n")
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            yield Row(f"{file}, line {number}", {"prompt": line.rstrip("\r")})
+
+
+def _filled(value: Any, template: RowTemplate) -> Any:
+    """A row that has a prompt of its own, and none of the template's columns, is left as it is."""
+    if not (isinstance(value, dict) and template.texts):
+        return value
+    names = set(map(plain_name, value))
+    if names & set(PROMPT_COLUMNS) and not template.inputs <= names:
+        return value
+    made, spent = template.fill(value), template.inputs - set(map(plain_name, template.texts))
+    return {name: item for name, item in made.items() if plain_name(name) not in spent}
+
+
+def read_prompts(file: Path, prompter: Prompter) -> list[Prompt]:
+    """The columns and the template of the prompter's data set apply. A row's answer, if it has one, is not asked."""
+    trained, prompts = prompter.settings, []
+    if not file.is_file():
+        raise UserError(f"The file of prompts '{file}' does not exist (looked from {Path.cwd()}). Check the path.")
+    if trained.transform:
+        notice("The run's dataset.transform is not applied to prompts. Give the rows as it would return them.")
+    template = _template_for_questions(trained)
+    known = {*PROMPT_COLUMNS, *template.inputs, *map(plain_name, trained.columns.values())}
+    columns = Columns(lambda cells: any(plain_name(cell) in known for cell in cells), False, trained.columns)
+    rows = Source(DatasetConfig(str(file)), columns).rows()
+    if file.name.lower().removesuffix(".gz").endswith((".txt", ".md")):
+        rows = _lines(rows, file)
+    for row in rows:
+        own = row.value if isinstance(row.value, dict) else {"prompt": row.value}
+        try:
+            prompts.append(prompter.prompt(row._replace(value=_filled(row.value, template)), own, needs_answer=False))
+        except BadRow as error:
+            raise UserError(f"{sentence(f'{row.where}: {error}')} Fix the row.") from error
+    if not prompts:
+        raise UserError(f'{file} has no prompts. Give it a row for each, as in {{"prompt": "What is a volcano?"}}.')
+    return prompts

@@ -1,0 +1,65 @@
+"""Choosing each answer's next token."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+
+import numpy as np
+import torch
+
+from memtune.errors import UserError
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Each answer has its own random numbers, drawn on the host. So it does not depend on the others in its batch, and
+    torch's generators are left alone."""
+
+    max_new_tokens: int = 256
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.max_new_tokens, Integral) and self.max_new_tokens >= 1):
+            raise UserError(f"max_new_tokens is {self.max_new_tokens!r}. Use a whole number of at least 1.")
+        if not (isinstance(self.temperature, Real) and 0 <= self.temperature < math.inf):
+            raise UserError(f"temperature is {self.temperature!r}. Use 0 for the likeliest token, or a number above 0.")
+        if not (isinstance(self.top_p, Real) and 0 < self.top_p <= 1):
+            raise UserError(f"top_p is {self.top_p!r}. Use a number above 0, and at most 1.")
+        if not (self.top_k is None or (isinstance(self.top_k, Integral) and self.top_k >= 1)):
+            raise UserError(f"top_k is {self.top_k!r}. Use a whole number of at least 1, or leave it out.")
+        if not (isinstance(self.seed, Integral) and self.seed >= 0):
+            raise UserError(f"seed is {self.seed!r}. Use a whole number of at least 0.")
+
+    @property
+    def truncates(self) -> bool:
+        return self.top_p < 1 or self.top_k is not None
+
+    def bytes_per_logit(self) -> int:
+        """What `choose` takes at most, with the logits themselves."""
+        if not self.temperature:
+            return 4
+        return 40 if self.truncates else 16
+
+    def draws(self, answer: Sequence[int]) -> np.ndarray:
+        """A number from 0 to 1 for each token of the answer that these numbers name."""
+        return np.random.default_rng([self.seed, *answer]).random(self.max_new_tokens, np.float32)
+
+    def choose(self, logits: torch.Tensor, draws: torch.Tensor) -> torch.Tensor:
+        """From [answers, vocab_size], and one of `draws` for each answer, to a token for each."""
+        if not self.temperature:
+            return logits.argmax(-1)
+        logits, tokens = logits.float(), None
+        if self.truncates:
+            logits, tokens = logits.topk(min(self.top_k or logits.shape[1], logits.shape[1]))
+        # With the largest logit at 0, a tiny temperature cannot overflow.
+        weights = (logits - logits.amax(-1, keepdim=True)).div_(max(self.temperature, 1e-30)).exp_()
+        totals = weights.cumsum(-1)
+        last = torch.full_like(totals[:, :1], totals.shape[1] - 1, dtype=torch.int64)
+        if self.top_p < 1:  # the token that reaches that share is the last to be kept
+            last = torch.searchsorted(totals, self.top_p * totals[:, -1:]).minimum(last)
+        chosen = torch.searchsorted(totals, draws[:, None] * totals.gather(1, last), right=True).minimum(last)
+        return (chosen if tokens is None else tokens.gather(1, chosen))[:, 0]

@@ -1,0 +1,64 @@
+"""Having an engine answer many prompts, as text."""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from memtune.data.prompts import Prompt
+from memtune.engine.answers import Answer
+from memtune.engine.engine import Engine
+from memtune.engine.generation import write_answers
+from memtune.engine.sampling import Sampling
+from memtune.errors import UserError, notice
+from memtune.runtime import ranks
+from memtune.runtime.progress import progress_bar
+
+
+def answer_text(tokens: Sequence[int], engine: Engine, tokenizer: Any) -> str:
+    if tokens and tokens[-1] in engine.stop_ids:
+        tokens = tokens[:-1]
+    return tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+
+
+def answer_all(
+    engine: Engine, tokenizer: Any, prompts: Sequence[Prompt], sampling: Sampling, limit_setting: str
+) -> list[str]:
+    """All ranks call this with the same prompts, answer a share of them, and get all the answers."""
+    own, finished = prompts[ranks.rank() :: ranks.world_size()], set()
+    with progress_bar(total=len(own), desc="Answering", unit=" prompts", leave=False, delay=1) as bar:
+
+        def watch(answer: Answer) -> None:
+            if answer.is_finished:
+                finished.add(answer.number)
+            bar.update(len(finished) - bar.n)
+
+        ids, images = [prompt.ids for prompt in own], [prompt.images for prompt in own]
+        by_rank = ranks.all_gather(write_answers(engine, ids, sampling, images=images, watch=watch))
+    answers = [by_rank[index % len(by_rank)][index // len(by_rank)] for index in range(len(prompts))]
+    if cut_off := sum(tokens[-1] not in engine.stop_ids for tokens in answers):
+        notice(
+            f"{cut_off:,} of {len(answers):,} answers had not ended after {sampling.max_new_tokens:,} tokens, and were "
+            f"cut off. {limit_setting} sets that limit."
+        )
+    return [answer_text(tokens, engine, tokenizer) for tokens in answers]
+
+
+def check_writable(path: Path, flag: str, inputs: Iterable[Path]) -> None:
+    """Before the work that it is to hold."""
+    if path.resolve() in {file.resolve() for file in inputs}:
+        raise UserError(f"{flag} is {path}, which is being read. Name another file.")
+    try:
+        is_new = not path.exists()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.open("a").close()
+        if is_new:
+            path.unlink()
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}. Name another file with {flag}.") from error
+
+
+def write_lines(path: Path, lines: Iterable[dict[str, Any]]) -> None:
+    """A value that JSON has no form for, such as a date, is written as text."""
+    text = "".join(json.dumps(line, ensure_ascii=False, default=str) + "\n" for line in lines)
+    path.write_text(text, "utf-8", "backslashreplace")

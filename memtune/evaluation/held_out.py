@@ -1,0 +1,166 @@
+"""`memtune eval`: a model's loss on a config's data, and the scores of its answers."""
+
+import dataclasses
+import gc
+import math
+import re
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from memtune.config import Config, load_config
+from memtune.config.schema import PYTHON_ROWS
+from memtune.data import summary
+from memtune.data.loader import Data
+from memtune.engine.sampling import Sampling
+from memtune.errors import UserError, notice
+from memtune.evaluation.answering import answer_all, check_writable, write_lines
+from memtune.evaluation.metrics import Metrics, interval
+from memtune.evaluation.opening import open_engine, with_weights_where_they_fit
+from memtune.export.results import UNRECORDED, Result, open_result
+from memtune.loading.model import Model
+from memtune.losses import CrossEntropy
+from memtune.plan.budget import within_budget
+from memtune.plan.estimate import Planner
+from memtune.runtime.device import claim_device
+from memtune.runtime.progress import progress_bar
+
+_OWN_FLAGS = {
+    "model.trust_remote_code": "Use --trust-remote-code.",
+    "model.source": "If its base has moved, use --base.",
+}
+
+
+@dataclass
+class Request:
+    source: str | None  # a result; with none, the model is the config's
+    config_name: str | None
+    overrides: Sequence[str]
+    trust_remote_code: bool
+    base: str | None
+    metrics: Sequence[str]
+    predictions: Path | None
+    against_base: bool
+    max_new_tokens: int
+
+    @property
+    def generates(self) -> bool:
+        return bool(self.metrics or self.predictions)
+
+
+@dataclass
+class _Outcome:
+    """Of one model."""
+
+    loss: float
+    answers: list[str]
+    scores: dict[str, list[float]] = field(default_factory=dict)
+
+    def figures(self) -> dict[str, Any]:
+        figures: dict[str, Any] = {"loss": self.loss, "perplexity": math.exp(min(self.loss, 700))}
+        figures |= {name: statistics.fmean(scores) for name, scores in self.scores.items()}
+        return figures | {"intervals": {name: interval(scores) for name, scores in self.scores.items()}}
+
+    def prediction(self, index: int) -> dict[str, Any]:
+        return {"answer": self.answers[index], **{name: scores[index] for name, scores in self.scores.items()}}
+
+
+def _config(result: Result | None, request: Request) -> Config:
+    """The named config, or else the one that the result was trained with. The model is always the result's."""
+    config_name, overrides = request.config_name, request.overrides
+    if any(override.startswith("dataset.source=") for override in overrides):  # that data, not a share of it
+        overrides = ["validation=null", "~dataset.max_rows", "~dataset.split", "~dataset.name", *overrides]
+    if result is None:
+        return load_config(str(config_name), overrides)
+    # The run's optimizer may be missing here, and its budget has chosen its savers already.
+    untrained = dataclasses.replace(result.config, optimizer=Config().optimizer, param_groups=[], memory_budget=None)
+    if request.generates:  # weights that had to be streamed for training may well fit now
+        untrained = dataclasses.replace(untrained, offload_weights=None, fsdp_cpu_offload=False)
+    config = load_config(config_name or untrained, ["matmul_dtype=auto", *overrides])  # as its export will run
+    if config.dataset.source == PYTHON_ROWS and (held := config.validation) and held.source:  # which needs no rows
+        dataset = dataclasses.replace(config.dataset, source=held.source, split=held.split or "train")
+        config = dataclasses.replace(config, dataset=dataset, validation=None)
+    return dataclasses.replace(config, model=result.config.model, lora=result.config.lora)
+
+
+def _open(request: Request) -> tuple[Result | None, Config]:
+    source = request.source
+    if source and (idle := [text for text in request.overrides if re.match(r"~?(model|lora)\b", text)]):
+        fix = _OWN_FLAGS.get(idle[0].partition("=")[0], "Leave it out.")
+        raise UserError(f"{idle[0]} cannot change {source}, which is evaluated as it is. {fix}")
+    result = open_result(source, request.trust_remote_code, request.base, request.against_base) if source else None
+    config = _config(result, request)
+    if request.trust_remote_code:
+        config.model.trust_remote_code = True
+    if config.dataset.source == UNRECORDED:
+        raise UserError("Name the data to evaluate on: dataset.source=FILE.")
+    return result, config
+
+
+def _model(config: Config, data: Data) -> Model:
+    model = Model(config, data.vocabulary)
+    return model.seeing() if data.has_images else model
+
+
+class Evaluation:
+    """On the validation data if there is any, and else on the data. All is checked before any weight is loaded."""
+
+    def __init__(self, request: Request) -> None:
+        self.request, self.metrics = request, Metrics(request.metrics, "--metric")
+        self.sampling = Sampling(request.max_new_tokens)
+        result, config = _open(request)
+        self.data = data = Data(config, result.vocabulary().tokenizer if result else None)
+        for line in summary.losses(data):
+            notice(line)
+        self.rows = data.held_out or data.training
+        self.prompts = list(data.prompts(self.rows)) if request.generates else []
+        self.metrics.check(self.prompts)
+        if request.predictions:
+            files = [
+                file for rows in (data.training, self.rows) for source in rows.corpus.sources for file in source.files
+            ]
+            check_writable(request.predictions, "--predictions", files)
+        if result is None:
+            self.models = [_model(config, data)]
+            return
+        self.models = [dataclasses.replace(result, config=config).model(data.has_images)]
+        if request.against_base:
+            start = result.before_tuning(request.base)
+            self.models.append(_model(dataclasses.replace(config, model=start.model, lora=start.lora), data))
+
+    def _ask(self, model: Model) -> _Outcome:
+        config, data, answers = model.config, self.data, []
+        if config.memory_budget:
+            config = within_budget(Planner(model, claim_device(config.device)), config)
+        if self.prompts:
+            config = with_weights_where_they_fit(config, model)
+        data.set_batch_size(config.batch_size)
+        with open_engine(model, config, model.stop_ids(data.tokenizer, data.end_token)) as engine:
+            steps = progress_bar(data.in_order(self.rows), total=-(-len(self.rows) // data.rows_per_step), leave=False)
+            loss = engine.evaluate(steps, CrossEntropy(config))
+            if self.prompts:
+                answers = answer_all(engine, data.tokenizer, self.prompts, self.sampling, "--max-new-tokens")
+        return _Outcome(loss, answers)
+
+    def _write_predictions(self, tuned: _Outcome, base: _Outcome | None = None) -> None:
+        lines = []
+        for index, prompt in enumerate(self.prompts):
+            line = {"question": prompt.question, "reference": prompt.row["reference"], **tuned.prediction(index)}
+            lines.append(line | ({"base": base.prediction(index)} if base else {}))
+        assert self.request.predictions is not None
+        write_lines(self.request.predictions, lines)
+
+    def run(self) -> dict[str, Any]:
+        outcomes = []
+        try:
+            while self.models:  # one at a time, since a model holds its weights once they are loaded
+                outcomes.append(self._ask(self.models.pop(0)))
+                gc.collect()
+                outcomes[-1].scores = self.metrics.scores(self.prompts, outcomes[-1].answers)
+        finally:  # the answers are kept even if a metric fails
+            if outcomes and self.request.predictions:
+                self._write_predictions(*outcomes)
+        figures = outcomes[0].figures() | {"examples": len(self.prompts or self.rows.corpus)}
+        return figures | ({"base": outcomes[1].figures()} if self.request.against_base else {})

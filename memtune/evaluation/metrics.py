@@ -1,0 +1,157 @@
+"""Scores for answers. A metric takes an answer's text and its row, and returns a number, of which more is better."""
+
+import inspect
+import json
+import math
+import numbers
+import re
+import statistics
+import traceback
+from collections.abc import Callable, Sequence
+from decimal import Decimal
+from typing import Any
+
+from memtune.config.functions import function_name, load_function
+from memtune.data.prompts import Prompt
+from memtune.errors import RunFailed, UserError, first_line, listing, suggestion
+
+Metric = Callable[[str, dict[str, Any]], Any]
+_TAKEN_NAMES = ("loss", "perplexity", "examples", "intervals", "base", "answer", "reference", "question")
+# A minus after a digit or a letter is a dash. A comma belongs to a number only before exactly three digits.
+_NUMBER = re.compile(
+    r"(?:(?<!\w)[-\u2212][$€£]?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?", re.ASCII
+)
+_FENCE = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
+_Z = statistics.NormalDist().inv_cdf(0.975)
+
+
+class _BadReference(Exception):
+    """The row has no answer of the kind that a built-in metric compares with."""
+
+
+def _said(text: str) -> str:
+    """What follows any reasoning."""
+    return text.rpartition("</think>")[2].strip()
+
+
+def _reference(row: dict[str, Any]) -> str:
+    if "reference" not in row:
+        raise _BadReference("it has no answer to compare with")
+    return _said(str(row["reference"]))
+
+
+def _last_number(text: str) -> Decimal | None:
+    found = _NUMBER.findall(text)
+    return Decimal(re.sub("[,$€£]", "", found[-1]).replace("\u2212", "-")) if found else None
+
+
+def _parsed(text: str) -> Any:
+    """Numbers are wrapped, since Python takes true for 1."""
+    fenced = _FENCE.fullmatch(text)
+
+    def wrapped(digits: str) -> tuple[Decimal]:
+        return (Decimal(digits),)
+
+    return json.loads(fenced[1] if fenced else text, parse_int=wrapped, parse_float=wrapped)
+
+
+def exact_match(answer: str, row: dict[str, Any]) -> bool:
+    return _said(answer) == _reference(row)
+
+
+def contains(answer: str, row: dict[str, Any]) -> bool:
+    if not _reference(row):
+        raise _BadReference("its answer is empty, and every text contains that")
+    return _reference(row) in _said(answer)
+
+
+def number(answer: str, row: dict[str, Any]) -> bool:
+    if (expected := _last_number(_reference(row))) is None:
+        raise _BadReference("its answer has no number")
+    return _last_number(_said(answer)) == expected
+
+
+def json_match(answer: str, row: dict[str, Any]) -> bool:
+    try:
+        expected = _parsed(_reference(row))
+    except (ValueError, ArithmeticError) as error:
+        raise _BadReference("its answer is not JSON") from error
+    try:
+        return _parsed(_said(answer)) == expected
+    except (ValueError, ArithmeticError, RecursionError):
+        return False
+
+
+BUILT_IN: dict[str, Metric] = {"exact_match": exact_match, "contains": contains, "number": number, "json": json_match}
+
+
+def _load(reference: str, setting: str) -> Metric:
+    if ":" not in reference:
+        if reference not in BUILT_IN:
+            raise UserError(
+                f"{setting}: there is no metric '{reference}'.{suggestion(reference, BUILT_IN)} "
+                f"Use {listing(BUILT_IN)}, or my_file.py:function."
+            )
+        return BUILT_IN[reference]
+    function = load_function(reference, setting)
+    try:
+        inspect.signature(function).bind("", {})
+    except TypeError as error:
+        raise UserError(f"{setting}: {reference} must take two arguments, (answer, row).") from error
+    return function
+
+
+class Metrics:
+    """`references` are built-in names, or functions as `file.py:function`. `setting` is where the user gave them."""
+
+    def __init__(self, references: Sequence[str], setting: str) -> None:
+        self.setting = setting
+        self.functions: dict[str, Metric] = {}
+        for reference in dict.fromkeys(references):
+            if (name := function_name(reference)) in (*_TAKEN_NAMES, *self.functions):
+                raise UserError(f"{setting}: another figure is called '{name}'. Give {reference} another name.")
+            self.functions[name] = _load(reference, setting)
+
+    def check(self, prompts: Sequence[Prompt]) -> None:
+        """Refuse rows that a built-in metric cannot score, before any answer is written."""
+        for name, function in self.functions.items():
+            if function in BUILT_IN.values():
+                for prompt in prompts:
+                    self._score(name, "", prompt)
+
+    def _score(self, name: str, answer: str, prompt: Prompt) -> float:
+        try:
+            score = self.functions[name](answer, dict(prompt.row))
+        except _BadReference as error:
+            raise UserError(
+                f"{self.setting}: {name} cannot score {prompt.where}: {error}. Fix the row, or use another metric."
+            ) from None
+        except Exception as error:
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            raise RunFailed(
+                f"{self.setting}: on {prompt.where}, {name} raised {type(error).__name__}: {first_line(error)} "
+                f"({frame.filename}, line {frame.lineno})."
+            ) from error
+        if getattr(score, "shape", None) in ((), (1,)):  # NumPy's, or a tensor
+            score = score.item()
+        if not (isinstance(score, numbers.Real) and math.isfinite(score)):
+            raise RunFailed(
+                f"{self.setting}: on {prompt.where}, {name} returned {score!r:.40}. It must return a number."
+            )
+        return float(score)
+
+    def scores(self, prompts: Sequence[Prompt], answers: Sequence[str]) -> dict[str, list[float]]:
+        """By the metrics' names, with a score for each answer."""
+        pairs = list(zip(answers, prompts, strict=True))
+        return {name: [self._score(name, *pair) for pair in pairs] for name in self.functions}
+
+
+def interval(scores: Sequence[float]) -> list[float]:
+    """The 95% interval of their mean. For a share it is Wilson's, which stays right near 0 and 1."""
+    count, mean = len(scores), statistics.fmean(scores)
+    if set(scores) <= {0, 1}:
+        spread = _Z * math.sqrt(mean * (1 - mean) * count + _Z**2 / 4)
+        low, high = ((mean * count + _Z**2 / 2 + side) / (count + _Z**2) for side in (-spread, spread))
+        return [min(max(low, 0.0), mean), max(min(high, 1.0), mean)]
+    spread = _Z * statistics.stdev(scores) / math.sqrt(count) if count > 1 else 0.0
+    return [mean - spread, mean + spread]

@@ -1,0 +1,98 @@
+"""What a run does with its held-out rows besides their loss: scores, sample answers, and choosing the best step."""
+
+import itertools
+import math
+import statistics
+from pathlib import Path
+
+from memtune.checkpoint.saved import Progress
+from memtune.config import Config
+from memtune.data.loader import Data
+from memtune.data.prompts import Prompt
+from memtune.engine.engine import Engine
+from memtune.engine.sampling import Sampling
+from memtune.errors import RunFailed
+from memtune.evaluation.answering import answer_all
+from memtune.evaluation.metrics import Metrics
+from memtune.metrics.log import add_samples
+from memtune.runtime import ranks
+from memtune.runtime.progress import show
+
+
+class Scorer:
+    """Making it reads the rows and tries the metrics, so that a mistake shows before any weight is loaded."""
+
+    def __init__(self, config: Config, data: Data) -> None:
+        self.folder, self.tokenizer, held = Path(config.output_dir), data.tokenizer, config.validation
+        self.metrics = Metrics(held.metrics if held else [], "validation.metrics")
+        self.prompts: list[Prompt] = []
+        if not (held and data.held_out and (held.metrics or held.samples)):
+            return
+        self.prompts = list(itertools.islice(data.prompts(data.held_out), None if held.metrics else held.samples))
+        self.sampling, self.samples = Sampling(held.max_new_tokens), held.samples
+        self.metrics.check(self.prompts)
+        self._means(self.prompts[:1], [prompt.row["reference"] for prompt in self.prompts[:1]])
+
+    def _means(self, prompts: list[Prompt], answers: list[str]) -> dict[str, float]:
+        """The first rank's, since a metric may be random, and the ranks must agree on the best step."""
+        means, failure = {}, None
+        if ranks.rank() == 0:
+            try:
+                means = {
+                    name: statistics.fmean(scores) for name, scores in self.metrics.scores(prompts, answers).items()
+                }
+            except RunFailed as error:
+                failure = error
+        means, message = ranks.all_gather((means, failure and str(failure)))[0]
+        if message:
+            raise failure or RunFailed(message)
+        return means
+
+    def score(self, engine: Engine, step: int) -> dict[str, float]:
+        """Each metric's mean, as `val_` and its name. All ranks must call this together."""
+        if not self.prompts:
+            return {}
+        answers = answer_all(engine, self.tokenizer, self.prompts, self.sampling, "validation.max_new_tokens")
+        samples = [
+            {"step": step, "question": prompt.question, "reference": prompt.row["reference"], "answer": answer}
+            for prompt, answer in zip(self.prompts[: self.samples], answers, strict=False)
+        ]
+        if samples and ranks.rank() == 0:
+            add_samples(self.folder, samples)
+            for sample in samples:
+                show(f"  {_brief(sample['question'])} -> {_brief(sample['answer'])}")
+        return {f"val_{name}": mean for name, mean in self._means(self.prompts, answers).items()}
+
+
+def _brief(text: object) -> str:
+    one_line = " ".join(str(text).split())
+    return one_line if len(one_line) <= 56 else f"{one_line[:53]}..."
+
+
+def note_validation(progress: Progress, figures: dict[str, float]) -> None:
+    """Count the present step's validation, which may be a new best. Of two equal scores, the lower loss wins."""
+    loss, score = figures.get("val_loss"), None
+    if progress.best_by != "loss":
+        score = figures.get(f"val_{progress.best_by}")
+    if (loss if progress.best_by == "loss" else score) is None:
+        return
+
+    def badness(score: float | None, loss: float | None) -> tuple[float, float]:
+        return -(score or 0), math.inf if loss is None else loss
+
+    progress.validations_since_best += 1
+    if not progress.best_step or badness(score, loss) < badness(progress.best_score, progress.best_val_loss):
+        progress.best_step, progress.validations_since_best = progress.step, 0
+        progress.best_val_loss, progress.best_score = loss, score
+
+
+def best_figure(progress: Progress) -> str:
+    return f"{progress.best_val_loss if progress.best_by == 'loss' else progress.best_score:.4f}"
+
+
+def show_validation(progress: Progress, figures: dict[str, float]) -> None:
+    parts = {name.removeprefix("val_"): f"{value:.4f}" for name, value in figures.items()}
+    if progress.best_step not in (None, progress.step) and progress.best_by in parts:
+        parts[progress.best_by] += f" (best: {best_figure(progress)})"
+    if parts:
+        show(f"Step {progress.step}: validation " + ", ".join(f"{name} {text}" for name, text in parts.items()))
