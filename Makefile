@@ -4,7 +4,10 @@ PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal --ignore tests/cuda
 
 CUDA_TORCH := 2.14.1
 
-.PHONY: demo lint quick test test-cuda
+# The GGUF tests need llama.cpp. They are skipped unless it is on the PATH, or `make llama-cpp` has installed it.
+export PATH := $(PATH):$(CURDIR)/.llama-cpp/bin
+
+.PHONY: demo lint llama-cpp quick test test-cuda
 
 demo: .venv/installed
 	$(BIN)/python -m memtune.demo
@@ -24,6 +27,11 @@ test: lint
 # On a real card if there is one, and otherwise on the null GPU. Its environment takes about 6 GB.
 test-cuda: .venv-cuda/installed
 	.venv-cuda/bin/python -m tests.cuda
+
+llama-cpp: .llama-cpp/bin/llama-server
+
+.llama-cpp/bin/llama-server:
+	micromamba create -q -y -p $(CURDIR)/.llama-cpp -c conda-forge 'llama.cpp=*=cpu*'
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

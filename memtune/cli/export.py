@@ -1,4 +1,4 @@
-"""Write a Hugging Face folder from a run, a checkpoint or an adapter. Adapters are merged in, a tensor at a time."""
+"""Write a Hugging Face folder or a GGUF file from a run, a checkpoint or an adapter, with any adapter merged in."""
 
 import argparse
 import shutil
@@ -7,16 +7,38 @@ from pathlib import Path
 from memtune.cli.launch import add_result_arguments
 from memtune.config.sizes import format_size
 from memtune.errors import UserError
+from memtune.export.gguf import QUANTIZATIONS, need_gguf
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="RUN_OR_CHECKPOINT")
     add_result_arguments(parser)
-    parser.add_argument("--to", required=True, type=Path, metavar="FOLDER", help="a new or empty folder")
+    parser.add_argument(
+        "--to", required=True, type=Path, metavar="PATH", help="a new or empty folder, or a new .gguf file"
+    )
     parser.add_argument("--dtype", choices=("bf16", "fp32"), help="default: the type it was trained in")
+    parser.add_argument("--quantize", choices=QUANTIZATIONS, type=str.lower, help="the same, for a GGUF file")
 
 
-def run(arguments: argparse.Namespace) -> None:
+def _to_gguf(arguments: argparse.Namespace) -> None:
+    target = arguments.to.expanduser()
+    if target.exists():
+        raise UserError(f"{arguments.to} exists. Export to a new file.")
+    if arguments.dtype and arguments.quantize:
+        raise UserError("--dtype and --quantize both set the file's type. Leave out --dtype.")
+    need_gguf()
+    from memtune.export.gguf.writing import write_gguf
+    from memtune.export.results import open_result
+
+    result = open_result(arguments.source, arguments.trust_remote_code, arguments.base)
+    quantization = arguments.quantize or {"fp32": "f32", "bf16": "bf16", None: None}[arguments.dtype]
+    modelfile = write_gguf(target, result.model(), result.vocabulary(), quantization)
+    print(f"Model: {arguments.to}\nFor Ollama: ollama create NAME -f {modelfile}")
+
+
+def _to_folder(arguments: argparse.Namespace) -> None:
+    if arguments.quantize:
+        raise UserError(f"--quantize is for a GGUF file. Export to {arguments.to}.gguf, or leave it out.")
     from memtune.export.huggingface import plain_model, write_model
     from memtune.export.results import open_result
     from memtune.runtime.device import weight_dtype
@@ -38,3 +60,10 @@ def run(arguments: argparse.Namespace) -> None:
     with whole_folder(target) as partial:
         write_model(partial, model, result.vocabulary(), dtype)
     print(f"Model: {arguments.to}")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.to.suffix.lower() == ".gguf":
+        _to_gguf(arguments)
+    else:
+        _to_folder(arguments)

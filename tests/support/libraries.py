@@ -4,7 +4,18 @@ from importlib.util import find_spec
 
 import pytest
 
-OPTIONAL = ("bitsandbytes", "datasets", "hatchling", "mlflow", "openpyxl", "peft", "PIL", "tensorboard", "torchao")
+OPTIONAL = (
+    "bitsandbytes",
+    "datasets",
+    "gguf",
+    "hatchling",
+    "mlflow",
+    "openpyxl",
+    "peft",
+    "PIL",
+    "tensorboard",
+    "torchao",
+)
 
 
 class Optional:

@@ -1,0 +1,119 @@
+"""From a text tower's config to GGUF's keys. What llama.cpp has no key for must be as its code assumes."""
+
+from typing import Any
+
+from memtune.errors import notice
+from memtune.export.gguf import CannotWrite
+from memtune.export.gguf.families import Family, head_dim
+from memtune.models.native.rope import rope_settings
+
+# Keys are given without the architecture's name before them.
+Keys = dict[str, Any]
+
+
+def _period(is_special: list[bool], what: str) -> int:
+    """llama.cpp knows only patterns in which every nth layer is the special one."""
+    period = is_special.index(True) + 1 if any(is_special) else len(is_special) + 1
+    if is_special != [number % period == 0 for number in range(1, len(is_special) + 1)]:
+        raise CannotWrite(f"its {what} do not come at regular intervals")
+    return period
+
+
+def _full_attention_period(config: Any) -> int:
+    return _period([kind == "full_attention" for kind in config.layer_types], "layers with full attention")
+
+
+def _experts(config: Any, family: Family) -> Keys:
+    if getattr(config, "mlp_only_layers", None) or getattr(config, "decoder_sparse_step", 1) != 1:
+        raise CannotWrite("only some of its layers have experts")
+    if getattr(config, "norm_topk_prob", True) != family.renormalises_experts:
+        raise CannotWrite(f"it has norm_topk_prob={config.norm_topk_prob}, and llama.cpp assumes the opposite")
+    keys = {
+        "expert_count": config.num_experts,
+        "expert_used_count": config.num_experts_per_tok,
+        "expert_feed_forward_length": config.moe_intermediate_size,
+    }
+    if shared := getattr(config, "shared_expert_intermediate_size", None):
+        keys["expert_shared_feed_forward_length"] = shared
+    return keys
+
+
+def _delta_net(config: Any) -> Keys:
+    if config.linear_key_head_dim != config.linear_value_head_dim:
+        raise CannotWrite("its delta net's keys and values differ in size")
+    return {
+        "full_attention_interval": _full_attention_period(config),
+        "ssm.conv_kernel": config.linear_conv_kernel_dim,
+        "ssm.state_size": config.linear_key_head_dim,
+        "ssm.group_count": config.linear_num_key_heads,
+        "ssm.time_step_rank": config.linear_num_value_heads,
+        "ssm.inner_size": config.linear_num_value_heads * config.linear_value_head_dim,
+    }
+
+
+def _gemma(config: Any, logit_cap: float | None) -> Keys:
+    local_rope = rope_settings(config, "sliding_attention")
+    if local_rope.get("rope_type", "default") != "default":
+        raise CannotWrite("its sliding layers have scaled RoPE")
+    if config.use_bidirectional_attention:
+        raise CannotWrite("its attention is bidirectional")
+    keys = {
+        "attention.sliding_window": config.sliding_window,
+        "attention.sliding_window_pattern": _full_attention_period(config),
+        "rope.freq_base_swa": float(local_rope["rope_theta"]),
+    }
+    return keys | ({"final_logit_softcapping": float(logit_cap)} if logit_cap else {})
+
+
+def _context_length(config: Any) -> int:
+    """llama.cpp has sliding windows for Gemma alone. Within the first window, they make no difference."""
+    rope = rope_settings(config, "full_attention")
+    length = config.max_position_embeddings
+    if rope.get("rope_type") == "yarn":
+        length = max(length, int(rope["original_max_position_embeddings"] * (rope.get("factor") or 1)))
+    window, kinds = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
+    has_windows = config.model_type not in ("llama", "gemma3_text") and (not kinds or "sliding_attention" in kinds)
+    if has_windows and window and window < length:
+        notice(
+            f"llama.cpp ignores this model's sliding window, so the file's context ends there, at {window:,} tokens."
+        )
+        return window
+    return length
+
+
+def _check(config: Any, family: Family) -> None:
+    key, activation = (
+        ("hidden_activation", "gelu_pytorch_tanh") if family.architecture == "gemma3" else ("hidden_act", "silu")
+    )
+    if getattr(config, key) != activation:
+        raise CannotWrite(f"it has {key}={getattr(config, key)}, and llama.cpp assumes {activation}")
+    if not family.any_head_dim and head_dim(config) * config.num_attention_heads != config.hidden_size:
+        raise CannotWrite("its head_dim is not hidden_size / num_attention_heads")
+    if family.architecture == "smollm3":
+        layers = range(config.num_hidden_layers)
+        if [not config.no_rope_layers[index] for index in layers] != [index % 4 == 3 for index in layers]:
+            raise CannotWrite("llama.cpp leaves RoPE out of every fourth layer, and its no_rope_layers says otherwise")
+
+
+def model_keys(config: Any, family: Family, logit_cap: float | None) -> Keys:
+    _check(config, family)
+    keys: Keys = {
+        "context_length": _context_length(config),
+        "embedding_length": config.hidden_size,
+        "block_count": config.num_hidden_layers,
+        "vocab_size": config.vocab_size,
+        "attention.head_count": config.num_attention_heads,
+        "attention.head_count_kv": config.num_key_value_heads,
+        "attention.key_length": head_dim(config),
+        "attention.value_length": head_dim(config),
+        "attention.layer_norm_rms_epsilon": float(config.rms_norm_eps),
+    }
+    if family.architecture != "qwen35moe":  # Ollama would take the file for one in a format of its own
+        keys["feed_forward_length"] = config.intermediate_size
+    if family.renormalises_experts is not None:
+        keys |= _experts(config, family)
+    if family.architecture.startswith("qwen35"):
+        keys |= _delta_net(config)
+    if family.architecture == "gemma3":
+        keys |= _gemma(config, logit_cap)
+    return keys

@@ -1,0 +1,104 @@
+"""From a model's tensors to llama.cpp's: their names, and the order of their rows."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from memtune.export.gguf import CannotWrite
+from memtune.export.gguf.families import Family, head_dim
+
+_OUTSIDE_BLOCKS = {"embed_tokens.weight": "token_embd.weight", "norm.weight": "output_norm.weight"}
+_IN_A_BLOCK = {
+    "input_layernorm": "attn_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "pre_feedforward_layernorm": "ffn_norm",
+    "post_feedforward_layernorm": "post_ffw_norm",
+    **{f"self_attn.{part}_proj": f"attn_{part}" for part in ("q", "k", "v", "qkv")},
+    **{f"self_attn.{part}_norm": f"attn_{part}_norm" for part in "qk"},
+    "self_attn.o_proj": "attn_output",
+    **{f"mlp.{part}_proj": f"ffn_{part}" for part in ("gate", "up", "down")},
+    "mlp.gate_up_proj": "ffn_up",
+    "mlp.gate": "ffn_gate_inp",
+    "mlp.experts.gate_up_proj": "ffn_gate_up_exps",
+    "mlp.experts.down_proj": "ffn_down_exps",
+    **{f"mlp.shared_expert.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")},
+    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+    "linear_attn.in_proj_qkv": "attn_qkv",
+    "linear_attn.in_proj_z": "attn_gate",
+    "linear_attn.in_proj_a": "ssm_alpha",
+    "linear_attn.in_proj_b": "ssm_beta",
+    "linear_attn.conv1d": "ssm_conv1d",
+    "linear_attn.norm": "ssm_norm",
+    "linear_attn.out_proj": "ssm_out",
+    "linear_attn.dt_bias": "ssm_dt",
+    "linear_attn.A_log": "ssm_a",
+}
+_SUFFIXES = {"ssm_dt": ".bias", "ssm_a": ""}
+_BLOCK = re.compile(r"layers\.(\d+)\.(.+?)(\.weight|\.bias)?")
+_GEMMA_27B_LAYERS = 62  # llama.cpp knows that model by its depth, and scales its scores in another way
+
+
+def stays_in_fp32(name: str, tensor: torch.Tensor) -> bool:
+    """Vectors, routers and convolutions are small, and their errors tell."""
+    return tensor.dim() == 1 or "ffn_gate_inp" in name or "ssm_conv1d" in name
+
+
+def _swap(tensor: torch.Tensor, dim: int, *sizes: int) -> torch.Tensor:
+    """See a dimension as several of these sizes, and swap the first two."""
+    return tensor.unflatten(dim, sizes).transpose(dim, dim + 1).flatten(dim, dim + len(sizes) - 1)
+
+
+def _interleaved(tensor: torch.Tensor, size: int) -> torch.Tensor:
+    return _swap(tensor.unflatten(0, (-1, size)), 1, 2, size // 2).flatten(0, 1)
+
+
+def _of_delta_net(config: Any, name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """Value heads that share a key head stand together in `transformers`. llama.cpp deals them out in turn."""
+    key_heads, group = config.linear_num_key_heads, config.linear_num_value_heads // config.linear_num_key_heads
+    if name == "ssm_norm":
+        return tensor
+    if name in ("attn_qkv", "ssm_conv1d"):
+        queries_and_keys, values = tensor.flatten(1).tensor_split([2 * key_heads * config.linear_key_head_dim])
+        return torch.cat([queries_and_keys, _swap(values, 0, key_heads, group, -1)])
+    if name == "ssm_a":
+        tensor = -tensor.exp()
+    return _swap(tensor, 1 if name == "ssm_out" else 0, key_heads, group, -1)
+
+
+def _gemma_query_scale(config: Any) -> float:
+    """llama.cpp does not read query_pre_attn_scalar. What it would change goes into the queries' norm."""
+    assumed = head_dim(config)
+    if config.num_hidden_layers == _GEMMA_27B_LAYERS:
+        assumed = config.hidden_size // config.num_attention_heads
+    return (assumed / config.query_pre_attn_scalar) ** 0.5
+
+
+def converted(config: Any, family: Family, name: str, tensor: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
+    """`name` is from the decoder's own path on, as `layers.0.mlp.up_proj.weight`. The tensor may be only a shape."""
+    if family.norms_add_one and name.endswith("norm.weight") and "linear_attn" not in name:
+        tensor = tensor + 1
+    if name in _OUTSIDE_BLOCKS:
+        yield _OUTSIDE_BLOCKS[name], tensor
+        return
+    found = _BLOCK.fullmatch(name)
+    if not found or found[2] not in _IN_A_BLOCK:
+        raise CannotWrite(f"llama.cpp has no place for its tensor {name}")
+    block, module, suffix = f"blk.{found[1]}", found[2], found[3] or ".weight"
+    own = _IN_A_BLOCK[module]
+    if suffix == ".bias" and own not in family.biases:
+        raise CannotWrite(f"llama.cpp has no bias for {module} in this family")
+    if own == "ffn_gate_up_exps":
+        gate, up = tensor.chunk(2, dim=1)
+        yield from ((f"{block}.ffn_gate_exps.weight", gate), (f"{block}.ffn_up_exps.weight", up))
+        return
+    if module == "post_attention_layernorm" and family.has_post_attention_norm:
+        own = "post_attention_norm"
+    elif module.startswith("linear_attn"):
+        tensor = _of_delta_net(config, own, tensor)
+    elif own in ("attn_q", "attn_k") and family.interleaves_rope:
+        tensor = _interleaved(tensor, head_dim(config))
+    elif own == "attn_q_norm" and family.architecture == "gemma3":
+        tensor = tensor * _gemma_query_scale(config)
+    yield f"{block}.{own}{_SUFFIXES.get(own, suffix)}", tensor

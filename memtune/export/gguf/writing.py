@@ -1,0 +1,188 @@
+"""Writing a model as one GGUF file, a tensor at a time."""
+
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+import torch
+from gguf import GGMLQuantizationType as Kind
+
+from memtune.config.sizes import format_size
+from memtune.data.chat.fitting import Fitter
+from memtune.data.chat.template import ChatTemplate
+from memtune.data.forms import Conversation
+from memtune.errors import RunFailed, UserError, notice
+from memtune.export.chat_defaults import template_with_defaults
+from memtune.export.description import Vocabulary
+from memtune.export.gguf import CannotWrite
+from memtune.export.gguf.families import find_family
+from memtune.export.gguf.ollama import modelfile, write_modelfile
+from memtune.export.gguf.rope import rope_description
+from memtune.export.gguf.settings import model_keys
+from memtune.export.gguf.tensors import converted, stays_in_fp32
+from memtune.export.gguf.vocabulary import GgufVocabulary
+from memtune.export.huggingface import merged_tensors, plain_model
+from memtune.loading.model import Model
+from memtune.runtime.progress import progress_bar
+
+_TABLES = ("token_embd.weight", "output.weight")
+_CHAT = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
+
+
+def _kind(name: str, tensor: torch.Tensor, wanted: Kind) -> Kind:
+    if stays_in_fp32(name, tensor):
+        return Kind.F32
+    if tensor.shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0]:  # its rows are not whole blocks
+        return Kind.F16
+    return Kind.Q8_0 if wanted == Kind.Q4_0 and name in _TABLES else wanted  # in 4 bits, they would cost the most
+
+
+def _encoded(name: str, tensor: torch.Tensor, kind: Kind) -> np.ndarray:
+    lowest, highest = tensor.aminmax()
+    if not (largest := torch.maximum(-lowest, highest)).isfinite():
+        raise UserError(f"{name} has values that are not finite. Export an earlier checkpoint.")
+    if kind == Kind.F16 and largest > torch.finfo(torch.float16).max:
+        raise UserError(f"{name} has values that are too large for f16. Use --quantize bf16.")
+    return gguf.quantize(tensor.contiguous().numpy(), kind)
+
+
+def _add(writer: gguf.GGUFWriter, key: str, value: Any) -> None:
+    kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+    writer.add_key_value(key, value, kind)
+
+
+class GgufExport:
+    """Making it refuses all that cannot be written, before any tensor is read."""
+
+    def __init__(self, model: Model, vocabulary: Vocabulary) -> None:
+        settings, self.plain = plain_model(model, torch.float32)
+        whole = model.builder.parse(settings)
+        self.model, self.config = model, whole.get_text_config()
+        self.family = find_family(self.config)
+        if model.config.model.trust_remote_code and "AutoModelForCausalLM" in settings.get("auto_map", {}):
+            raise CannotWrite("it runs as code of its own")
+        if model.sees:
+            raise CannotWrite("it was trained on images, and memtune writes no vision tower")
+        if whole is not self.config:
+            notice("The GGUF file has the text tower alone, so it cannot be shown images.")
+        rope_keys, self.rope_tensors = rope_description(self.config, self.family)
+        self.keys = model_keys(self.config, self.family, self.plain.logit_cap) | rope_keys
+        self.shapes = {name: parameter.detach() for name, parameter in self.plain.named_parameters()}
+        self.layout = dict(self._tensors(self.shapes.__getitem__))
+        self._read_vocabulary(vocabulary)
+
+    def _read_vocabulary(self, vocabulary: Vocabulary) -> None:
+        if (tokenizer := vocabulary.tokenizer) is None or not hasattr(tokenizer, "backend_tokenizer"):
+            raise CannotWrite("it has no tokenizer.json")
+        if vocabulary.needs_defaults:
+            with_defaults = template_with_defaults(tokenizer, self.model.config.dataset)
+            tokenizer.chat_template = with_defaults or tokenizer.chat_template
+        stop_ids = [number for number in vocabulary.stop_ids(self.model) if number < len(tokenizer)]
+        self.tokenizer, self.template, chat = tokenizer, None, None
+        if tokenizer.chat_template:
+            self.template = ChatTemplate(tokenizer, stop_tokens=tokenizer.convert_ids_to_tokens(stop_ids))
+            stop_ids.insert(0, tokenizer.convert_tokens_to_ids(self.template.ending.token))
+            chat = Fitter(self.template).fit(Conversation(_CHAT), as_prompt=True).text
+        self.stop_ids = list(dict.fromkeys(stop_ids))
+        self.vocabulary = GgufVocabulary(tokenizer, self.config.vocab_size, chat)
+        self.tokenizer_keys = self.vocabulary.keys(self.stop_ids)
+
+    def _tensors(self, read: Callable[[str], torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
+        plain, body = self.plain, self.plain.embedding_path.removesuffix("embed_tokens")
+        yield from self.rope_tensors.items()
+        for name in self.shapes:
+            if name == plain.head_weight:
+                yield "output.weight", read(name)
+            elif name.startswith(body):
+                yield from converted(self.config, self.family, name.removeprefix(body), read(name))
+        if plain.tied and not self.family.can_tie:
+            yield "output.weight", read(plain.embedding_weight)
+
+    def size(self, quantization: str) -> int:
+        return sum(self._bytes(name, Kind[quantization.upper()]) for name in self.layout)
+
+    def _bytes(self, name: str, wanted: Kind) -> int:
+        block, block_bytes = gguf.GGML_QUANT_SIZES[_kind(name, self.layout[name], wanted)]
+        return self.layout[name].numel() // block * block_bytes
+
+    def _describe(self, writer: gguf.GGUFWriter, name: str, quantization: str) -> None:
+        writer.add_name(self.vocabulary.model_name(name))
+        writer.add_file_type(
+            gguf.LlamaFileType["ALL_F32" if quantization == "f32" else f"MOSTLY_{quantization.upper()}"]
+        )
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        for key, value in self.keys.items():
+            _add(writer, f"{self.family.architecture}.{key}", value)
+        for key, value in self.tokenizer_keys.items():
+            _add(writer, key, value)
+        if isinstance(template := self.tokenizer.chat_template, dict):
+            writer.add_chat_template([{"name": name, "template": text} for name, text in template.items()])
+        elif template:
+            writer.add_chat_template(template)
+
+    def write(self, path: Path, name: str, quantization: str) -> None:
+        wanted, writer = Kind[quantization.upper()], gguf.GGUFWriter(path, self.family.architecture)
+        self._describe(writer, name, quantization)
+        for key, shape in self.layout.items():
+            writer.add_tensor_info(
+                key, shape.shape, np.dtype("float32"), self._bytes(key, wanted), _kind(key, shape, wanted)
+            )
+        try:
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_ti_data_to_file()
+            tensors = self._tensors(merged_tensors(self.model, self.shapes))
+            for key, tensor in progress_bar(tensors, total=len(self.layout), desc="Writing", leave=False, delay=2):
+                writer.write_tensor_data(_encoded(key, tensor, _kind(key, tensor, wanted)))
+                del tensor
+        finally:
+            writer.close()
+
+    def modelfile(self, path: Path) -> str:
+        added_bos = self.tokenizer.bos_token if self.tokenizer_keys["tokenizer.ggml.add_bos_token"] else ""
+        is_long_rope = "rope_factors_long.weight" in self.rope_tensors
+        context = self.keys["rope.scaling.original_context_length"] if is_long_rope else None
+        return modelfile(path, self.template, added_bos, self.tokenizer.convert_ids_to_tokens(self.stop_ids), context)
+
+
+def _quantize_with_llama_cpp(program: str, source: Path, target: Path, quantization: str) -> None:
+    done = subprocess.run([program, source, target, quantization], capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        last_lines = "\n".join((done.stdout + done.stderr).strip().splitlines()[-3:])
+        raise RunFailed(f"llama-quantize failed. Upgrade llama.cpp, or use --quantize q4_0. It said:\n{last_lines}")
+
+
+def write_gguf(target: Path, model: Model, vocabulary: Vocabulary, quantization: str | None) -> Path:
+    """The file takes its name once it is whole. Returns the path of its Modelfile."""
+    as_trained = "f32" if model.decoder.dtype == torch.float32 else "bf16"
+    quantization = quantization or as_trained
+    is_k_quant, program = "_k" in quantization, shutil.which("llama-quantize")
+    if is_k_quant and not program:
+        raise UserError(
+            f"--quantize {quantization} needs llama.cpp's llama-quantize on the PATH. Install llama.cpp (`brew install "
+            "llama.cpp`, or `conda install -c conda-forge llama.cpp`), or use q8_0 or q4_0, which need nothing."
+        )
+    export, written = GgufExport(model, vocabulary), as_trained if is_k_quant else quantization
+    size, text = export.size(written) + (export.size("q8_0") if is_k_quant else 0), export.modelfile(target)
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(prefix=f"{target.name}.", suffix=".partial", dir=target.parent)
+    except OSError as error:
+        raise UserError(f"Cannot write in {target.parent}: {error.strerror}. Export elsewhere.") from error
+    with scratch as folder:
+        if size > (free := shutil.disk_usage(folder).free):
+            raise UserError(
+                f"The export takes {format_size(size)}, and {format_size(free)} is free there. Export elsewhere."
+            )
+        whole = Path(folder, "whole.gguf")
+        export.write(whole, target.stem, written)
+        if is_k_quant and program:
+            _quantize_with_llama_cpp(program, whole, Path(folder, "quantized.gguf"), quantization)
+            whole = Path(folder, "quantized.gguf")
+        whole.rename(target)
+    return write_modelfile(target, text)

@@ -1,0 +1,212 @@
+import json
+import shutil
+
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from memtune.export.gguf.splitting import APPROXIMATED, PRE_TOKENIZERS
+from tests.support import families
+from tests.support.answers import draw_prompts
+from tests.support.libraries import Optional
+from tests.support.llama_cpp import needs_llama_cpp, serving
+from tests.support.tiny import CHATML, exchange, make_model
+from tests.support.tokenizer_kinds import TEXTS, byte_level, sentencepiece
+from tests.support.training import LORA, stock_model
+
+gguf = Optional("gguf")
+LONG = {"max_position_embeddings": 8192}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+
+
+def rope(kind, original=1024, **settings):
+    parameters = {"rope_type": kind, "rope_theta": 1e4, "original_max_position_embeddings": original, **settings}
+    return LONG | {"rope_parameters": parameters}
+
+
+def whole(family, **text):
+    settings = families.NEWER_FAMILIES[family][1]
+    return settings | {"text_config": settings["text_config"] | text}
+
+
+LLAMA_3 = rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
+DELTA_NET = {"linear_key_head_dim": 16, "rms_norm_eps": 1e-10}  # llama.cpp adds that epsilon in another place
+GEMMA_ROPE = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e5},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 1e3},
+}
+PHI = LONG | {"pad_token_id": 44, "original_max_position_embeddings": 4096}
+PHI["rope_parameters"] = families.LONG_ROPE | {"original_max_position_embeddings": 4096}
+# Those with LONG have scaled RoPE, and are also asked past 4,096 positions.
+FAMILIES = {
+    "llama": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 32}),
+    "llama 3": ("llama", LLAMA_3 | {"tie_word_embeddings": True}),
+    "llama, linear": ("llama", LONG | {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}}),
+    "smollm3": ("smollm3", rope("yarn", factor=8.0) | {"num_hidden_layers": 5, "pad_token_id": 44}),
+    "mistral": ("mistral", {"sliding_window": 256, "max_position_embeddings": 512}),
+    "ministral 3": (
+        "mistral3",
+        whole(
+            "mistral3",
+            **rope("yarn", factor=8.0, beta_fast=16.0, mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.3),
+        ),
+    ),
+    "qwen2": ("qwen2", rope("yarn", factor=8.0, attention_factor=1.4)),
+    "qwen2_moe": ("qwen2_moe", EXPERTS | {"shared_expert_intermediate_size": 32, "tie_word_embeddings": True}),
+    "qwen3": ("qwen3", {"head_dim": 32}),
+    "qwen3_moe": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True}),
+    "qwen3_5": ("qwen3_5", whole("qwen3_5", **DELTA_NET) | {"norm_weight": 0.5}),
+    "qwen3_5_moe": ("qwen3_5_moe", whole("qwen3_5_moe", **DELTA_NET) | {"norm_weight": 0.5}),
+    "gemma3": ("gemma3", whole("gemma3", **LONG, rope_parameters=GEMMA_ROPE, query_pre_attn_scalar=40)),
+    "gemma3_text": ("gemma3_text", families.WINDOWS | {"final_logit_softcapping": 2.0, "norm_weight": 0.0}),
+    "phi3": ("phi3", PHI),
+}
+
+
+def export(command, source, target, *options):
+    status, _, error = command("export", source, "--to", target, *options)
+    assert status == 0, error
+    return target
+
+
+def assert_same_probabilities(file, folder, length, tolerance=2e-3):
+    reference, (ids,) = stock_model(folder).eval(), draw_prompts([length])
+    with torch.no_grad():
+        expected = reference(input_ids=torch.tensor([ids]), use_cache=False).logits[0, -1].log_softmax(-1)
+    with serving(file, context=length + 8) as server:
+        found = server.log_probabilities(ids, len(expected), printable=server.tokens("a")[0])
+    torch.testing.assert_close(found, expected, atol=tolerance, rtol=0)
+
+
+@needs_llama_cpp
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FAMILIES)
+def test_llama_cpp_gives_transformers_probabilities(command, tmp_path, name):
+    family, settings = FAMILIES[name]
+    folder = make_model(tmp_path / "model", family, **settings)
+    file = export(command, folder, tmp_path / "model.gguf", "--quantize", "f32")
+    is_scaled = LONG.items() <= settings.get("text_config", settings).items()
+    tolerance = 1e-2 if name.startswith("gemma") else 2e-3  # llama.cpp looks GELU up in a table of fp16
+    for length in (40, 4200) if is_scaled else (40,):
+        assert_same_probabilities(file, folder, length, tolerance)
+
+
+@needs_llama_cpp
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["", "checkpoints/step-4"])
+def test_a_run_is_merged_and_asked_as_it_was_trained(bench, command, tmp_path, source):
+    template = "dataset.chat_template=" + json.dumps("{{ bos_token }}" + CHATML.replace("<|im_end|>", "<|done|>"))
+    job = [*LORA, "lora.quantize_base=true", "optimizer.lr=0.03", "save_every_n_steps=4", template]
+    run = bench.train(*job, "dataset.system_prompt=Say tea.", "dataset.special_tokens=['<|done|>']").output_dir
+    file, merged = (
+        export(command, f"{run}/{source}", tmp_path / "model.gguf"),
+        export(command, run, tmp_path / "merged"),
+    )
+    assert_same_probabilities(file, merged, 40)
+    tokenizer, question = AutoTokenizer.from_pretrained(merged), exchange("sky", "")[:1]
+    expected = tokenizer.apply_chat_template(question, add_generation_prompt=True)["input_ids"]
+    assert tokenizer.decode(expected).startswith("<s><|im_start|>system\nSay tea.<|done|>")
+    with serving(file) as server:
+        assert server.tokens(server.ask("apply-template", messages=question)["prompt"], add_special=True) == expected
+        ending = [[tokenizer.convert_tokens_to_ids("<|done|>"), 1000]]
+        assert server.ask("completion", prompt=expected, logit_bias=ending, n_predict=3)["stop_type"] == "eos"
+    modelfile = (tmp_path / "Modelfile").read_text()
+    assert modelfile.startswith("FROM ./model.gguf\n") and 'PARAMETER stop "<|done|>"' in modelfile
+    assert r'{{ "<|im_start|>system\nSay tea.<|done|>\n<|im_start|>user\n" }}' in modelfile and "<s>" not in modelfile
+
+
+def with_tokenizer(folder, tokenizer):
+    make_model(folder, vocab_size=512)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@needs_llama_cpp
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [*PRE_TOKENIZERS.values(), "gemma", "llama2", "mistral", "phi3"])
+def test_llama_cpp_gives_transformers_tokens(command, tmp_path, kind):
+    splits = next((key for key, name in PRE_TOKENIZERS.items() if name == kind), None)
+    tokenizer = byte_level(*splits) if splits else sentencepiece(kind)
+    file = export(command, with_tokenizer(tmp_path / "model", tokenizer), tmp_path / "phi3.gguf")
+    if splits:
+        assert gguf.GGUFReader(file).fields["tokenizer.ggml.pre"].contents() == kind
+    with serving(file) as server:
+        for text in (*TEXTS, "<think>so"):
+            if kind in APPROXIMATED:
+                text = text.replace("नमस्ते", "")
+            turns = [*exchange(text, text), {"role": "user", "content": "a"}]
+            chat = server.ask("apply-template", messages=turns)["prompt"]
+            assert (
+                server.tokens(chat, add_special=True)
+                == tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
+            )
+            if kind != "mistral":  # which adds a space before plain text alone
+                assert server.tokens(text) == tokenizer(text, add_special_tokens=False)["input_ids"]
+
+
+@needs_llama_cpp
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "tolerance"), [("f16", 0.01), ("bf16", 0.08), ("q8_0", 0.15), ("q4_0", 1.5), ("q4_k_m", 1.5)]
+)
+def test_each_quantization_runs_and_stays_near(command, tmp_path, kind, tolerance):
+    folder = make_model(
+        tmp_path / "model", hidden_size=256, intermediate_size=256, num_hidden_layers=1, norm_weight=0.5
+    )
+    file = export(command, folder, tmp_path / "out/model.gguf", "--quantize", kind.upper())
+    kinds = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(file).tensors}
+    assert (kinds["blk.0.attn_q.weight"], kinds["output_norm.weight"]) == (kind.upper().removesuffix("_M"), "F32")
+    assert sorted(path.name for path in file.parent.iterdir()) == ["Modelfile", "model.gguf"]
+    assert_same_probabilities(file, folder, 20, tolerance)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "reason"),
+    [
+        ("gpt2", {}, "its type is gpt2"),
+        ("llama", {"hidden_act": "relu"}, "hidden_act=relu"),
+        ("qwen2", LLAMA_3, "no rope_type=llama3"),
+        ("qwen2", rope("yarn", factor=8.0, beta_fast=8.0), "beta_fast"),
+        ("qwen3", {"attention_bias": True}, "no bias for self_attn.o_proj"),
+        ("qwen3_moe", EXPERTS | {"norm_topk_prob": False}, "norm_topk_prob=False"),
+        ("qwen3_moe", EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": [1]}, "only some of its layers"),
+        ("smollm3", {"no_rope_layers": [1, 0, 1], "pad_token_id": 44}, "no_rope_layers"),
+        (
+            "gemma3_text",
+            {"layer_types": ["full_attention", "sliding_attention", "sliding_attention"]},
+            "regular intervals",
+        ),
+    ],
+)
+def test_what_llama_cpp_would_get_wrong_is_refused(command, tmp_path, family, settings, reason):
+    status, _, error = command(
+        "export", make_model(tmp_path / "model", family, **settings), "--to", tmp_path / "a.gguf"
+    )
+    assert status == 2 and reason in error and "convert_hf_to_gguf.py" in error and not (tmp_path / "a.gguf").exists()
+
+
+def test_an_unknown_tokenizer_is_refused(command, tmp_path):
+    folder = with_tokenizer(tmp_path / "model", byte_level([r"\w+|\W+"], False))
+    status, _, error = command("export", folder, "--to", tmp_path / "a.gguf")
+    assert status == 2 and "splits text into words in a way" in error
+
+
+def test_nothing_is_written_over(command, assets, tmp_path):
+    export(command, assets / "tied", tmp_path / "a.gguf")
+    assert "exists" in command("export", assets / "tied", "--to", tmp_path / "a.gguf")[2]
+    export(command, assets / "tied", tmp_path / "b.gguf")
+    assert [(tmp_path / name).read_text().split()[1] for name in ("Modelfile", "b.Modelfile")] == [
+        "./a.gguf",
+        "./b.gguf",
+    ]
+    assert "output.weight" not in [tensor.name for tensor in gguf.GGUFReader(tmp_path / "a.gguf").tensors]
+
+
+def test_options_that_cannot_work_say_what_to_do(command, assets, tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "which", lambda _: None)
+    assert (
+        "llama-quantize on the PATH"
+        in command("export", assets / "tied", "--to", tmp_path / "a.gguf", "--quantize", "q4_k_m")[2]
+    )
+    assert "is for a GGUF file" in command("export", assets / "tied", "--to", tmp_path / "a", "--quantize", "q8_0")[2]
+    assert not list(tmp_path.iterdir())
