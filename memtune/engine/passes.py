@@ -18,8 +18,9 @@ from memtune.engine.recompute import SavingRunner
 from memtune.engine.store import Store
 from memtune.engine.units import Unit, Units
 from memtune.engine.weights import ResidentWeights
+from memtune.models.cache import Decode
 from memtune.models.head import Head, HeadOptions
-from memtune.models.stages import StagedModel
+from memtune.models.stages import BlockRunner, StagedModel
 from memtune.runtime.allocator import release_free_heap
 from memtune.runtime.seeds import derive_seed, reseed
 
@@ -100,7 +101,11 @@ class Passes:
 
     def _block(self, index: int, member: int, x: torch.Tensor, is_recompute: bool = False) -> Sequence[torch.Tensor]:
         config, seed = self.config, self._seed(index, member)
-        runner = SavingRunner(config.compile, config.mlp_tile_tokens, seed, is_recompute, self.keeps_graphs)
+        runner: BlockRunner = SavingRunner(
+            config.compile, config.mlp_tile_tokens, seed, is_recompute, self.keeps_graphs
+        )
+        if isinstance(self.batches[member].for_model.cache, Decode) and x.device.type == "cpu":
+            runner = BlockRunner()  # on a few rows, calling the compiled training graph costs more than it saves
         context, earlier = self.contexts[member], self.side_outputs[member]
         return self.units.blocks[index](lambda x: self.decoder.run_block(index, x, context, earlier, runner), x)
 

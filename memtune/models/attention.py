@@ -11,7 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 from memtune.data.batch import PackedBatch
 from memtune.data.prefixes import PrefixTree
-from memtune.models.cache import Decode, Keys, Prefill
+from memtune.models.cache import Decode, Prefill
+from memtune.models.cached_attention import attend_to_cache, key_weights
 from memtune.models.capped_attention import compiled_capped_attention
 from memtune.models.sinks import Sequences, attend_with_sinks
 from memtune.runtime.device import has_native_bf16
@@ -49,7 +50,7 @@ def attend(
 ) -> torch.Tensor:
     """q is [tokens, heads, head_dim]; k and v may have fewer heads. `sinks` is [heads]: see `sinks.py`."""
     if isinstance(batch.cache, Decode):
-        return _attend_to_cache(q, batch.cache.add_keys(k, v, scores.window), scores, sinks)
+        return attend_to_cache(q, batch.cache.add_keys(k, v, scores.window), scores.scale, scores.cap, sinks)
     if isinstance(batch.cache, Prefill):
         batch.cache.store_keys(k, v)
     if compile and q.is_cuda and scores.cap is not None:
@@ -60,46 +61,6 @@ def attend(
     if q.is_cuda and has_native_bf16(q.device) and suits_flash:
         return variable_length_attention(q, k, v, batch, scores, sinks)
     return _ExampleAttention.apply(q, k, v, sinks, batch, scores)
-
-
-def _weights(logits: torch.Tensor, hidden: torch.Tensor, cap: float | None, sinks: Any) -> torch.Tensor:
-    """From scaled scores in fp32 to each key's share. `sinks` has the scores' shape, but for one key."""
-    if cap is not None:
-        logits = (logits / cap).tanh() * cap
-    logits.masked_fill_(hidden, -torch.inf)
-    if sinks is None:
-        return logits.softmax(-1)
-    return torch.cat([logits, sinks.float()], dim=-1).softmax(-1)[..., :-1]
-
-
-def _fp32_scores(q: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
-    if q.is_cuda and q.dtype != torch.float32:
-        return torch.bmm(q, k.mT, out_dtype=torch.float32)
-    return torch.bmm(q, k.mT).float()
-
-
-def _attend_to_cache(q: torch.Tensor, keys: Keys, scores: Scores, sinks: torch.Tensor | None) -> torch.Tensor:
-    """For one new token of each answer. The heads that share a key head are the rows of one matmul, so no key is copied,
-    and the shared keys are read once for all the answers."""
-    (answers, _, head_dim), (kv_heads, shared, _) = q.shape, keys.shared_keys.shape
-    grouped = q.to(keys.own_keys.dtype).unflatten(1, (kv_heads, -1))
-
-    def by_head(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.transpose(0, 1).flatten(1, 2)
-
-    def by_answer(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.unflatten(1, (answers, -1)).transpose(0, 1)
-
-    logits = _fp32_scores(grouped.flatten(0, 1), keys.own_keys.flatten(0, 1)).unflatten(0, (answers, kv_heads))
-    if shared:
-        logits = torch.cat([by_answer(_fp32_scores(by_head(grouped), keys.shared_keys)), logits], dim=-1)
-    if sinks is not None:
-        sinks = sinks.view(kv_heads, -1, 1).expand(answers, -1, -1, -1)
-    weights = _weights(logits.mul_(scores.scale or head_dim**-0.5), keys.hidden, scores.cap, sinks).to(grouped.dtype)
-    out = weights[..., shared:] @ keys.own_values
-    if shared:
-        out += by_answer(by_head(weights[..., :shared]) @ keys.shared_values)
-    return out.flatten(1, 2).to(q.dtype)
 
 
 def _capped_attention(q: Any, k: Any, v: Any, batch: PackedBatch, scores: Scores) -> torch.Tensor | None:
@@ -219,7 +180,7 @@ def attend_to_suffix(
         return F.scaled_dot_product_attention(q, k, v, attn_mask=visible, scale=scale)
     if sinks is not None:
         sinks = sinks[:, None, None].expand(1, -1, queries, 1)
-    return _weights((q @ k.mT).float() * (scale or q.shape[-1] ** -0.5), ~visible, cap, sinks).to(v.dtype) @ v
+    return key_weights((q @ k.mT).float() * (scale or q.shape[-1] ** -0.5), ~visible, cap, sinks).to(v.dtype) @ v
 
 
 def _fused_forward(q: Any, k: Any, v: Any, span: _Span) -> tuple[torch.Tensor, torch.Tensor]:

@@ -15,8 +15,8 @@ from memtune.runtime.device import has_native_bf16, send
 
 
 def key_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
-    """fp32 unless bf16 is fast. A CPU would build a bf16 kernel anew for each length."""
-    return dtype if device.type != "cpu" and has_native_bf16(device) else torch.float32
+    """fp32 unless bf16 is fast."""
+    return dtype if has_native_bf16(device) else torch.float32
 
 
 class Keys(NamedTuple):
@@ -27,6 +27,7 @@ class Keys(NamedTuple):
     own_keys: torch.Tensor  # [answers, kv_heads, columns, head_dim], as `own_values` is
     own_values: torch.Tensor
     hidden: torch.Tensor  # [answers, 1, 1, shared tokens + columns]: padding, and what is outside the window
+    has_window: bool
 
 
 class Cache:
@@ -127,7 +128,7 @@ class Decode:
             self.masks[window] = self._hidden(columns, window)
         shared_keys, shared_values = cache.shared_keys[layer]
         own_keys, own_values = (tensor[:, :, columns] for tensor in cache.by_answer[layer])
-        return Keys(shared_keys, shared_values, own_keys, own_values, self.masks[window])
+        return Keys(shared_keys, shared_values, own_keys, own_values, self.masks[window], window is not None)
 
     def state(self) -> list[torch.Tensor]:
         """What `Prefill.store_state` was given, for the mixer to change in place."""

@@ -7,6 +7,8 @@ from transformers import AutoModelForCausalLM
 from memtune import Engine, Model, UserError
 from memtune.engine import generation
 from memtune.engine.sampling import Sampling
+from memtune.models import cached_attention
+from memtune.models.cache import Cache, Decode, Prefill
 from tests.support import on_ranks as checks
 from tests.support.answers import assert_greedy_answers_match, draw_prompts, greedy_answer
 from tests.support.processes import on_ranks
@@ -142,3 +144,17 @@ def test_sharded_weights_give_the_same_answers(bench, tmp_path):
         make_model(tmp_path / family, family, **BRIDGED.get(family, {})) for family in ("llama", "granite", "bloom")
     ]
     on_ranks(2, checks.generation, bench, folders)
+
+
+@pytest.mark.parametrize("window", [None, 3, 40])
+def test_the_cpus_kernel_attends_to_the_cache_as_a_gpus_matmuls_do(window):
+    torch.manual_seed(0)
+    cache = Cache([36, 41, 33], shared=32, new_tokens=1, device=torch.device("cpu"))
+    Prefill(cache, slice(0, 3), torch.arange(110)).store_keys(*torch.randn(2, 110, 2, 8))
+    keys, q, sinks = (
+        Decode(cache).add_keys(*torch.randn(2, 3, 2, 8), window),
+        torch.randn(3, 2, 4, 8),
+        torch.randn(3, 2, 4, 1),
+    )
+    expected = cached_attention._with_matmuls(q, keys, 0.3, None, sinks)
+    torch.testing.assert_close(cached_attention._with_cpu_kernel(q, keys, 0.3, sinks), expected)
