@@ -20,7 +20,8 @@ COMMANDS = [
 
 
 @pytest.mark.parametrize("line", COMMANDS)
-def test_each_command_in_the_docs_parses_and_its_config_loads(line):
+def test_each_command_in_the_docs_parses_and_its_config_loads(line, monkeypatch):
+    monkeypatch.chdir(ROOT)
     _, name, *words = shlex.split(line, comments=True)
     parser = argparse.ArgumentParser()
     importlib.import_module(f"memtune.cli.{name}").add_arguments(parser)
