@@ -32,7 +32,7 @@ def _served_answers(model: Path, questions: list[str]) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--train", type=Path, default=Path("docs/tickets/train.csv"))
+    parser.add_argument("--train", type=Path, default=Path("memtune/data/demos/demo_tickets.csv"))
     parser.add_argument("--test", type=Path, default=Path("docs/tickets/test.csv"))
     parser.add_argument("--folder", type=Path, default=Path("runs/benchmark-tutorial"))
     parser.add_argument("overrides", nargs="*", help="for the run")

@@ -45,8 +45,8 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "optim":
-        return importlib.import_module("memtune.optim")
+    if name in ("methods", "optim"):
+        return importlib.import_module(f"memtune.{name}")
     if name not in _MODULES:
         raise AttributeError(f"module 'memtune' has no attribute '{name}'")
     from memtune.runtime.allocator import configure_allocators

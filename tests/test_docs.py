@@ -28,7 +28,7 @@ def test_each_command_in_the_docs_parses_and_its_config_loads(line, monkeypatch)
     arguments = vars(parser.parse_intermixed_args(words))
     if config := arguments.get("config") or arguments.get("file"):
         recipe, loaded = catalog.RECIPES.get(arguments.get("recipe")), load_config(config, arguments["overrides"])
-        assert recipe is None or recipe.lora == bool(loaded.lora)
+        assert recipe is None or recipe.lora in (None, bool(loaded.lora))
 
 
 def test_the_table_of_keys_follows_the_schema():

@@ -2,7 +2,7 @@
 extends: smollm2_135M_lora
 lora: {rank: 16, alpha: 32}
 dataset:
-  source: docs/tickets/train.csv
+  source: memtune/data/demos/demo_tickets.csv
   columns: {question: text, answer: category}
   system_prompt: Name the category of this ticket.
   packed: false

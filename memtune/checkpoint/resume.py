@@ -8,7 +8,7 @@ from memtune.checkpoint.runs import list_checkpoints
 from memtune.checkpoint.saved import Checkpoint, Progress
 from memtune.config import Config
 from memtune.config.fields import flatten
-from memtune.config.functions import function_name
+from memtune.config.methods import method_of, validation_figures
 from memtune.data.loader import Data
 from memtune.errors import UserError, notice
 from memtune.hub.description import can_see, read_settings
@@ -20,7 +20,7 @@ _FIXED = (
     "model.", "lora", "optimizer._component_", "optimizer.fp32_state", "optimizer.amsgrad", "optimizer.block_size",
     "full_precision_params", "min_size_for_low_bit", "stochastic_rounding", "seed", "shuffle", "dtype",
     "dataset.packed", "dataset.max_seq_len", "validation.share", "max_steps_per_epoch", "dataset.mix weights",
-    "the optimizer of param_groups",
+    "the optimizer of param_groups", "the method", "classification.", "preference.reference", "grpo.iterations",
 )  # fmt: skip
 # These take effect, and change the result from here on.
 _TELLING = (
@@ -32,6 +32,9 @@ _TELLING = (
     "max_steps",
     "recipe",
     "matmul_dtype",
+    "preference.",
+    "distillation.",
+    "grpo.",
 )
 
 
@@ -51,6 +54,8 @@ def _settings(config: Config, ranks: int) -> dict[str, Any]:
     # A model with weights is known by them, in `check_base`.
     values["model.source"] = _place(config.model.source) if config.model.random_weights else None
     del values["model.revision"]
+    values["the method"] = method_of(config) or "supervised training"
+    values.pop("distillation.offload_teacher", None)
     values["model.vision"] = bool(config.model.vision)
     values["dtype"] = "fp32" if config.dtype == "fp32" else "bf16"
     values["dataset.mix weights"] = [entry.get("weight") for entry in config.dataset.mix]
@@ -128,10 +133,7 @@ def _check_changed_data(checkpoint: Checkpoint, config: Config, data: Data) -> N
 
 def best_by(config: Config) -> str:
     """What chooses the best step: `loss`, or the name of a metric."""
-    held = config.validation
-    if held is None or not held.metrics:
-        return "loss"
-    return held.best_by or function_name(held.metrics[0])
+    return (config.validation and config.validation.best_by) or validation_figures(config)[0]
 
 
 def _why_best_is_lost(checkpoint: Checkpoint, config: Config, data: Data) -> str | None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from memtune.cli.launch import add_config_arguments, add_result_arguments
-from memtune.errors import UserError, notice
+from memtune.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +27,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _lines(figures: dict[str, Any], examples: int) -> list[str]:
-    lines = [f"Loss {figures['loss']:.4f}, perplexity {figures['perplexity']:.2f}, over {examples:,} examples."]
+    means = {
+        name: value
+        for name, value in figures.items()
+        if name not in ("examples", "intervals", "base", *figures["intervals"])
+    }
+    parts = [f"{name.replace('_', ' ')} {value:.{2 if name == 'perplexity' else 4}f}" for name, value in means.items()]
+    lines = [", ".join([*parts, f"over {examples:,} examples."]).capitalize()]
     for name, (low, high) in figures["intervals"].items():
         lines.append(f"{name}: {figures[name]:.3f} (95% interval: {low:.3f} to {high:.3f})")
     return lines
@@ -43,9 +49,9 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError("--base is for a run, a checkpoint or an adapter. With a config alone, set model.source.")
     if arguments.against_base and not source:
         raise UserError("--against-base compares a result with its base. Name a run, a checkpoint or an adapter.")
-    if arguments.max_new_tokens is not None and not (arguments.metric or arguments.predictions):
-        notice("--max-new-tokens does nothing here: answers are written only for --metric or --predictions.")
-    from memtune.evaluation.held_out import Evaluation, Request
+    if arguments.max_new_tokens is not None and arguments.max_new_tokens < 1:
+        raise UserError("--max-new-tokens must be at least 1.")
+    from memtune.results.held_out import Evaluation, Request
 
     request = Request(
         source=source,
@@ -56,7 +62,7 @@ def run(arguments: argparse.Namespace) -> None:
         metrics=arguments.metric,
         predictions=arguments.predictions and arguments.predictions.expanduser(),
         against_base=arguments.against_base,
-        max_new_tokens=256 if arguments.max_new_tokens is None else arguments.max_new_tokens,
+        max_new_tokens=arguments.max_new_tokens,
     )
     figures = Evaluation(request).run()
     if arguments.json:

@@ -4,6 +4,15 @@ import argparse
 
 from memtune.config import catalog
 
+_METHODS = {
+    None: "",
+    "preference": "DPO, IPO, ORPO, SimPO or KTO",
+    "distillation": "learning from a teacher",
+    "classification": "a classifier or a reward model",
+    "grpo": "learning from rewards",
+}
+_WEIGHTS = {None: "", True: "LoRA, QLoRA or DoRA", False: "every weight"}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     pass
@@ -12,8 +21,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     print("Recipes")
     for name, recipe in catalog.RECIPES.items():
-        what = "LoRA, QLoRA or DoRA" if recipe.lora else "every weight"
-        print(f"  {name:<30}{what}, on {'several devices' if recipe.distributed else 'one device'}")
+        what = [
+            _METHODS[recipe.method],
+            _WEIGHTS[recipe.lora],
+            "on several devices" if recipe.distributed else "on one device",
+        ]
+        print(f"  {name:<38}{', '.join(filter(None, what))}")
     print("\nConfigs (memory is predicted)")
     for name, path in catalog.configs().items():
-        print(f"  {name:<30}{path.read_text('utf-8').splitlines()[0].removeprefix('# ')}")
+        print(f"  {name:<38}{path.read_text('utf-8').splitlines()[0].removeprefix('# ')}")

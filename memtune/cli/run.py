@@ -11,6 +11,7 @@ import sys
 from memtune.cli.launch import add_config_arguments, config_from
 from memtune.cli.torchrun import TORCHRUN_OPTIONS, run_on_ranks
 from memtune.config.catalog import RECIPES, find_recipe
+from memtune.config.methods import settle_method
 from memtune.errors import UserError, log
 
 
@@ -27,7 +28,8 @@ def _check_mode(arguments: argparse.Namespace, under_torchrun: bool) -> None:
     recipe, config = RECIPES.get(arguments.recipe), config_from(arguments)
     if recipe is None:
         return
-    if recipe.lora != bool(config.lora):
+    settle_method(config, recipe.method)
+    if recipe.lora not in (None, bool(config.lora)):
         other = arguments.recipe.replace(*(("lora", "full") if recipe.lora else ("full", "lora")))
         has, fix = ("has no", "add lora.rank=8") if recipe.lora else ("has a", "add lora=null")
         raise UserError(f"The config {arguments.config} {has} lora section. Run {other}, or {fix}.")

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from memtune.config.methods import RECIPE_NAMES
 from memtune.errors import UserError, suggestion
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -11,19 +12,28 @@ _ROOT = _PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent  # a wh
 
 @dataclass(frozen=True)
 class Recipe:
-    lora: bool
+    lora: bool | None  # None: as the config says
     distributed: bool
+    method: str | None = None  # the name of its section; None is supervised training
 
     @property
     def path(self) -> Path:
+        if self.method:
+            return _ROOT / "recipes" / ("dpo.py" if self.method == "preference" else f"{self.method}.py")
         return _ROOT / "recipes" / ("finetune_distributed.py" if self.distributed else "finetune_single_device.py")
 
 
+_KINDS: dict[str, tuple[bool | None, str | None]] = {
+    "full_finetune": (False, None),
+    "lora_finetune": (True, None),
+    **{name: (None, method) for method, name in RECIPE_NAMES.items()},
+    "full_dpo": (False, "preference"),  # these two are torchtune's names
+    "lora_dpo": (True, "preference"),
+}
 RECIPES = {
-    "full_finetune_single_device": Recipe(lora=False, distributed=False),
-    "lora_finetune_single_device": Recipe(lora=True, distributed=False),
-    "full_finetune_distributed": Recipe(lora=False, distributed=True),
-    "lora_finetune_distributed": Recipe(lora=True, distributed=True),
+    f"{name}_{'distributed' if distributed else 'single_device'}": Recipe(lora, distributed, method)
+    for name, (lora, method) in _KINDS.items()
+    for distributed in (False, True)
 }
 
 

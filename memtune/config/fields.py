@@ -86,6 +86,8 @@ def check_limits(config: Config) -> None:
                 raise UserError(f"{key} is {item}. It must be a number.")
             if "least" in limits and item < limits["least"]:
                 raise UserError(f"{key} is {item}. It must be at least {limits['least']}.")
+            if "most" in limits and item > limits["most"]:
+                raise UserError(f"{key} is {item}. It must be at most {limits['most']}.")
             if "above" in limits and item <= limits["above"]:
                 raise UserError(f"{key} is {item}. It must be above {limits['above']}.")
             if "below" in limits and item >= limits["below"]:

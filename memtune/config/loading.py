@@ -10,7 +10,7 @@ from memtune.config import fields, interpolation, syntax
 from memtune.config.catalog import find_config
 from memtune.config.components import settle_optimizer
 from memtune.config.draft import Draft, Overrides
-from memtune.config.functions import function_name
+from memtune.config.methods import check_method
 from memtune.config.schema import PYTHON_ROWS, Config, DatasetConfig
 from memtune.config.sizes import parse_size
 from memtune.errors import UserError, first_line, notice
@@ -84,8 +84,7 @@ def _check_relations(config: Config) -> None:
         raise UserError("validation needs one kind of data: set validation.share, or validation.source or .split.")
     if held and held.split and config.dataset.mix and not held.source:
         raise UserError("validation.split beside dataset.mix needs validation.source too.")
-    if held and held.best_by not in (None, "loss", *map(function_name, held.metrics)):
-        raise UserError(f"validation.best_by is '{held.best_by}'. Use loss, or the name of one of validation.metrics.")
+    check_method(config)
 
 
 def load_config(config: str | Path | Mapping[str, Any] | Config, overrides: Overrides = ()) -> Config:

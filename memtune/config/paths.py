@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from memtune.config.functions import with_absolute_path
-from memtune.config.schema import SYNTHETIC, Config
+from memtune.config.schema import DEMOS, SYNTHETIC, Config
 
 
 def _absolute(name: Any) -> Any:
@@ -15,7 +15,7 @@ def _absolute(name: Any) -> Any:
 
 def _if_on_disk(name: Any) -> Any:
     """A source may be a hub id instead."""
-    if not name or name in ("demo", SYNTHETIC):
+    if not name or name in (*DEMOS, SYNTHETIC):
         return name
     return _absolute(name) if Path(str(name)).expanduser().exists() or glob.has_magic(str(name)) else name
 
@@ -32,5 +32,11 @@ def anchor_paths(config: Config) -> None:
     if config.validation:
         config.validation.source = _if_on_disk(config.validation.source)
         config.validation.metrics = list(map(with_absolute_path, config.validation.metrics))
+    if config.preference:
+        config.preference.reference = _if_on_disk(config.preference.reference)
+    if config.distillation:
+        config.distillation.teacher = _if_on_disk(config.distillation.teacher)
+    if config.grpo:
+        config.grpo.rewards = list(map(with_absolute_path, config.grpo.rewards))
     if config.lora:
         config.lora.init_from = _if_on_disk(config.lora.init_from)

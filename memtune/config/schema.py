@@ -5,13 +5,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 SYNTHETIC = "synthetic"
+DEMOS = ("demo", "demo_pairs", "demo_sums", "demo_tickets")  # the packaged data
 PYTHON_ROWS = "rows from Python"  # the dataset.source that a run records when it was handed its rows
 PLACES = ("none", "host", "disk")
 FORMS = ("auto", "messages", "alpaca", "prompt_completion", "question_answer", "text")
 
 
 def setting(default: Any, text: str, **limits: Any) -> Any:
-    """A field. Limits: `choices`, `least` (inclusive), `above` and `below` (exclusive)."""
+    """A field. Limits: `choices`, `least` and `most` (inclusive), `above` and `below` (exclusive)."""
     return field(default_factory=lambda: copy.deepcopy(default), metadata={"help": text, **limits})
 
 
@@ -83,7 +84,7 @@ class ValidationConfig:
     )
     samples: int = setting(0, "How many of its answers to show and keep at each validation.", least=0)
     at_start: bool = setting(False, "Also validate before the first step, as step 0.")
-    best_by: str | None = setting(None, "`loss`, or a metric's name. null: the first metric if there is one.")
+    best_by: str | None = setting(None, "`loss`, or the name of another figure. null: the first metric, if any.")
     max_new_tokens: int = setting(256, "An answer for `metrics` or `samples` is cut off there.", least=1)
 
 
@@ -98,6 +99,62 @@ class ScheduleConfig:
 @dataclass
 class LossConfig:
     chunk_tokens: Any = setting("auto", "Tokens whose logits exist at once: a number, `auto`, or null for all.")
+
+
+@dataclass
+class PreferenceConfig:
+    loss: str = setting("dpo", "The preference loss.", choices=("dpo", "ipo", "orpo", "simpo", "kto"))
+    beta: float = setting(0.1, "Scales the rewards. For ORPO it weights the odds ratio. SimPO wants about 2.", above=0)
+    label_smoothing: float = setting(
+        0.0, "For DPO and SimPO: the share of pairs taken to be mislabelled.", least=0, below=0.5
+    )
+    gamma: float = setting(0.5, "SimPO's target margin.", least=0)
+    sft_weight: float | None = setting(None, "Of the chosen answer's own loss. null: 1 for ORPO, and else 0.", least=0)
+    desirable_weight: float = setting(1.0, "KTO's weight for a good answer.", least=0)
+    undesirable_weight: float = setting(1.0, "KTO's weight for a bad answer.", least=0)
+    reference: str | None = setting(
+        None, "Hub id or folder of the reference model. null: the one that training starts from."
+    )
+
+
+@dataclass
+class DistillationConfig:
+    teacher: str = setting("", "Hub id or folder of a model with the same tokenizer.")
+    ratio: float = setting(0.5, "The loss is (1 - ratio) x cross-entropy + ratio x divergence.", above=0, most=1)
+    divergence: str = setting("forward_kl", "`jsd` is Jensen-Shannon.", choices=("forward_kl", "reverse_kl", "jsd"))
+    temperature: float = setting(1.0, "Divides both models' logits in the divergence.", above=0)
+    quantize_teacher: bool = setting(False, "Hold the teacher's blocks in NF4.")
+    offload_teacher: str | None = setting(None, "Where a teacher's block rests when it is not running.", choices=PLACES)
+    teacher_overrides: dict[str, Any] = setting({}, "Entries that replace those of the teacher's config.json.")
+
+
+@dataclass
+class ClassificationConfig:
+    task: str = setting(
+        "single_label", "`reward` learns a score from pairs.", choices=("single_label", "regression", "reward")
+    )
+    labels: list[str] = setting([], "The labels' names, in the order of the head's rows. Default: those in the data.")
+
+
+@dataclass
+class GrpoConfig:
+    rewards: list[str] = setting(["exact_match"], "Metrics as for `eval`: built-in names, or `file.py:function`.")
+    generations: int = setting(8, "Answers to each prompt.", least=2)
+    max_new_tokens: int = setting(256, "An answer is cut off there.", least=1)
+    temperature: float = setting(1.0, "For sampling, and for the log-probabilities that are trained.", above=0)
+    beta: float = setting(
+        0.0, "Weight of the KL term, which keeps the model near the one that it starts from.", least=0
+    )
+    reward_weights: list[float] = setting([], "One for each reward. Default: 1.")
+    top_p: float = setting(1.0, "Sample from the likeliest tokens that have this share.", above=0, most=1)
+    top_k: int | None = setting(None, "Sample from this many of the likeliest tokens.", least=1)
+    loss: str = setting("dapo", "What the loss is a mean over: see methods.md.", choices=("dapo", "grpo", "dr_grpo"))
+    scale_rewards: bool = setting(True, "Divide advantages by their group's standard deviation.")
+    iterations: int = setting(1, "Optimizer steps on each step's answers.", least=1)
+    epsilon: float = setting(0.2, "A token's probability ratio is clipped at 1 - epsilon, and 1 + epsilon.", above=0)
+    epsilon_high: float | None = setting(None, "Replaces `epsilon` in the upper limit. DAPO has 0.28.", above=0)
+    answers_at_once: int = setting(64, "The most answers that are written in one batch.", least=1)
+    samples: int = setting(2, "How many of each step's answers to keep in rollout_samples.jsonl.", least=0)
 
 
 @dataclass
@@ -156,3 +213,7 @@ class Config:
     matmul_dtype: str = setting(
         "auto", "`fp8` or `int8`: the blocks' matmuls round their operands to that.", choices=("auto", "fp8", "int8")
     )
+    preference: PreferenceConfig | None = setting(None, "For the `dpo` recipe.")
+    distillation: DistillationConfig | None = setting(None, "For the `knowledge_distillation` recipe.")
+    classification: ClassificationConfig | None = setting(None, "For the `classification` recipe.")
+    grpo: GrpoConfig | None = setting(None, "For the `grpo` recipe.")

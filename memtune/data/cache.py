@@ -27,10 +27,11 @@ from memtune.runtime import checksums
 from memtune.runtime.files import cache_home, sync_folder
 from memtune.runtime.progress import progress_bar
 
-_VERSION = 7  # raise it whenever the same rows and options would give other files
+_VERSION = 8  # raise it whenever the same rows and options would give other files
 _TOKENS = ("ids", "trained", "lengths")
 _SAMPLES = ("examples_per_row", "columns")
-_FILES = (*_TOKENS, *_SAMPLES, "images")  # the last has a line of paths for each row, if the model sees
+# `images` has a line of paths for each row, if the model sees. `labels` has a line for each of a classifier's examples.
+_FILES = (*_TOKENS, *_SAMPLES, "images", "labels")
 # These choose the rows, which have a fingerprint of their own, or they show in the tokenizer.
 _NOT_IN_THE_KEY = ("source", "mix", "streaming", "packed", "transform", "chat_template", "special_tokens")
 
@@ -62,6 +63,9 @@ class TokenCache:
 
     def images(self, index: int) -> list[Path]:
         return [self.folder / name for name in json.loads(self._images[self.row_of[index]])] if self._images else []
+
+    def labels(self) -> list[str]:
+        return list(map(json.loads, (self.folder / "labels").read_bytes().splitlines()))
 
     def common_start(self) -> np.ndarray:
         return np.array(self._common_start, np.int32)
@@ -147,9 +151,10 @@ def _build(folder: Path, inputs: Inputs, encoder: Encoder) -> None:
             common = _common_start(common, arrays)
             total.add(tally)
             bar.update(tally.counts["rows"])
-    telling = _TOKENS if inputs.column_names is None else (*_TOKENS, *_SAMPLES)
+    column_names = encoder.sample_columns if inputs.column_names is None else inputs.column_names
+    telling = [*_TOKENS, *(() if column_names is None else _SAMPLES), *(["labels"] if total.labels else ())]
     digest = hashlib.sha1(b"".join(digests[name].digest() for name in telling)).hexdigest()
-    about: dict[str, Any] = {"digest": digest, "vocabulary": largest_id + 1, "column_names": inputs.column_names}
+    about: dict[str, Any] = {"digest": digest, "vocabulary": largest_id + 1, "column_names": column_names}
     about["common_start"] = [] if common is None else common.tolist()
     about |= {"notices": notices, "files": list(map(str, inputs.files))}
     (folder / "tally.json").write_text(json.dumps(vars(total) | about))
@@ -165,16 +170,17 @@ def tokenize(
     python_rows: Any = None,
     to_sample: ToSample | None = None,
     stop_tokens: Collection[str] = (),
+    kind: type[Encoder] = Encoder,
 ) -> TokenCache:
     caches = cache_home() / "tokens"
     try:
         caches.mkdir(parents=True, exist_ok=True)
-        inputs = open_inputs(settings, python_rows, to_sample, caches)
+        inputs = open_inputs(settings, python_rows, to_sample, caches, kind.header_names)
         origin = _origin(inputs, settings, tokenizer, stop_tokens)
         about_images = None
         if processor:  # where their paths start, and what decides their tokens
             about_images = [path.absolute() for path in (Path(), *inputs.files)], processor.description()
-        folder = caches / _digest([_VERSION, origin, about_images])
+        folder = caches / _digest([_VERSION, origin, about_images, kind.__name__])
         partial = folder.with_suffix(".partial")
         with _locked(folder):
             if folder.exists() and (damage := checksums.find_damage(folder)):
@@ -186,7 +192,7 @@ def tokenize(
                 shutil.rmtree(partial, ignore_errors=True)
                 partial.mkdir()
                 try:
-                    _build(partial, inputs, Encoder(tokenizer, settings, processor, partial, stop_tokens))
+                    _build(partial, inputs, kind(tokenizer, settings, processor, partial, stop_tokens))
                     partial.rename(folder)
                 finally:
                     shutil.rmtree(partial, ignore_errors=True)

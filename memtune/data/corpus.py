@@ -7,7 +7,8 @@ from typing import Protocol
 
 import numpy as np
 
-from memtune.config.schema import SYNTHETIC, DatasetConfig
+from memtune.config.methods import has_pairs
+from memtune.config.schema import SYNTHETIC, Config, DatasetConfig
 from memtune.data.batch import IGNORED
 from memtune.data.counts import RowCounts
 from memtune.data.prefixes import common_length
@@ -35,22 +36,31 @@ class Examples(Protocol):
 
 
 class Synthetic:
-    """Full rows of random tokens, all trained."""
+    """Full rows of random tokens, all trained. A pair has its first half in common, which is not."""
 
-    def __init__(self, settings: DatasetConfig, vocabulary: int, seed: int) -> None:
-        rows = settings.max_rows or 1024
+    def __init__(self, settings: DatasetConfig, vocabulary: int, seed: int, config: Config) -> None:
+        rows, self.size = settings.max_rows or 1024, 2 if has_pairs(config) else 1
         self.vocabulary, self.seed = vocabulary, seed
         self.key = self.origin = f"{SYNTHETIC}-{rows}-{settings.max_seq_len}"
-        self.lengths, self.row_of = np.full(rows, settings.max_seq_len), np.arange(rows)
-        self.sample_sizes = np.ones(rows, np.int32)
+        self.lengths = np.full(rows * self.size, settings.max_seq_len)
+        self.row_of, self.sample_sizes = np.arange(rows).repeat(self.size), np.full(rows, self.size, np.int32)
         self.columns: dict[str, np.ndarray] = {}
+        if has_pairs(config):
+            self.columns["desirable"] = np.tile(np.array([1, 0], np.float32), rows)
+        elif config.classification:
+            self.columns["label"] = np.arange(rows) % 2
         self.files: set[Path] = set()
         self.tally = RowCounts()
         self.tally.counts["rows"] = self.tally.forms["random tokens"] = rows
 
     def example(self, index: int) -> Example:
         length = self.lengths[index]
-        return np.random.default_rng([self.seed, index]).integers(self.vocabulary, size=length), np.arange(length) > 0
+        ids, first = (
+            np.random.default_rng([self.seed, at]).integers(self.vocabulary, size=length)
+            for at in (index, index - index % self.size)
+        )
+        is_trained = np.arange(length) >= (length // 2 if self.size > 1 else 1)
+        return np.where(is_trained, ids, first), is_trained
 
     def images(self, index: int) -> list[Path]:
         return []

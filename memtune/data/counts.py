@@ -12,6 +12,7 @@ class RowCounts:
     mapped_columns: Counter[str] = field(default_factory=Counter)
     unused_columns: Counter[str] = field(default_factory=Counter)
     unread_keys: Counter[str] = field(default_factory=Counter)  # of turns, their parts and their tool calls
+    labels: Counter[str] = field(default_factory=Counter)  # a classifier's
     first_skipped: str = ""
 
     def count_if(self, key: str, applies: object) -> None:
@@ -23,3 +24,8 @@ class RowCounts:
             if isinstance(counter, Counter):
                 counter.update(getattr(other, name))
         self.first_skipped = self.first_skipped or other.first_skipped
+
+    def add_as_one_row(self, sequences: "RowCounts") -> None:
+        """What was found in several sequences of one row counts once."""
+        sequences.counts = Counter(key for key, count in sequences.counts.items() if count)
+        self.add(sequences)

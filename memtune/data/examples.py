@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from memtune.data import image_marks
 from memtune.data.chat.answers import AnswerWriter
 from memtune.data.chat.template import ChatTemplate
 from memtune.data.counts import RowCounts
-from memtune.data.forms import Conversation, Text, read_row
+from memtune.data.forms import Conversation, Reading, Text, read_row
 from memtune.data.image_processors import ImageProcessor
 from memtune.data.rows import BadRow, Dropped, Row
 from memtune.data.samples import Sample, column_values
@@ -30,10 +29,24 @@ class EncodedRow(NamedTuple):
     examples: Sequence[Example] = ()
     images: Sequence[str] = ()  # their paths
     columns: Sequence[Sequence[float]] = ()  # of a sample: for each example, a value of each column
+    label: str | None = None  # a classifier's
+
+
+def count_reading(reading: Reading, tally: RowCounts) -> None:
+    tally.mapped_columns.update(reading.mapped)
+    tally.unused_columns.update(reading.unused)
+    tally.unread_keys.update(reading.unread_keys)
+    tally.counts.update(reading.findings)
 
 
 class Encoder:
-    """Images that rows hold themselves are written to `folder`. `stop_tokens` are the model's own."""
+    """Images that rows hold themselves are written to `folder`. `stop_tokens` are the model's own.
+
+    This one is for supervised training. Each other method that reads its rows in another way has a subclass.
+    """
+
+    sample_columns: list[str] | None = None  # if each row is a sample: the names of its columns
+    header_names: Collection[str] = ()  # any of them shows a table's header, besides those of the forms
 
     def __init__(
         self,
@@ -96,10 +109,13 @@ class Encoder:
                 tokens += self.texts.count(message["content"].rpartition("</think>")[2], limit)
         return messages
 
+    def _with_system_prompt(self, messages: list[Message]) -> list[Message]:
+        if self.settings.system_prompt and messages[0]["role"] != "system":
+            return [{"role": "system", "content": self.settings.system_prompt}, *messages]
+        return messages
+
     def _chat_examples(self, content: Conversation, image_texts: list[str], tally: RowCounts) -> Iterator[Example]:
-        settings, messages = self.settings, self._within_reach(content.messages)
-        if settings.system_prompt and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": settings.system_prompt}, *messages]
+        settings, messages = self.settings, self._with_system_prompt(self._within_reach(content.messages))
         rendered = self.writer.render(dataclasses.replace(content, messages=messages), settings.last_turn_only)
         tally.rewrites.update(rendered.rewritten)
         tally.counts.update({"chat", *rendered.findings})
@@ -165,10 +181,7 @@ class Encoder:
         images = self._images(reading.content, folder)
         image_texts = self.processor.texts([self.folder / name for name in images]) if self.processor and images else []
         examples = list(self._examples(reading.content, image_texts, tally))
-        tally.mapped_columns.update(reading.mapped)
-        tally.unused_columns.update(reading.unused)
-        tally.unread_keys.update(reading.unread_keys)
-        tally.counts.update(reading.findings)
+        count_reading(reading, tally)
         return reading.form, EncodedRow(examples, images)
 
     def _read_sample(self, sample: Sample, folder: Path | None, tally: RowCounts) -> tuple[str, EncodedRow]:
@@ -185,15 +198,18 @@ class Encoder:
                     "(a long document is split, and so are some conversations without dataset.last_turn_only=true)"
                 )
             examples += encoded.examples
-        sample_tally.counts = Counter(key for key, count in sample_tally.counts.items() if count)  # it is one row
-        tally.add(sample_tally)
+        tally.add_as_one_row(sample_tally)
         return "samples", EncodedRow(examples, columns=columns)
 
     def _encode_row(self, row: Row, tally: RowCounts) -> EncodedRow:
-        is_sample, limit = isinstance(row.value, Sample), self.settings.max_seq_len
+        is_sample = isinstance(row.value, Sample)
         read = self._read_sample if is_sample else self._read
         form, encoded = read(row.value, row.folder, tally)
         tally.forms[form] += 1
+        return self._within_limit(encoded, is_sample, tally)
+
+    def _within_limit(self, encoded: EncodedRow, is_sample: bool, tally: RowCounts) -> EncodedRow:
+        limit = self.settings.max_seq_len
         tally.counts["images"] += len(encoded.images)
         for _, trained in encoded.examples:
             trained[:1] = False  # nothing comes before it to predict it from

@@ -28,9 +28,17 @@ _SIGNATURES: dict[str, list[tuple[str, ...]]] = {
 # Of a pair of answers, the chosen one is read. These are tried last, and stand for a conversation.
 _PAIR_SIGNATURES = [(asked, "chosen") for asked in ("prompt", "question", "instruction")] + [("chosen", "rejected")]
 _MEDIA_FILES = (".mp4", ".avi", ".mov", ".mkv", ".webm", ".wav", ".mp3", ".flac", ".ogg", ".m4a")
-COLUMNS = {"chosen", "system", "history", "context", "tools", *REASONING_KEYS, *image_marks.COLUMNS} | {
-    column for signatures in _SIGNATURES.values() for signature in signatures for column in signature
-}
+COLUMNS = {
+    "chosen",
+    "rejected",
+    "label",
+    "system",
+    "history",
+    "context",
+    "tools",
+    *REASONING_KEYS,
+    *image_marks.COLUMNS,
+} | {column for signatures in _SIGNATURES.values() for signature in signatures for column in signature}
 
 
 @dataclass

@@ -8,7 +8,7 @@ import json
 import pickle
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -41,8 +41,10 @@ class Inputs(NamedTuple):
             yield row, {name: item for value in values if isinstance(value, dict) for name, item in value.items()}
 
 
-def _is_header(settings: DatasetConfig, editor: RowEditor, cells: list[str]) -> bool:
+def _is_header(settings: DatasetConfig, editor: RowEditor, names: Collection[str], cells: list[str]) -> bool:
     row = {plain_name(cell): "" for cell in cells}
+    if row.keys() & {plain_name(settings.columns.get(name, name)) for name in names}:
+        return True
     if editor.template and editor.template.inputs:
         return bool(editor.template.inputs & row.keys())
     try:
@@ -79,13 +81,19 @@ class _Spool:
                 yield pickle.load(self.file)
 
 
-def open_inputs(settings: DatasetConfig, python_rows: Any, to_sample: ToSample | None, folder: Path) -> Inputs:
+def open_inputs(
+    settings: DatasetConfig,
+    python_rows: Any,
+    to_sample: ToSample | None,
+    folder: Path,
+    header_names: Collection[str] = (),
+) -> Inputs:
     """Files are known by their bytes. What the user's code returns can depend on anything, so it runs on every start,
     and its rows are known by their own digest."""
     editor = RowEditor(settings, to_sample)
     source = Source(
         settings,
-        Columns(functools.partial(_is_header, settings, editor), editor.runs_user_code, settings.columns),
+        Columns(functools.partial(_is_header, settings, editor, header_names), editor.runs_user_code, settings.columns),
         python_rows,
     )
     if source.python_rows is None and not editor.runs_user_code:

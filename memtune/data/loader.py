@@ -10,12 +10,15 @@ import numpy as np
 from memtune.config.loading import with_python_rows
 from memtune.config.schema import SYNTHETIC, Config, DatasetConfig
 from memtune.data.batch import PackedBatch
-from memtune.data.cache import tokenize
+from memtune.data.cache import TokenCache, tokenize
 from memtune.data.chat.template import ChatTemplate
 from memtune.data.corpus import Examples, Synthetic
 from memtune.data.counts import RowCounts
 from memtune.data.editing import ToSample
+from memtune.data.examples import Encoder
 from memtune.data.image_processors import open_processor
+from memtune.data.labels import number_labels
+from memtune.data.methods import readers_for
 from memtune.data.mixing import check_usable, load_corpora, source_settings
 from memtune.data.packed_rows import PackedRows
 from memtune.data.prompts import Prompt, Prompter, prompts_of
@@ -45,6 +48,13 @@ def _built_ahead(items: Iterator[Item]) -> Iterator[Item]:
             yield item
 
 
+def _label_names(config: Config, sources: list[Examples]) -> list[str]:
+    if not (config.classification and config.classification.task == "single_label"):
+        return []
+    caches = [source for source in sources if isinstance(source, TokenCache) and source.tally.labels]
+    return number_labels(caches, config.classification.labels) if caches else config.classification.labels or ["0", "1"]
+
+
 class Data:
     """A run's data. Iterating gives the steps that remain, and `len` is the number of the last one.
 
@@ -58,9 +68,9 @@ class Data:
         if rows is not None:
             config = with_python_rows(config)
         self.config, self.batch_size = config, config.batch_size
-        sources = [settings.source for settings, _ in source_settings(config.dataset)]
-        sources += [config.validation.source] if config.validation and config.validation.source else []
-        needs_tokenizer = set(sources) != {SYNTHETIC}
+        names = [settings.source for settings, _ in source_settings(config.dataset)]
+        names += [config.validation.source] if config.validation and config.validation.source else []
+        needs_tokenizer = set(names) != {SYNTHETIC}
         self.processor = processor = open_processor(config.model) if needs_tokenizer else None
         own_template = processor.chat_template() if processor else None
         self.tokenizer: Any = load_tokenizer(config, tokenizer, own_template) if needs_tokenizer else tokenizer
@@ -68,21 +78,31 @@ class Data:
         self.stop_tokens = stop_tokens(config, self.tokenizer) if needs_tokenizer else set()
         self.vocabulary = len(self.tokenizer) if needs_tokenizer else stated
 
+        self.readers = readers_for(config)
+        encoder = Encoder if to_sample else self.readers.encoder
+
         def open_source(settings: DatasetConfig, seed: int) -> Examples:
             if settings.source != SYNTHETIC:
-                cache = tokenize(settings, self.tokenizer, processor, rows, to_sample, self.stop_tokens)
+                cache = tokenize(settings, self.tokenizer, processor, rows, to_sample, self.stop_tokens, encoder)
                 check_usable(cache, settings)
                 return cache
             if to_sample or settings.transform or settings.template:
                 raise UserError(
                     f"The {SYNTHETIC} data has no rows for a transform, a template or to_sample. Name other data."
                 )
-            return Synthetic(settings, self.vocabulary, seed)
+            return Synthetic(settings, self.vocabulary, seed, config)
 
         training, validation = load_corpora(config, open_source)
+        sources = list(
+            dict.fromkeys(source for corpus in (training, validation) if corpus for source in corpus.sources)
+        )
+        self.labels = _label_names(config, sources)
+        if config.grpo:  # so that a batch says which rows its prompts are from
+            for number, source in enumerate(sources):
+                source.columns |= {"source": np.full(len(source.lengths), number), "row": source.row_of}
         if tokenizer is None and not config.dataset.special_tokens:
             # Some tokenizers come with a token or two beyond the model's table. Unless they occur, it need not grow.
-            used = [source.vocabulary for corpus in (training, validation) if corpus for source in corpus.sources]
+            used = [source.vocabulary for source in sources]
             self.vocabulary = min(self.vocabulary, max(stated, *used))
         self.training = PackedRows(training, config, config.shuffle, processor)
         self.held_out = PackedRows(validation, config, False, processor) if validation else None
@@ -93,7 +113,7 @@ class Data:
         if self.has_default_template:
             self.tokenizer.chat_template = DEFAULT_TEMPLATE
         self.end_token: str | None = None
-        if self.tally.counts["chat"] or self.tally.counts["templated"]:
+        if (self.tally.counts["chat"] or self.tally.counts["templated"]) and not config.classification:
             variables = config.dataset.chat_template_kwargs
             self.end_token = ChatTemplate(self.tokenizer, None, variables, self.stop_tokens).ending.token
         self.steps_done = self.rows_done = 0
@@ -157,6 +177,9 @@ class Data:
     def max_tokens(self) -> int:
         """The most that a micro-batch can have to compute."""
         unshared = self._most_tokens_in(self.batch_size)
+        if grpo := self.config.grpo:  # those are its prompts
+            answers = self.batch_size * grpo.generations * grpo.max_new_tokens
+            return answers + unshared * (1 if self.shares_prefixes else grpo.generations)
         if not self.shares_prefixes:
             return unshared
         rows = self.rows_per_step // ranks.world_size() if self.regroups else self.batch_size
@@ -165,6 +188,8 @@ class Data:
     @property
     def longest_row(self) -> int:
         """It is above `max_seq_len` only for a sample of several sequences."""
+        if grpo := self.config.grpo:
+            return grpo.generations * (self._most_tokens_in(1) + grpo.max_new_tokens)
         return self._most_tokens_in(1)
 
     def __len__(self) -> int:
@@ -205,8 +230,9 @@ class Data:
             self._batches(rows, np.arange(at, min(at + self.rows_per_step, len(rows)))) for at in starts
         )
 
+    def prompter(self, settings: DatasetConfig) -> Prompter:
+        return self.readers.prompter(self.tokenizer, settings, self.processor, self.stop_tokens)
+
     def prompts(self, rows: PackedRows) -> Iterator[Prompt]:
         """What the model is to be asked, for each row behind these examples."""
-        return prompts_of(
-            rows.corpus, lambda settings: Prompter(self.tokenizer, settings, self.processor, self.stop_tokens)
-        )
+        return prompts_of(rows.corpus, self.prompter, needs_answers=not self.config.grpo)

@@ -59,6 +59,10 @@ def check_usable(cache: TokenCache, settings: DatasetConfig) -> None:
                 f"in all {counts['dropped']} rows, no answer is to be trained, or no trained token is within "
                 f"dataset.max_seq_len={settings.max_seq_len}"
             )
+        elif counts["identical"]:
+            cause = f"in {counts['identical']} rows, both answers are the same within dataset.max_seq_len={settings.max_seq_len}"
+        elif counts["long prompt"]:
+            cause = f"all {counts['long prompt']} prompts are longer than dataset.max_seq_len={settings.max_seq_len}"
         elif counts["filtered"] and not counts["skipped"]:
             cause = f"your function returned None for all {counts['filtered']} rows"
         raise UserError(f"{settings.source} gives nothing to train on: {cause}.")

@@ -23,7 +23,7 @@ class PackedRows:
 
     def __init__(self, corpus: Corpus, config: Config, shuffle: bool, processor: ImageProcessor | None) -> None:
         self.corpus, self.processor = corpus, processor
-        self.packed = config.dataset.packed and not corpus.has_images
+        self.packed = config.dataset.packed and not (corpus.has_images or config.grpo)
         count = len(corpus.sample_tokens)
         order = np.random.default_rng(config.seed).permutation(count) if shuffle else np.arange(count)
         row_of = np.arange(count)

@@ -2,28 +2,33 @@
 
 import dataclasses
 import functools
+import json
 import sys
 import tempfile
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from memtune.config.schema import DatasetConfig
 from memtune.data import image_marks
 from memtune.data.cache import TokenCache
 from memtune.data.corpus import Corpus
 from memtune.data.counts import RowCounts
-from memtune.data.examples import Encoder
+from memtune.data.examples import EncodedRow, Encoder
 from memtune.data.forms import Conversation, Text, read_row, rename_columns
 from memtune.data.image_processors import ImageProcessor
-from memtune.data.rows import BadRow, Dropped, Row
+from memtune.data.rows import BadRow, Dropped, Row, check_nesting
 from memtune.data.samples import Sample
+from memtune.data.values import is_filled
 from memtune.errors import UserError, listing, sentence
 from memtune.runtime.tensors import Tensors
 
 _NO_ANSWER = "\ufdd1"  # stands for the answer of a row that has none. Unicode keeps it for a program's own use.
 _ASKED = ("messages", "conversations", "conversation", "prompt", "question", "instruction")
 _ALSO_ASKED = ("query", "input", "text")
+_EXPECTED = ("reference", "answer", "solution", "ground_truth", "target")  # the answer, if no form has one
 PROMPT_COLUMNS = (*_ASKED, *_ALSO_ASKED)
 
 
@@ -42,6 +47,12 @@ def _last_answer(content: Conversation) -> int:
     return answers[-1]
 
 
+def _expected_answer(value: Any, settings: DatasetConfig) -> str | None:
+    row = rename_columns(value, settings.columns) if isinstance(value, dict) else {}
+    expected = next((row[name] for name in _EXPECTED if is_filled(row.get(name))), None)
+    return expected if expected is None or isinstance(expected, str) else json.dumps(expected, default=str)
+
+
 class Prompter(Encoder):
     """A prompt is never cut short. With `raw`, a conversation's last question is continued, with no chat template."""
 
@@ -54,6 +65,7 @@ class Prompter(Encoder):
         raw: bool = False,
     ) -> None:
         self.raw, self._scratch = raw, tempfile.TemporaryDirectory()  # for the images that rows hold themselves
+        self.trained_length = settings.max_seq_len
         settings = dataclasses.replace(
             settings, max_seq_len=sys.maxsize // 2, last_turn_only=True, train_on_input=False
         )
@@ -68,6 +80,7 @@ class Prompter(Encoder):
             value = {"prompt" if isinstance(value, str) else "messages": value}
         if not isinstance(value, dict):
             return self._content(value)
+        check_nesting(value)
         row = rename_columns(value, {}) | rename_columns(value, self.settings.columns)
         if not row.keys() & set(_ASKED):
             if not (column := next((name for name in _ALSO_ASKED if name in row), None)):
@@ -76,6 +89,8 @@ class Prompter(Encoder):
                 )
             row["question"] = row.pop(column)
         row.pop("text", None)
+        if self.settings.form == "prompt_completion" and isinstance(row.get("prompt"), str):
+            return Text(row["prompt"], str(row.get("completion") or _NO_ANSWER))
         return read_row(row | {"chosen": _NO_ANSWER}, {}, "auto", bool(self.processor)).content
 
     def _reference(self, content: Conversation, index: int) -> str:
@@ -121,11 +136,39 @@ class Prompter(Encoder):
             raise BadRow("its prompt is empty")
         if reference != _NO_ANSWER:
             columns = columns | {"reference": reference}
+        elif (expected := _expected_answer(value, self.settings)) is not None:
+            columns = columns | {"reference": expected}
         images = functools.partial(self._image_inputs, ids, paths) if paths else None
         return Prompt(ids, images, question, columns, row.where)
 
 
-def prompts_of(corpus: Corpus, prompter_for: Callable[[DatasetConfig], Prompter]) -> Iterator[Prompt]:
+class PromptEncoder(Encoder):
+    """For GRPO. An example is a prompt alone, and one that is longer than `max_seq_len` is left out."""
+
+    sample_columns: list[str] = []  # noqa: RUF012
+    header_names = PROMPT_COLUMNS
+
+    @functools.cached_property
+    def _prompter(self) -> Prompter:
+        return Prompter(self.tokenizer, self.settings, self.processor, self.stop_tokens)
+
+    def _encode_row(self, row: Row, tally: RowCounts) -> EncodedRow:
+        prompt = self._prompter.prompt(row, {}, needs_answer=False)
+        if prompt.images:
+            raise BadRow("it has images, and only supervised training reads those")
+        if isinstance(row.value, dict):
+            tally.mapped_columns.update(rename_columns(row.value, self.settings.columns).keys() & self.settings.columns)
+        tally.count_if("chat", isinstance(self._prompter._unanswered_content(row.value), Conversation))
+        tally.forms["prompts"] += 1
+        if len(prompt.ids) > self.settings.max_seq_len:
+            tally.counts["long prompt"] += 1
+            return EncodedRow()
+        return EncodedRow([(np.array(prompt.ids, np.int32), np.zeros(len(prompt.ids), bool))])
+
+
+def prompts_of(
+    corpus: Corpus, prompter_for: Callable[[DatasetConfig], Prompter], needs_answers: bool
+) -> Iterator[Prompt]:
     """One for each of its rows, in the order of their files. Of a whole source, that includes the rows which were too
     long to train on, or a score would leave out the hardest."""
     for number, source in enumerate(corpus.sources):
@@ -140,7 +183,7 @@ def prompts_of(corpus: Corpus, prompter_for: Callable[[DatasetConfig], Prompter]
             if isinstance(row.value, Dropped) or not (is_whole or index in chosen):
                 continue
             try:
-                yield prompter.prompt(row, columns, needs_answer=True)
+                yield prompter.prompt(row, columns, needs_answers)
             except BadRow as error:
                 if index in chosen:  # the others have been counted as skipped or dropped
                     problem = sentence(f"{row.where} cannot be scored: {error}")

@@ -12,6 +12,9 @@ _SAMPLED_STEPS = 20
 _LOSSES = {
     "truncated": "truncated at dataset.max_seq_len, and so lost the end of an answer",
     "dropped": "dropped, with no token to train within dataset.max_seq_len",
+    "identical": "dropped, since both answers are the same within dataset.max_seq_len",
+    "long prompt": "dropped, since the prompt is longer than dataset.max_seq_len",
+    "cut": "cut at dataset.max_seq_len, so the score is read there",
     "filtered": "left out by your own function",
     "skipped": "skipped as bad",
     "empty": "had an empty question or answer",
@@ -29,7 +32,7 @@ _LOSSES = {
         "trains them in that form"
     ),
     "overruled": "had an answer that is marked as untrained, and dataset.train_on_input trains it all the same",
-    "pair": "had a rejected answer, which is not used: only the chosen one is trained, as in supervised fine-tuning",
+    "pair": "had a rejected answer, which is not used: only the chosen one is trained. The dpo recipe uses both",
     "unchosen": "had a chosen and a rejected answer, and neither is trained: only the other columns are",
     "false label": (
         "had a false label, and are trained as good answers all the same. To leave them out, name a dataset.transform "
@@ -83,6 +86,10 @@ def describe(data: Data) -> list[str]:
             "model.image_processor": config.model.image_processor,
         }
         lines += [f"{key} does nothing here: no image is read." for key, value in settings.items() if value]
+    if data.labels:
+        lines.append(f"{len(data.labels)} labels: {listing(data.labels, 12)}.")
+    if config.grpo and config.dataset.packed:
+        lines.append("dataset.packed does nothing under GRPO: batch_size counts prompts.")
     if data.held_out:
         lines.append(f"{len(data.held_out.corpus):,} examples are for validation.")
     if config.max_steps and config.max_steps > config.epochs * data.steps_per_epoch:

@@ -57,6 +57,13 @@ def with_template(files: Files, template: str | dict[str, str]) -> Files:
     return files
 
 
+def with_padding_token(files: Files, token: str) -> Files:
+    files = dict(files)
+    for name in {"tokenizer_config.json", *files.keys() & {"special_tokens_map.json"}}:
+        _update(files, name, {"pad_token": token})
+    return files
+
+
 def _as_changes_to(folder: Path, tokenizer: Any, trust_remote_code: bool) -> Files | None:
     """None if the tokenizer differs from the folder's in more than new tokens and its template."""
     original = open_tokenizer(str(folder), trust_remote_code)

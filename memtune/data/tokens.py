@@ -37,7 +37,7 @@ class TextEncoder:
         self.tokenizer = tokenizer
         marked, bare = tokenizer("a")["input_ids"], self._window("a", 0, 1).ids.tolist()
         start = marked.index(bare[0]) if bare else len(marked)
-        self.leading = marked[:start]  # what it puts before any text
+        self.leading, self.trailing = marked[:start], marked[start + len(bare) :]  # what it puts around any text
 
     def _window(self, text: str, start: int, stop: int) -> _Tokens:
         part = text[start:stop]

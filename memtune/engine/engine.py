@@ -26,8 +26,7 @@ from memtune.engine.updates import Updates
 from memtune.engine.weights import ResidentWeights, StreamedWeights, fetched_on_use
 from memtune.errors import UserError, notice, suggestion
 from memtune.loading.model import Model
-from memtune.losses.cross_entropy import reads_only_trained_rows
-from memtune.losses.loss import LossFunction, as_loss
+from memtune.losses.loss import LossFunction, as_loss, reads_only_trained_rows
 from memtune.optim import saving
 from memtune.optim.groups import Optimizers
 from memtune.peft.lora import adapters_off, trained_in_full
@@ -119,7 +118,8 @@ class Engine:
     def _checked_offload_folder(self) -> Path:
         folder = offload_folder(self.config)
         if "disk" not in (self.savers.state, self.savers.weights):
-            if self.config.offload_dir:
+            teacher = self.config.distillation
+            if self.config.offload_dir and not (teacher and teacher.offload_teacher == "disk"):
                 notice("offload_dir does nothing here: nothing is offloaded to disk.")
         elif is_in_memory(folder):
             raise UserError(f"{folder} is held in memory (tmpfs), so offloading there saves none. Set offload_dir.")
@@ -251,26 +251,33 @@ class Engine:
         prompts: Sequence[Sequence[int]],
         max_new_tokens: int = 256,
         temperature: float = 0.0,
-        seed: int | None = None,
+        seed: int | Sequence[int] | None = None,
         *,
         top_p: float = 1.0,
         top_k: int | None = None,
         stop_ids: Collection[int] | None = None,
         adapters: bool = True,
+        batch_size: int | None = None,
     ) -> list[list[int]]:
         """For each prompt's token ids, those of its answer. An answer that was not cut off ends with its stop token.
 
         At temperature 0 the likeliest token is taken. With no seed, each call draws anew, and a resumed run draws the
-        same. `stop_ids` replaces the model's own. All ranks must call this together, each with its own prompts.
+        same. With a seed for each prompt, an answer does not depend on the others or on the rank. `stop_ids` replaces
+        the model's own, and `batch_size` limits the answers that are written at once. All ranks must call this
+        together, each with its own prompts.
         """
         if seed is None:
             seed = derive_seed(self.config.seed, self.steps_taken, self._times_sampled)
             self._times_sampled += bool(temperature)
-        sampling = Sampling(max_new_tokens, temperature, top_p, top_k, seed)
+        sampling = Sampling(max_new_tokens, temperature, top_p, top_k, seed, batch_size)
         return write_answers(self, prompts, sampling, stop_ids, adapters=adapters)
 
     def evaluate(self, steps: Iterable[Sequence[PackedBatch]], loss: LossFunction) -> float:
         """The mean of the loss over all the batches of `steps`, on all ranks. A router's loss is no part of it."""
+        return self.measure(steps, loss)["loss"]
+
+    def measure(self, steps: Iterable[Sequence[PackedBatch]], loss: LossFunction) -> dict[str, float]:
+        """As `evaluate`, with the means of the loss's metrics beside `loss`."""
         criterion, totals, count = as_loss(loss), Totals(self.device), 0.0
 
         def add(hidden: torch.Tensor, head: nn.Module, batch: PackedBatch) -> None:
@@ -281,9 +288,9 @@ class Engine:
             self._forward(batches, add, adapters=True, only_trained_rows=reads_only_trained_rows(criterion))
         if not totals.rows:
             raise UserError("There is nothing to evaluate on. Set validation.share, or validation.source.")
-        summed = math.fsum(torch.stack(totals.rows)[:, 0].tolist())
-        summed, count = ranks.all_sum(torch.tensor([summed, count], dtype=torch.float64)).tolist()
-        return summed / (count or 1)
+        sums = list(map(math.fsum, torch.stack(totals.rows).T.tolist()))
+        *sums, count = ranks.all_sum(torch.tensor([*sums, count], dtype=torch.float64)).tolist()
+        return {name: total / (count or 1) for name, total in zip(("loss", *totals.metric_names), sums, strict=True)}
 
     def tensor(self, name: str) -> torch.Tensor:
         """A parameter, whole and on the host. Clone it to keep it past a step. All ranks must ask for it together."""

@@ -17,8 +17,10 @@ from memtune.engine.answers import Answer, checked_prompt, free_memory
 from memtune.engine.micro_batch import MicroBatch
 from memtune.engine.sampling import Sampling
 from memtune.engine.weights import fetched_on_use
+from memtune.errors import UserError
 from memtune.models.cache import Cache, Decode, Prefill, key_dtype
 from memtune.models.head import Head
+from memtune.models.stages import StagedModel
 from memtune.quant.linear import exact_matmuls
 from memtune.runtime import ranks
 from memtune.runtime.device import send
@@ -32,6 +34,16 @@ READ_EVERY = {"cpu": 1, "other": 8}  # tokens. Reading them makes the host wait 
 PREFILL_TOKENS = 2048  # that a micro-batch of prompts may compute
 _MAX_GROWTH = 32  # and how many times that it may hold, since each prompt gathers its own keys
 _MIN_SHARED_KEYS = 32  # tokens. Fewer would not repay the two more matmuls.
+
+
+def token_bytes(decoder: StagedModel, device: torch.device) -> int:
+    """Its keys and values, and its hidden state, since all the prompts go through each block together."""
+    keys = decoder.decoding().key_elements * key_dtype(decoder.dtype, device).itemsize
+    return keys + decoder.hidden_size * decoder.dtype.itemsize
+
+
+def answer_bytes(decoder: StagedModel, sampling: Sampling) -> int:
+    return decoder.decoding().state_bytes + decoder.vocab_size * sampling.bytes_per_logit()
 
 
 def _shared_length(examples: Sequence[np.ndarray]) -> int:
@@ -96,23 +108,23 @@ class Generation:
         return free // 2
 
     def _batch_size(self, waiting: Sequence[Answer], room: int) -> int:
-        decoder, decoding = self.engine.model.decoder, self.decoding
-        token_bytes = decoding.key_elements * key_dtype(decoder.dtype, self.device).itemsize
-        token_bytes += decoder.hidden_size * decoder.dtype.itemsize  # all the prompts go through each block together
-        answer_bytes = decoding.state_bytes + decoder.vocab_size * self.sampling.bytes_per_logit()
+        decoder = self.engine.model.decoder
+        per_token, per_answer = token_bytes(decoder, self.device), answer_bytes(decoder, self.sampling)
         shared, longest = waiting[0].length if waiting else 0, 0
         for count, answer in enumerate(waiting):
             longest = max(longest, answer.length)
             shared = min(shared, _shared_length([waiting[0].prompt, answer.prompt]) if self.shares_prefixes else 0)
             tokens = shared + (count + 1) * (longest - shared + self.sampling.max_new_tokens)
-            fits = tokens * token_bytes + (count + 1) * answer_bytes <= room and count < MAX_ANSWERS[self.kind]
+            fits = tokens * per_token + (count + 1) * per_answer <= room and count < (
+                self.sampling.batch_size or MAX_ANSWERS[self.kind]
+            )
             if count and not (fits and self._group(answer) == self._group(waiting[0])):
                 return count
         return len(waiting)
 
     def _draws(self, batch: Sequence[Answer]) -> torch.Tensor:
         """[answers, tokens], from each answer's next token on."""
-        rows = [np.roll(self.sampling.draws((ranks.rank(), answer.number)), -len(answer.tokens)) for answer in batch]
+        rows = [np.roll(self.sampling.draws(ranks.rank(), answer.number), -len(answer.tokens)) for answer in batch]
         return send(torch.from_numpy(np.stack(rows)), self.device)
 
     def _record(self, batch: Sequence[Answer], tokens: torch.Tensor) -> None:
@@ -219,6 +231,12 @@ def write_answers(
     watch: Callable[[Answer], None] = lambda answer: None,
 ) -> list[list[int]]:
     """`Engine.generate`, for callers that have images for some prompts, or that show the answers as they grow."""
+    if engine.model.decoder.has_score_head:
+        raise UserError("This model is a classifier, so it cannot generate. Read its scores with engine.forward.")
+    if isinstance(sampling.seed, Sequence) and len(sampling.seed) != len(prompts):
+        raise UserError(
+            f"There are {len(prompts)} prompts and {len(sampling.seed)} seeds. Give one seed, or one for each."
+        )
     if stop_ids is None:
         stop_ids = engine.stop_ids
     generation = Generation(engine, sampling, set(stop_ids), any(images), watch)

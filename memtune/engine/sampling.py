@@ -20,7 +20,8 @@ class Sampling:
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int | None = None
-    seed: int = 0
+    seed: int | Sequence[int] = 0  # or one for each prompt
+    batch_size: int | None = None
 
     def __post_init__(self) -> None:
         if not (isinstance(self.max_new_tokens, Integral) and self.max_new_tokens >= 1):
@@ -31,8 +32,11 @@ class Sampling:
             raise UserError(f"top_p is {self.top_p!r}. Use a number above 0, and at most 1.")
         if not (self.top_k is None or (isinstance(self.top_k, Integral) and self.top_k >= 1)):
             raise UserError(f"top_k is {self.top_k!r}. Use a whole number of at least 1, or leave it out.")
-        if not (isinstance(self.seed, Integral) and self.seed >= 0):
-            raise UserError(f"seed is {self.seed!r}. Use a whole number of at least 0.")
+        if not (self.batch_size is None or (isinstance(self.batch_size, Integral) and self.batch_size >= 1)):
+            raise UserError(f"batch_size is {self.batch_size!r}. Use a whole number of at least 1, or leave it out.")
+        for seed in self.seed if isinstance(self.seed, Sequence) else [self.seed]:
+            if not (isinstance(seed, Integral) and seed >= 0):
+                raise UserError(f"seed is {seed!r}. Use a whole number of at least 0.")
 
     @property
     def truncates(self) -> bool:
@@ -44,9 +48,10 @@ class Sampling:
             return 4
         return 40 if self.truncates else 16
 
-    def draws(self, answer: Sequence[int]) -> np.ndarray:
-        """A number from 0 to 1 for each token of the answer that these numbers name."""
-        return np.random.default_rng([self.seed, *answer]).random(self.max_new_tokens, np.float32)
+    def draws(self, rank: int, prompt: int) -> np.ndarray:
+        """A number from 0 to 1 for each token of that prompt's answer."""
+        entropy = self.seed[prompt : prompt + 1] if isinstance(self.seed, Sequence) else [self.seed, rank, prompt]
+        return np.random.default_rng(entropy).random(self.max_new_tokens, np.float32)
 
     def choose(self, logits: torch.Tensor, draws: torch.Tensor) -> torch.Tensor:
         """From [answers, vocab_size], and one of `draws` for each answer, to a token for each."""

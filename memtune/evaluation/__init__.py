@@ -1,1 +1,1 @@
-"""Using a trained model: its loss on data, and its answers."""
+"""Having an engine answer prompts, and scoring the answers."""

@@ -5,12 +5,15 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from memtune.data.batch import PackedBatch
 from memtune.data.prompts import Prompt
 from memtune.engine.answers import Answer
 from memtune.engine.engine import Engine
 from memtune.engine.generation import write_answers
 from memtune.engine.sampling import Sampling
 from memtune.errors import UserError, notice
+from memtune.loading.score_head import head_labels
+from memtune.losses.classification import scores
 from memtune.runtime import ranks
 from memtune.runtime.progress import progress_bar
 
@@ -18,7 +21,28 @@ from memtune.runtime.progress import progress_bar
 def answer_text(tokens: Sequence[int], engine: Engine, tokenizer: Any) -> str:
     if tokens and tokens[-1] in engine.stop_ids:
         tokens = tokens[:-1]
+    if tokenizer is None:  # the data is random tokens
+        return " ".join(map(str, tokens))
     return tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+
+
+def classify(engine: Engine, prompts: Sequence[Prompt]) -> list[str]:
+    """A classifier's answer is a label's name, or else its score."""
+    assert engine.model.config.classification is not None
+    labels, groups, room = head_labels(engine.model.config.classification), list[list[list[int]]](), 0
+    for prompt in prompts:
+        if len(prompt.ids) > room:
+            groups.append([])
+            room = engine.max_tokens
+        groups[-1].append(prompt.ids)
+        room -= len(prompt.ids)
+    batches = (PackedBatch.from_examples([(ids, ids) for ids in group]) for group in groups)
+    rows = [row for found in engine.forward(batches, scores) for row in found.tolist()]
+    return [labels[row.index(max(row))] if len(row) > 1 else f"{row[0]:.6g}" for row in rows]
+
+
+def _in_order(by_rank: list[list[Any]]) -> list[Any]:
+    return [by_rank[index % len(by_rank)][index // len(by_rank)] for index in range(sum(map(len, by_rank)))]
 
 
 def answer_all(
@@ -26,6 +50,8 @@ def answer_all(
 ) -> list[str]:
     """All ranks call this with the same prompts, answer a share of them, and get all the answers."""
     own, finished = prompts[ranks.rank() :: ranks.world_size()], set()
+    if engine.model.decoder.has_score_head:
+        return _in_order(ranks.all_gather(classify(engine, own)))
     with progress_bar(total=len(own), desc="Answering", unit=" prompts", leave=False, delay=1) as bar:
 
         def watch(answer: Answer) -> None:
@@ -34,8 +60,7 @@ def answer_all(
             bar.update(len(finished) - bar.n)
 
         ids, images = [prompt.ids for prompt in own], [prompt.images for prompt in own]
-        by_rank = ranks.all_gather(write_answers(engine, ids, sampling, images=images, watch=watch))
-    answers = [by_rank[index % len(by_rank)][index // len(by_rank)] for index in range(len(prompts))]
+        answers = _in_order(ranks.all_gather(write_answers(engine, ids, sampling, images=images, watch=watch)))
     if cut_off := sum(tokens[-1] not in engine.stop_ids for tokens in answers):
         notice(
             f"{cut_off:,} of {len(answers):,} answers had not ended after {sampling.max_new_tokens:,} tokens, and were "

@@ -12,8 +12,10 @@ from decimal import Decimal
 from typing import Any
 
 from memtune.config.functions import function_name, load_function
+from memtune.config.schema import GrpoConfig
 from memtune.data.prompts import Prompt
 from memtune.errors import RunFailed, UserError, first_line, listing, suggestion
+from memtune.runtime import ranks
 
 Metric = Callable[[str, dict[str, Any]], Any]
 _TAKEN_NAMES = ("loss", "perplexity", "examples", "intervals", "base", "answer", "reference", "question")
@@ -23,6 +25,10 @@ _NUMBER = re.compile(
 )
 _FENCE = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 _Z = statistics.NormalDist().inv_cdf(0.975)
+
+
+class MetricFailed(RunFailed):
+    """The user's function has raised, or returned no number. A run saves before it stops for this."""
 
 
 class _BadReference(Exception):
@@ -101,6 +107,13 @@ def _load(reference: str, setting: str) -> Metric:
     return function
 
 
+def weighted_rewards(grpo: GrpoConfig, scores: dict[str, list[float]]) -> list[float]:
+    """Each answer's reward."""
+    weights = grpo.reward_weights or [1.0] * len(grpo.rewards)
+    by_answer = zip(*(scores[function_name(reference)] for reference in grpo.rewards), strict=True)
+    return [sum(weight * score for weight, score in zip(weights, own, strict=True)) for own in by_answer]
+
+
 class Metrics:
     """`references` are built-in names, or functions as `file.py:function`. `setting` is where the user gave them."""
 
@@ -128,14 +141,14 @@ class Metrics:
             ) from None
         except Exception as error:
             frame = traceback.extract_tb(error.__traceback__)[-1]
-            raise RunFailed(
+            raise MetricFailed(
                 f"{self.setting}: on {prompt.where}, {name} raised {type(error).__name__}: {first_line(error)} "
                 f"({frame.filename}, line {frame.lineno})."
             ) from error
         if getattr(score, "shape", None) in ((), (1,)):  # NumPy's, or a tensor
             score = score.item()
         if not (isinstance(score, numbers.Real) and math.isfinite(score)):
-            raise RunFailed(
+            raise MetricFailed(
                 f"{self.setting}: on {prompt.where}, {name} returned {score!r:.40}. It must return a number."
             )
         return float(score)
@@ -144,6 +157,19 @@ class Metrics:
         """By the metrics' names, with a score for each answer."""
         pairs = list(zip(answers, prompts, strict=True))
         return {name: [self._score(name, *pair) for pair in pairs] for name in self.functions}
+
+
+def on_all_ranks(score: Callable[[], Any]) -> list[Any]:
+    """Each rank's result. If a metric fails on any of them, all raise."""
+    result, failure = None, None
+    try:
+        result = score()
+    except MetricFailed as error:
+        failure = error
+    results, messages = zip(*ranks.all_gather((result, failure and str(failure))), strict=True)
+    for message in filter(None, messages):
+        raise failure or MetricFailed(message)
+    return list(results)
 
 
 def interval(scores: Sequence[float]) -> list[float]:

@@ -8,6 +8,7 @@ from memtune.export.huggingface import Reader
 from memtune.hub.adapters import CONFIG_FILE, WEIGHTS_FILE
 from memtune.hub.tensor_files import write_safetensors
 from memtune.loading.model import Model
+from memtune.loading.score_head import head_labels
 from memtune.peft import format as peft
 from memtune.runtime.files import write_json
 
@@ -15,13 +16,15 @@ from memtune.runtime.files import write_json
 def write_adapter(folder: Path, model: Model, vocabulary: Vocabulary, read: Reader) -> None:
     assert model.lora is not None
     names = model.trained_names
-    paths = model.decoder.served_paths()
+    paths = model.decoder.saved_paths()
     shapes = {peft.peft_name(peft.moved(name, paths)): model.shapes[held] for name, held in names.items()}
     trained_on = {"quantize_base": str(model.lora.quantize_base), "dtype": model.config.dtype}
     if model.lora.quantize_experts:
         trained_on["quantize_experts"] = "True"
     if model.config.model.image_processor:
         trained_on["image_processor"] = json.dumps(model.config.model.image_processor)
+    if model.config.classification:
+        trained_on["labels"] = json.dumps(head_labels(model.config.classification))
     if model.identity:
         trained_on["base"] = " ".join(model.identity)
     write_safetensors(folder / WEIGHTS_FILE, shapes, map(read, names.values()), **trained_on)

@@ -9,8 +9,9 @@ from typing import Any
 
 from memtune.config import Config
 from memtune.config.schema import ModelConfig
+from memtune.data.chat.template import ChatTemplate
 from memtune.data.image_processors import load_image_processor
-from memtune.data.tokenizer_files import tokenizer_files, with_template
+from memtune.data.tokenizer_files import tokenizer_files, with_padding_token, with_template
 from memtune.export.chat_defaults import template_with_defaults
 from memtune.export.model_card import model_card
 from memtune.hub import download
@@ -36,10 +37,22 @@ class Vocabulary:
         return model.stop_ids(self.tokenizer, self.end_token)
 
 
+def padding_token(tokenizer: Any) -> str:
+    """For a classifier. `transformers` reads the score at the last token that is not padding, so none may end an input."""
+    ending = [tokenizer.eos_token]
+    if tokenizer.chat_template:
+        ending.append(ChatTemplate(tokenizer).ending.token)
+    candidates = [tokenizer.pad_token, tokenizer.unk_token, tokenizer.bos_token]
+    candidates += [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    return next((token for token in candidates if token and token not in ending), tokenizer.eos_token)
+
+
 def _write_tokenizer(folder: Path, model: Model, vocabulary: Vocabulary) -> None:
     files = tokenizer_files(vocabulary.tokenizer, model.folder, model.config.model.trust_remote_code)
     if vocabulary.needs_defaults and (template := template_with_defaults(vocabulary.tokenizer, model.config.dataset)):
         files = with_template(files, template)
+    if model.decoder.has_score_head:
+        files = with_padding_token(files, padding_token(vocabulary.tokenizer))
     write_files(folder, files)
 
 
@@ -70,7 +83,8 @@ def write_description(folder: Path, model: Model, vocabulary: Vocabulary, librar
     generation = {k: v for k, v in model.generation_settings().items() if k != "_from_model_config"}
     if ids := vocabulary.stop_ids(model):
         generation["eos_token_id"] = ids if len(ids) > 1 else ids[0]
-    write_json(folder / "generation_config.json", generation)
+    if not model.decoder.has_score_head:
+        write_json(folder / "generation_config.json", generation)
     if vocabulary.tokenizer is not None:
         _write_tokenizer(folder, model, vocabulary)
     patterns = (*_COPIED, *download.CODE) if model.config.model.trust_remote_code else _COPIED

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from memtune.export.description import Vocabulary, write_description
+from memtune.export.description import Vocabulary, padding_token, write_description
 from memtune.hub.description import with_text_setting
 from memtune.hub.tensor_files import write_safetensors
 from memtune.loading.adapted import AdaptedTensors
@@ -75,5 +75,8 @@ def write_model(
         write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": files})
     if not model.config.model.trust_remote_code:  # what trained is transformers' class, whatever code came with it
         settings.pop("auto_map", None)
+    if plain.has_score_head and vocabulary.tokenizer is not None:
+        padding = vocabulary.tokenizer.convert_tokens_to_ids(padding_token(vocabulary.tokenizer))
+        settings = with_text_setting(settings, "pad_token_id", padding) | {"pad_token_id": padding}
     write_json(folder / "config.json", settings)
     write_description(folder, model, vocabulary, "transformers")

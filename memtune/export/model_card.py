@@ -11,6 +11,7 @@ from memtune.hub import download
 _PATHS = (
     "model.source", "dataset.source", "dataset.mix", "dataset.chat_template", "dataset.image_dir", "output_dir",
     "offload_dir", "validation.source", "lora.init_from", "dataset.transform", "recipe",
+    "validation.metrics", "preference.reference", "distillation.teacher", "grpo.rewards",
 )  # fmt: skip
 
 

@@ -16,7 +16,9 @@ from memtune.errors import UserError, notice
 from memtune.export.description import Vocabulary
 from memtune.hub import download
 from memtune.hub.adapters import CONFIG_FILE
+from memtune.hub.description import read_json_object
 from memtune.loading.model import Model
+from memtune.loading.score_head import stated_labels, stated_task
 from memtune.peft.format import SavedAdapter
 
 UNRECORDED = "unrecorded data"
@@ -101,7 +103,9 @@ def _adapter_config(source: str) -> Config:
     )
     model = ModelConfig(base, revision=adapter.settings.get("revision"))
     model.image_processor = json.loads(trained_on.get("image_processor", "{}"))
-    return Config(model, lora, DatasetConfig(UNRECORDED), dtype=trained_on.get("dtype", "auto"))
+    config = Config(model, lora, DatasetConfig(UNRECORDED), dtype=trained_on.get("dtype", "auto"))
+    config.classification = stated_task(adapter.labels) if adapter.labels else None
+    return config
 
 
 def open_result(
@@ -144,6 +148,8 @@ def _open(source: str, base: str | None, compares: bool) -> Result:
             notice(f"--base does nothing here: {source} is a whole model.")
         start, config = copy.deepcopy(of_run), of_run or Config(dataset=DatasetConfig(UNRECORDED))
         config.model, config.lora = ModelConfig(source), None
+        if not of_run and (labels := stated_labels(read_json_object(folder / "config.json"))):
+            config.classification = stated_task(labels)
     else:
         raise UserError(f"{source} is not a run, a checkpoint, an adapter or a model: it has none of their files.")
     return Result(config, _tokenizer_folder(config, folder), start=start)

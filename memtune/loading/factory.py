@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from memtune.config.methods import longest_example
 from memtune.config.schema import Config
 from memtune.errors import UserError, notice
 from memtune.hub import download
 from memtune.hub.description import has_vision_tower
+from memtune.loading.score_head import stated_labels
 from memtune.models.native.architecture import missing_feature, read_architecture
 from memtune.models.native.decoder import Decoder, TextTower
 from memtune.models.native.families import NAMED_AS_TEXT_MODELS, TEXT_TOWERS
@@ -57,7 +59,9 @@ def _text_tower(config: Any) -> TextTower | None:
     path = TEXT_TOWERS[config.model_type]
     if config.model_type not in NAMED_AS_TEXT_MODELS:
         return TextTower(path, path)
-    is_served_whole = any(name.endswith("ForConditionalGeneration") for name in config.architectures or ())
+    is_served_whole = any(
+        name.endswith(("ForConditionalGeneration", "ForSequenceClassification")) for name in config.architectures or ()
+    )
     return TextTower("model", path if is_served_whole else None)
 
 
@@ -80,8 +84,14 @@ class Builder(NamedTuple):
         return _parse(settings, self.config, _runs_own_code(settings, self.config))
 
     def build(self, settings: dict[str, Any], dtype: torch.dtype) -> StagedModel:
+        model = self._language_model(settings, dtype)
+        if labels := stated_labels(settings):
+            model.use_score_head(len(labels))
+        return model
+
+    def _language_model(self, settings: dict[str, Any], dtype: torch.dtype) -> StagedModel:
         config, own_code = self.config, _runs_own_code(settings, self.config)
-        parsed, longest = _parse(settings, config, own_code), config.dataset.max_seq_len
+        parsed, longest = _parse(settings, config, own_code), longest_example(config)
         sees, reason = has_vision_tower(parsed.model_type, config.model), self._reason_for_bridge(parsed, own_code)
         if reason is None:
             architecture = read_architecture(parsed, settings.get("tie_word_embeddings"))

@@ -10,8 +10,12 @@ from memtune.errors import UserError, listing
 from memtune.hub.description import read_json_object
 from memtune.hub.tensor_files import SafetensorsFiles
 from memtune.loading.quantized import quantized_weights
-from memtune.models.stages import FileMapping, StagedModel
+from memtune.models.stages import SCORE_HEAD, FileMapping, StagedModel
 from memtune.quant.formats import WeightFormat
+
+
+def score_mapping(model: StagedModel) -> FileMapping:
+    return FileMapping((f"{SCORE_HEAD}.weight",), (model.head_weight,))
 
 
 class ModelFiles:
@@ -30,7 +34,11 @@ class ModelFiles:
         parts = {part for weight in self.quantized.values() for part in weight.parts}
         shapes = {key: shape for key, shape in self.files.shapes.items() if key not in parts}
         shapes |= {key: weight.shape for key, weight in self.quantized.items()}
-        self.mappings = {name: mapping for mapping in model.file_mappings(shapes) for name in mapping.names}
+        of_head = [score_mapping(model)] if model.has_score_head and f"{SCORE_HEAD}.weight" in shapes else []
+        others = {key: shape for key, shape in shapes.items() if not (of_head and key in of_head[0].keys)}
+        self.mappings = {
+            name: mapping for mapping in (*model.file_mappings(others), *of_head) for name in mapping.names
+        }
         # What the model does not load, as a tower that only another class has, goes into an export unchanged.
         unread = sorted(shapes.keys() - {key for mapping in self.mappings.values() for key in mapping.keys})
         self.unloaded = [FileMapping((key,), (), save=functools.partial(self._unchanged, key)) for key in unread]

@@ -23,13 +23,14 @@ from memtune.hub.description import (
 from memtune.hub.identity import Identity, identify
 from memtune.loading.adapted import AdaptedTensors
 from memtune.loading.factory import Builder
-from memtune.loading.files import ModelFiles
+from memtune.loading.files import ModelFiles, score_mapping
 from memtune.loading.quantized import file_format
+from memtune.loading.score_head import as_classifier, head_labels, stated_labels
 from memtune.loading.sources import GrownVocabulary, Overlay, RandomTensors
 from memtune.models.experts import expert_paths
 from memtune.models.stages import FileMapping, StagedModel
 from memtune.peft.format import SavedAdapter
-from memtune.peft.placement import ALL_LINEAR, add_adapters, linear_layers_in_blocks
+from memtune.peft.placement import ALL_LINEAR, add_adapters, linear_layers_in_blocks, quantize
 from memtune.quant.formats import MXFP4, NF4, WeightFormat
 from memtune.runtime.device import HOST, weight_dtype
 from memtune.runtime.tensors import Tensors, TensorSource
@@ -67,10 +68,11 @@ class Model:
     """The model that a config describes. It holds no weights until an `Engine` loads it.
 
     `vocabulary` is the tokenizer's size. The embedding grows to it when tokens were added, and never shrinks.
+    A `frozen` model is only asked. It gets no new adapters, though its `lora` section may have it quantised.
     """
 
-    def __init__(self, config: Config, vocabulary: int = 0, *, shape_only: bool = False) -> None:
-        self.config, self._vocabulary = config, vocabulary
+    def __init__(self, config: Config, vocabulary: int = 0, *, shape_only: bool = False, frozen: bool = False) -> None:
+        self.config, self._vocabulary, self._is_frozen = config, vocabulary, frozen
         self._stored_settings = read_settings(config.model, shape_only)
         self.trained: TensorSource | None = None  # see `with_trained`
         self._check_quantization()
@@ -103,12 +105,18 @@ class Model:
             )
         self.lora = self._effective_lora(self.config.lora) if self.config.lora else None
         self.settings = self._with_room_for(self._vocabulary)
+        if classification := self.config.classification:
+            self.settings = as_classifier(self.settings, self.builder.parse(self.settings), classification)
+        elif self.stored.has_score_head or (self.adapter and self.adapter.labels):
+            raise UserError(
+                "This model is a classifier. Train it with the classification recipe, or choose a language model."
+            )
         self.decoder = self._build_decoder()
         self.shapes: Tensors = dict(self.decoder.named_parameters())
         self.trained_names = {
             name: held for name, held in self.decoder.held_names().items() if self.shapes[held].requires_grad
         }
-        if not self.trained_names:
+        if not (self.trained_names or self._is_frozen):
             raise UserError("model.freeze leaves nothing to train. Remove a pattern.")
 
     @property
@@ -133,7 +141,7 @@ class Model:
         for_new_tokens = []
         if self.config.dataset.special_tokens:
             for_new_tokens = [self.stored.embedding_path, self.stored.head_path]
-        needed = [*asked.also_train, *for_new_tokens]
+        needed = [*asked.also_train, *for_new_tokens, *([self.stored.head_path] if self.config.classification else [])]
         if self.adapter is None:
             if for_new_tokens:
                 notice(
@@ -155,7 +163,11 @@ class Model:
             vocabulary = max(vocabulary, self.adapter.vocab_size(self.stored))
         grows = vocabulary > self.stored.vocab_size
         head_rows = len(self.stored.get_parameter(self.stored.head_weight))
-        if head_rows != self.stored.vocab_size and (grows or self.config.dataset.special_tokens):
+        if (
+            head_rows != self.stored.vocab_size
+            and not self.stored.has_score_head
+            and (grows or self.config.dataset.special_tokens)
+        ):
             raise UserError("This model's embedding has more rows than its head, so no token can be added to it.")
         settings = self._stored_settings
         return with_text_setting(settings, "vocab_size", vocabulary) if grows else settings
@@ -163,9 +175,11 @@ class Model:
     def _build_decoder(self) -> StagedModel:
         decoder = self.builder.build(self.settings, self.stored.dtype)
         frozen = _frozen_names(decoder, self.config.model.freeze)
-        if self.lora:
-            is_mxfp4 = self._quantization and file_format(self._quantization) == "MXFP4"
-            add_adapters(decoder, self.lora, frozen, MXFP4 if is_mxfp4 else NF4)
+        experts_format = MXFP4 if self._quantization and file_format(self._quantization) == "MXFP4" else NF4
+        if self._is_frozen and not self.adapter:
+            quantize(decoder.requires_grad_(False), self.lora or LoraConfig(), experts_format)
+        elif self.lora:
+            add_adapters(decoder, self.lora, frozen, experts_format)
         else:
             for name in frozen:
                 decoder.get_parameter(name).requires_grad_(False)
@@ -188,6 +202,14 @@ class Model:
             dataclasses.replace(self.config, model=dataclasses.replace(self.config.model, vision=True))
         )
         model._build(Builder(model.config))
+        return model
+
+    def with_labels(self, labels: list[str]) -> "Model":
+        """The same classifier, with a row of its head for each of the data's labels."""
+        assert self.config.classification is not None
+        classification = dataclasses.replace(self.config.classification, labels=labels)
+        model = self.with_config(dataclasses.replace(self.config, classification=classification))
+        model._build(self.builder._replace(config=model.config))
         return model
 
     def holding(self, trained: Collection[str]) -> "Model":
@@ -269,7 +291,16 @@ class Model:
     def base_tensors(self) -> TensorSource:
         """The tensors of the model that training starts from, before any adapter or checkpoint."""
         shapes = {name: parameter.shape for name, parameter in self.stored.named_parameters()}
-        return GrownVocabulary(self._files or RandomTensors(shapes, self.config.seed), self.stored)
+        source = self._files or RandomTensors(shapes, self.config.seed)
+        grown, head = GrownVocabulary(source, self.stored), self.stored.head_weight
+        if not (classification := self.config.classification):
+            return grown
+        old_labels, labels = stated_labels(self._stored_settings), head_labels(classification)
+        if old_labels is None or (old_labels != labels and len(old_labels) + len(labels) > 2):
+            if old_labels:
+                notice("The model's score head is for other labels, so a new one takes its place.")
+            source = RandomTensors({head: self.shapes[head].shape}, self.config.seed)
+        return Overlay(source, [head], grown)
 
     def tensors(self, device: torch.device = HOST) -> TensorSource:
         """The first value of each of the decoder's tensors."""
@@ -287,7 +318,11 @@ class Model:
         mappings: list[FileMapping] = []
         unloaded: list[FileMapping] = []
         if plain.converts_files and self._files:
-            mappings = [mapping for name, mapping in self._files.mappings.items() if name == mapping.names[0]]
+            mappings = [
+                mapping for name, mapping in self._files.mappings.items() if name == mapping.names[0] and name in order
+            ]
             unloaded = self._files.unloaded
+        if plain.has_score_head:
+            mappings = [*(other for other in mappings if plain.head_weight not in other.names), score_mapping(plain)]
         mappings += plain.default_mappings(order.keys() - {name for mapping in mappings for name in mapping.names})
         return [*sorted(mappings, key=lambda mapping: order[mapping.names[0]]), *unloaded]

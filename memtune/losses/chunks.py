@@ -1,5 +1,6 @@
 """The head and the softmax together, a chunk of tokens at a time, so that full logits never exist."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -23,10 +24,14 @@ def chunk_size(setting: Any, vocab_size: int, tokens: int, device: torch.device)
     return max(1, min(setting or tokens, tokens))
 
 
-def _in_one_kernel(logits: torch.Tensor, targets: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+def _in_one_kernel(
+    logits: torch.Tensor, targets: torch.Tensor, scale: torch.Tensor, temperature: float
+) -> torch.Tensor:
     """Each token's loss. `logits` [tokens, vocab_size] is replaced by the gradient of the losses times `scale`,
     which is one number or [tokens, 1]."""
     in_fp32 = logits.float()
+    if temperature != 1:
+        in_fp32, scale = in_fp32 / temperature, scale / temperature
     log_sum = in_fp32.logsumexp(-1, keepdim=True)
     is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
     losses = log_sum[:, 0] - torch.where(is_target, in_fp32, 0).sum(-1)
@@ -34,21 +39,33 @@ def _in_one_kernel(logits: torch.Tensor, targets: torch.Tensor, scale: torch.Ten
     return losses
 
 
-def _in_small_steps(logits: torch.Tensor, targets: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+def _in_small_steps(
+    logits: torch.Tensor, targets: torch.Tensor, scale: torch.Tensor, temperature: float
+) -> torch.Tensor:
     """The same for uncompiled code, where each operation above would make an fp32 tensor of all the logits."""
     losses = []
     step = max(1, eager_elements(logits.device) // logits.shape[1])
-    columns = targets[:, None], scale.expand(len(logits), 1)
+    columns = targets[:, None], (scale / temperature).expand(len(logits), 1)
     for part, wanted, scales in zip(*(tensor.split(step) for tensor in (logits, *columns)), strict=True):
-        log_probabilities = part.log_softmax(-1, dtype=torch.float32)
+        tempered = part if temperature == 1 else part.float() / temperature
+        log_probabilities = tempered.log_softmax(-1, dtype=torch.float32)
         losses.append(-log_probabilities.gather(1, wanted)[:, 0])
         probabilities = log_probabilities.exp_()
         part.copy_(probabilities.scatter_(1, wanted, probabilities.gather(1, wanted) - 1).mul_(scales))
-        del log_probabilities, probabilities
+        del tempered, log_probabilities, probabilities
     return torch.cat(losses)
 
 
 _compiled = Compiled(_in_one_kernel, fallback=_in_small_steps)
+# What turns a chunk's logits into its tokens' losses. It is given the logits, which tokens they are of, and a scale. It
+# replaces the logits with the gradient of the scaled losses.
+Softmax = Callable[[torch.Tensor, slice, torch.Tensor], torch.Tensor]
+
+
+def cross_entropy(targets: torch.Tensor, head: Head, temperature: float = 1.0) -> Softmax:
+    # On a CPU the softmax is a few percent of the head's matmuls, and fusing it does not repay the compile.
+    function = _compiled if head.options.compile and targets.is_cuda else _in_small_steps
+    return lambda logits, rows, scale: function(logits, targets[rows].clone(), scale, temperature)
 
 
 class HeadWork(NamedTuple):
@@ -84,17 +101,15 @@ def trained_parameters(head: Head) -> list[torch.Tensor]:
 
 
 def token_losses(
-    hidden: torch.Tensor, targets: torch.Tensor, head: Head, chunk_tokens: Any, scale: torch.Tensor | None
+    hidden: torch.Tensor, softmax: Softmax, head: Head, chunk_tokens: Any, scale: torch.Tensor | None
 ) -> tuple[torch.Tensor, list[torch.Tensor]]:
-    """Each token's cross-entropy, for `hidden` [tokens, hidden_size]. It builds no graph.
+    """Each token's loss, for `hidden` [tokens, hidden_size]. It builds no graph.
 
     With a `scale`, which is one number or [tokens, 1], it also gives the gradients of the scaled losses' sum: for
     `hidden`, and then for each of `trained_parameters`. They are found while each chunk's logits exist.
     """
     layer, trained, learning = head.projection, trained_parameters(head), scale is not None
     size = chunk_size(chunk_tokens, layer.out_features if layer else hidden.shape[1], len(hidden), hidden.device)
-    # On a CPU the softmax is a few percent of the head's matmuls, and fusing it does not repay the compile.
-    softmax = _compiled if head.options.compile and hidden.is_cuda else _in_small_steps
     losses = hidden.new_empty(len(hidden), dtype=torch.float32)
     totals = [torch.zeros_like(tensor) for tensor in (hidden, *trained)] if learning else []
     if scale is None:
@@ -113,7 +128,7 @@ def token_losses(
             else:
                 logits = projected = head(x)
         gradient = logits.detach()  # once the softmax has run
-        losses[rows] = softmax(gradient, targets[rows].clone(), scale[rows].clone() if scale.dim() else scale)
+        losses[rows] = softmax(gradient, rows, scale[rows].clone() if scale.dim() else scale)
         if learning:
             if logits is not projected:
                 (gradient,), logits = torch.autograd.grad(logits, projected, gradient), projected

@@ -7,7 +7,7 @@ from torch import nn
 
 from memtune.config.schema import Config
 from memtune.data.batch import PackedBatch
-from memtune.losses.chunks import eager_elements, token_losses, trained_parameters
+from memtune.losses.chunks import Softmax, cross_entropy, eager_elements, token_losses, trained_parameters
 from memtune.losses.loss import Loss
 from memtune.models.head import Head
 
@@ -16,11 +16,11 @@ class _Fused(torch.autograd.Function):
     """Gradients are found in the forward pass, so no matmul is done twice."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Any, targets: Any, head: Head, chunk_tokens: Any, *trained: Any) -> torch.Tensor:
+    def forward(ctx: Any, hidden: Any, softmax: Softmax, head: Head, chunk_tokens: Any, *trained: Any) -> torch.Tensor:
         ctx.scale = head.options.loss_scale
         if ctx.scale is None:
             ctx.scale = hidden.new_ones((), dtype=torch.float32)
-        losses, ctx.gradients = token_losses(hidden, targets, head, chunk_tokens, ctx.scale)
+        losses, ctx.gradients = token_losses(hidden, softmax, head, chunk_tokens, ctx.scale)
         return losses.sum()
 
     @staticmethod
@@ -39,24 +39,26 @@ def _rescale(tensor: torch.Tensor, factor: torch.Tensor) -> None:
         part.copy_(part.float().mul_(factor))
 
 
+def summed_losses(rows: torch.Tensor, softmax: Softmax, head: Head, config: Config) -> torch.Tensor:
+    """Of the tokens whose hidden states are `rows`."""
+    chunk_tokens = config.loss.chunk_tokens
+    if chunk_tokens == "auto":  # a memory budget may have chosen
+        chunk_tokens = head.options.chunk_tokens
+    if torch.is_grad_enabled():
+        return _Fused.apply(rows, softmax, head, chunk_tokens, *trained_parameters(head))
+    losses, _ = token_losses(rows, softmax, head, chunk_tokens, scale=None)
+    return losses.sum()
+
+
 class CrossEntropy(Loss):
     """The summed next-token loss of a batch's trained tokens."""
+
+    _reads_only_trained_rows = True
 
     def __init__(self, config: Config) -> None:
         self._config = config
 
     def __call__(self, hidden: torch.Tensor, head: nn.Module, batch: PackedBatch) -> torch.Tensor:
         assert isinstance(head, Head)
-        chunk_tokens = self._config.loss.chunk_tokens
-        if chunk_tokens == "auto":  # a memory budget may have chosen
-            chunk_tokens = head.options.chunk_tokens
         rows = hidden.index_select(0, batch.trained_rows)
-        if torch.is_grad_enabled():
-            return _Fused.apply(rows, batch.targets, head, chunk_tokens, *trained_parameters(head))
-        losses, _ = token_losses(rows, batch.targets, head, chunk_tokens, scale=None)
-        return losses.sum()
-
-
-def reads_only_trained_rows(loss: Loss) -> bool:
-    """Whether it is known to. Any other loss, a subclass of this one too, is given a row for each token."""
-    return type(loss) is CrossEntropy
+        return summed_losses(rows, cross_entropy(batch.targets, head), head, self._config)

@@ -51,3 +51,8 @@ class _AnyCallable(Loss):
 def as_loss(loss: LossFunction) -> Loss:
     """A plain function is a sum over trained tokens."""
     return loss if isinstance(loss, Loss) else _AnyCallable(loss)
+
+
+def reads_only_trained_rows(loss: Loss) -> bool:
+    """Whether it is known to. Any other loss, a subclass of such a one too, is given a row for each token."""
+    return "_reads_only_trained_rows" in vars(type(loss))

@@ -1,4 +1,4 @@
-"""metrics.jsonl, with a line of figures for each step, and the sample answers of validation."""
+"""metrics.jsonl, with a line of figures for each step, and the files of sample answers."""
 
 import json
 import math
@@ -13,6 +13,7 @@ from memtune.metrics.loggers import LOGGERS
 from memtune.runtime.files import replace_text
 
 FILE, SAMPLES_FILE = "metrics.jsonl", "validation_samples.jsonl"
+ROLLOUTS_FILE = "rollout_samples.jsonl"
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
@@ -41,9 +42,9 @@ def keep_lines_up_to(path: Path, steps_done: int) -> list[dict[str, Any]]:
     return lines
 
 
-def add_samples(folder: Path, samples: list[dict[str, Any]]) -> None:
-    with (folder / SAMPLES_FILE).open("a", encoding="utf-8") as file:
-        file.writelines(json.dumps(sample) + "\n" for sample in samples)
+def add_lines(path: Path, lines: list[dict[str, Any]]) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.writelines(json.dumps(line) + "\n" for line in lines)
 
 
 def as_figure(name: str, value: Any) -> Any:
@@ -67,10 +68,13 @@ def warm_speed(lines: list[dict[str, Any]]) -> float:
 
 def summarize(lines: list[dict[str, Any]], peak_memory: int) -> str:
     span = max(1, len(lines) // 5)  # one step's loss says more of its rows than of the run
-    first, last = (statistics.fmean(line["loss"] for line in end) for end in (lines[:span], lines[-span:]))
+    name = (
+        "reward" if all(isinstance(line.get("reward"), float) for line in lines) else "loss"
+    )  # GRPO's loss says little
+    first, last = (statistics.fmean(line[name] for line in end) for end in (lines[:span], lines[-span:]))
     means = f" (means of {span} steps)" if span > 1 else ""
     return (
-        f"{counted(lines[-1]['step'], 'step')}. Loss {first:.3f} -> {last:.3f}{means}, "
+        f"{counted(lines[-1]['step'], 'step')}. {name.capitalize()} {first:.3f} -> {last:.3f}{means}, "
         f"{warm_speed(lines):,.0f} tokens/s, peak memory {format_size(peak_memory)}."
     )
 
@@ -81,7 +85,8 @@ class MetricsLog:
     def __init__(self, config: Config, steps_done: int, started: str) -> None:
         folder = Path(config.output_dir)
         self.lines = keep_lines_up_to(folder / FILE, steps_done)
-        keep_lines_up_to(folder / SAMPLES_FILE, steps_done)
+        for name in (SAMPLES_FILE, ROLLOUTS_FILE):
+            keep_lines_up_to(folder / name, steps_done)
         self.loggers = [LOGGERS[name](config, steps_done, started) for name in dict.fromkeys(config.log_to)]
         self.file = (folder / FILE).open("a", encoding="utf-8", buffering=1)
 

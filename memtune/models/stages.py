@@ -12,11 +12,16 @@ import torch
 from torch import nn
 
 from memtune.data.batch import PackedBatch
+from memtune.errors import UserError
 from memtune.models.head import Head, HeadOptions
+from memtune.quant.linear import Linear
 from memtune.runtime.tensors import Tensors
 
 # For each block so far, what it returned after its hidden states: its routers' logits, or keys and values that it lends.
 SideOutputs = Sequence[Sequence[torch.Tensor]]
+
+
+SCORE_HEAD = "score"  # its name in `transformers`' classifiers
 
 
 class FileMapping(NamedTuple):
@@ -109,6 +114,7 @@ class StagedModel(nn.Module):
     route_notice: str | None = None  # why it does not take the native route
     one_stage_reason: str | None = None  # why it has no blocks
 
+    has_score_head = False
     has_dropout = False
     has_router_loss = False
     router_loss_weight = 0.0  # as its config has it, even if that leaves the loss off
@@ -180,6 +186,18 @@ class StagedModel(nn.Module):
     def served_paths(self) -> dict[str, str]:
         """If this is only the language part of the class that config.json names: where its top modules are in that."""
         return {}
+
+    def use_score_head(self, labels: int) -> None:
+        """Give it a head with this many rows, in the place and under the name of the vocabulary's."""
+        if not self.block_paths:
+            raise UserError(f"This model cannot be given a score head, since {self.one_stage_reason}. Choose another.")
+        inputs = self.get_parameter(self.head_weight).shape[1]
+        self.set_submodule(self.head_path, Linear(inputs, labels).to(self.dtype))
+        self.has_score_head = True
+
+    def saved_paths(self) -> dict[str, str]:
+        """Where the class that config.json names has the modules that are elsewhere here."""
+        return self.served_paths() | ({self.head_path: SCORE_HEAD} if self.has_score_head else {})
 
     def head(self, options: HeadOptions | None = None) -> Head:
         projection: Any = self.get_submodule(self.head_path) if self.block_paths else None

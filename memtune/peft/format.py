@@ -1,6 +1,7 @@
 """An adapter folder as the `peft` library reads and writes it."""
 
 import dataclasses
+import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,7 +16,7 @@ from memtune.hub.adapters import CONFIG_FILE, WEIGHTS_FILE, adapter_folder
 from memtune.hub.description import read_json_object
 from memtune.hub.tensor_files import SafetensorsFiles
 from memtune.models.experts import MATRICES, expert_paths
-from memtune.models.stages import StagedModel
+from memtune.models.stages import SCORE_HEAD, StagedModel
 from memtune.peft.experts import LoraExperts
 from memtune.peft.lora import LoraLinear, trained_in_full
 
@@ -79,11 +80,12 @@ def adapter_settings(decoder: StagedModel, lora: LoraConfig, base: ModelConfig) 
     if paths := decoder.served_paths():  # the other towers may have layers with the same names
         targets = _pattern(targets, paths, adapted) or []
         in_full = [moved(name, paths) for name in trained_in_full(decoder)]
+    in_full = [moved(name, decoder.saved_paths()) if name == decoder.head_path else name for name in in_full]
     experts = [moved(name, paths) for name, module in modules.items() if isinstance(module, LoraExperts)]
     parameters = {"target_parameters": [f"{path}.{name}" for path in experts for name in MATRICES]} if experts else {}
     return {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": "SEQ_CLS" if decoder.has_score_head else "CAUSAL_LM",
         "base_model_name_or_path": base.source,
         "revision": base.revision,
         "r": lora.rank,
@@ -119,6 +121,13 @@ class SavedAdapter:
             self.trained_on = file.metadata() or {}  # memtune's adapters say how their base was held, and which it was
         # Its keys by the names that `model` would give them. They may be named for a model that also has other towers.
         served = model.served_paths() if model else {}
+        self.labels: list[str] | None = None
+        if (head := self.files.shapes.get(peft_name(f"{SCORE_HEAD}.weight"))) is not None:
+            self.labels = json.loads(self.trained_on.get("labels", "null")) or [
+                f"LABEL_{row}" for row in range(head[0])
+            ]
+            served |= {model.head_path: SCORE_HEAD} if model else {}
+        self.head_path = model.head_path if model and self.labels else None
         paths = {_PREFIX + theirs: _PREFIX + ours for ours, theirs in served.items()}
         self.keys = {moved(key, paths): key for key in self.files.shapes}
         self.shapes = {name: self.files.shapes[key] for name, key in self.keys.items()}
@@ -147,7 +156,7 @@ class SavedAdapter:
             use_rslora=bool(self.settings.get("use_rslora")),
             targets=[name for name in adapted if not name.endswith(".base_layer")],
             use_dora=bool(self.settings.get("use_dora")),
-            also_train=sorted(name for name in in_full if name.endswith(endings)),
+            also_train=sorted(name for name in in_full if name.endswith(endings) or name == self.head_path),
         )
 
     def vocab_size(self, decoder: StagedModel) -> int:

@@ -19,7 +19,6 @@ ALL_LINEAR = "all-linear"
 
 
 class _Choice(NamedTuple):
-    in_blocks: set[str]  # the blocks' linear layers
     adapted: set[str]
     in_full: set[str]
 
@@ -88,7 +87,7 @@ def _choose(decoder: StagedModel, lora: LoraConfig, frozen: Collection[str]) -> 
         raise UserError(f"lora.targets selects no layer. Use lora.targets=[{ALL_LINEAR}].")
     if adapted <= left_out:
         raise UserError("model.freeze leaves no layer of lora.targets to adapt. Remove a pattern.")
-    return _Choice(in_blocks, adapted - left_out, in_full - left_out)
+    return _Choice(adapted - left_out, in_full - left_out)
 
 
 def _train_in_fp32_beside_adapters(decoder: StagedModel, choice: _Choice) -> None:
@@ -108,6 +107,18 @@ def _train_in_fp32_beside_adapters(decoder: StagedModel, choice: _Choice) -> Non
                     setattr(module, name, meta_parameter(*parameter.shape))
 
 
+def quantize(
+    decoder: StagedModel, lora: LoraConfig, experts_format: WeightFormat, in_full: Collection[str] = ()
+) -> None:
+    modules: dict[str, Any] = dict(decoder.named_modules())
+    if lora.quantize_base:
+        for path in linear_layers_in_blocks(decoder).difference(in_full):
+            modules[path].freeze_as(NF4)
+    if lora.quantize_experts:
+        for path in set(expert_paths(decoder)).difference(in_full):
+            modules[path].freeze_as(experts_format)
+
+
 def add_adapters(
     decoder: StagedModel, lora: LoraConfig, frozen: Collection[str] = (), experts_format: WeightFormat = NF4
 ) -> None:
@@ -117,12 +128,7 @@ def add_adapters(
     modules: dict[str, Any] = dict(decoder.requires_grad_(False).named_modules())
     for path in choice.in_full:
         modules[path].requires_grad_(True)
-    if lora.quantize_base:
-        for path in choice.in_blocks - choice.in_full:
-            modules[path].freeze_as(NF4)
-    if lora.quantize_experts:
-        for path in set(expert_paths(decoder)) - choice.in_full:
-            modules[path].freeze_as(experts_format)
+    quantize(decoder, lora, experts_format, choice.in_full)
     for path in choice.adapted:
         with_adapter = LoraExperts if isinstance(modules[path], Experts) else LoraLinear
         decoder.set_submodule(path, with_adapter(modules[path], lora))

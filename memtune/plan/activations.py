@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from memtune.config.methods import longest_example
 from memtune.config.schema import SYNTHETIC, Config
 from memtune.losses.chunks import HeadWork
 from memtune.losses.loss import Loss
@@ -71,7 +72,7 @@ def activations(
     """For a micro-batch that computes this many tokens."""
     compiled, hidden = compiles(config, device), tokens * sizes.hidden_size * sizes.itemsize
     tile_tokens = config.mlp_tile_tokens if sizes.can_tile_mlp else None
-    longest = min(tokens, config.dataset.max_seq_len)
+    longest = min(tokens, longest_example(config))
     images = 0 if config.dataset.source == SYNTHETIC else config.batch_size  # one to an example
     model = sizes.footprint(
         Workload(tokens, longest, images, device, compiled, tile_tokens, sharing.keys, keeps_graphs)

@@ -6,16 +6,18 @@ from dataclasses import dataclass
 
 import torch
 
+from memtune.config.methods import has_pairs, longest_example
 from memtune.config.schema import SYNTHETIC, Config
 from memtune.config.sizes import GiB, MiB
 from memtune.data.prefixes import MAX_GROWTH
 from memtune.engine.savers import Savers, resolve_savers, step_device
+from memtune.loading.frozen import frozen_config
 from memtune.loading.model import Model
-from memtune.losses import CrossEntropy
-from memtune.losses.cross_entropy import reads_only_trained_rows
-from memtune.losses.loss import Loss
+from memtune.losses.built_in import loss_for
+from memtune.losses.loss import Loss, reads_only_trained_rows
 from memtune.optim.groups import Optimizers
 from memtune.plan.activations import Sharing, activations
+from memtune.plan.between_steps import Besides, frozen_model, rollouts
 from memtune.plan.moments import Breakdown, Job
 from memtune.plan.sizes import Sizes, StateSizes
 
@@ -54,12 +56,14 @@ class Planner:
         ranks: int = 1,
         sharded: bool = False,
         loss: Loss | None = None,
-        sequences_per_row: float = 1,
+        sequences_per_row: float | None = None,
         growth: float = MAX_GROWTH,
     ) -> None:
         self.model, self.device, self.ranks, self.sharded = model, device, ranks, sharded or ranks > 1
-        self.loss, self.sequences_per_row = loss or CrossEntropy(model.config), sequences_per_row
-        self.growth = growth if reads_only_trained_rows(self.loss) else 1
+        self.loss, self.sequences_per_row = loss or loss_for(model.config), sequences_per_row
+        self.growth = growth if reads_only_trained_rows(self.loss) and not model.config.grpo else 1
+        frozen = frozen_config(model.config, model, device)
+        self.frozen_sizes = Sizes(Model(frozen, shape_only=True, frozen=True), ranks) if frozen else None
         self.sizes, self.can_share = Sizes(model, ranks), model.decoder.why_no_sharing() is None
         self._by_step_device: dict[torch.device, tuple[Optimizers, StateSizes]] = {}
 
@@ -94,31 +98,70 @@ class Planner:
             size += _TOKENIZER_PER_TOKEN * self.sizes.vocab_size
         return size
 
+    def _row_tokens(self, config: Config) -> float:
+        """In the longest row, whether they are shared or not."""
+        if self.sequences_per_row is not None:
+            return config.dataset.max_seq_len * self.sequences_per_row
+        if config.grpo:
+            return config.grpo.generations * longest_example(config)
+        return config.dataset.max_seq_len * (2 if has_pairs(config) else 1)
+
+    def _shares(self, config: Config) -> bool:
+        has_common_starts = config.dataset.source != SYNTHETIC or has_pairs(config) or config.grpo
+        return bool(config.share_prefixes and self.can_share and has_common_starts)
+
     def _sharing(self, config: Config) -> Sharing:
-        if not (config.share_prefixes and self.can_share) or config.dataset.source == SYNTHETIC:
+        if not self._shares(config):
             return Sharing()
-        tokens = config.batch_size * config.dataset.max_seq_len * self.sequences_per_row
-        return Sharing(round(tokens * min(config.gradient_accumulation_steps, self.growth)), round(tokens))
+        tokens = trained = config.batch_size * self._row_tokens(config)
+        if config.grpo:
+            trained = config.batch_size * config.grpo.generations * config.grpo.max_new_tokens
+        return Sharing(round(tokens * min(config.gradient_accumulation_steps, self.growth)), round(trained))
+
+    def _full_micro_batch(self, config: Config) -> int:
+        if config.grpo and self._shares(config):
+            return config.batch_size * (
+                config.dataset.max_seq_len + config.grpo.generations * config.grpo.max_new_tokens
+            )
+        return config.batch_size * round(max(config.dataset.max_seq_len, self._row_tokens(config)))
+
+    def _besides(self, config: Config, tokens: int) -> Besides:
+        if not (self.frozen_sizes and (frozen := frozen_config(config, self.model, self.device))):
+            return Besides()
+        is_teacher = config.distillation is not None
+        return frozen_model(
+            self.frozen_sizes, frozen, self.device, self.sharded, tokens, self._sharing(config), is_teacher
+        )
+
+    def _peak(self, job: Job, besides: Besides) -> Breakdown:
+        moments = job.moments()
+        if self.frozen_sizes:
+            moments.append(job.between_steps().plus(besides.passing_weights, besides.passing_activations))
+        if job.config.grpo:
+            moments.append(
+                job.in_forward_pass().plus(0, rollouts(self.sizes, self.model.decoder, job.config, self.device))
+            )
+        return max(moments, key=lambda moment: moment.total).plus(besides.weights, besides.activations)
 
     def estimate(self, config: Config, tokens: int | None = None) -> Estimate:
         """`tokens` is the most that a micro-batch computes. By default the rows are full."""
         sizes, (optimizers, state) = self.sizes, self._optimizers(config)
         savers = resolve_savers(config, self.device, self.model.decoder, optimizers, self.sharded)
-        row = round(config.dataset.max_seq_len * max(1, self.sequences_per_row))
-        tokens = tokens or config.batch_size * row
+        tokens = tokens or self._full_micro_batch(config)
         each = activations(sizes, self.loss, config, self.device, tokens, self._sharing(config), savers.keeps_graphs)
         job = Job(config, sizes, state, each, savers, self.device, self.sharded)
-        peak = max(job.moments(), key=lambda moment: moment.total)
+        besides = self._besides(config, tokens)
+        peak = self._peak(job, besides)
         workspace, process = peak.workspace, self._process(config, optimizers)
         if not savers.step_on_host:
             workspace += state.noise
-        disk = sum(job.resting("disk").values())
+        disk = sum(job.resting("disk").values()) + (besides.offloaded if besides.place == "disk" else 0)
         if self.device.type == "cpu":
             peak = dataclasses.replace(peak, workspace=workspace + process)
             return Estimate(peak, {}, peak.total, disk, savers)
         if self.device.type == "cuda":
             workspace += _CUDA_WORKSPACE
-        offloaded = job.resting("host")
+        offloaded = job.resting("host") | ({"frozen_model": besides.offloaded} if besides.place == "host" else {})
         passing = max(sizes.head.weights, sizes.embedding.weights)  # a tensor on its way from or to a file
         host = sum(offloaded.values()) + process + _CUDA_PROCESS + passing
         if savers.step_on_host:

@@ -1,7 +1,7 @@
 """The tensors on the device at the few moments of a step at which the peak can occur."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -22,6 +22,9 @@ class Breakdown:
     @property
     def total(self) -> int:
         return self.weights + self.gradients + self.optimizer_state + self.activations + self.workspace
+
+    def plus(self, weights: int, activations: int) -> "Breakdown":
+        return replace(self, weights=self.weights + weights, activations=self.activations + activations)
 
 
 class Job:
@@ -122,6 +125,13 @@ class Job:
         if not self.shards_away:
             moments += self._stepping_at_once() if self.at_once else self._stepping_at_the_end()
         return moments
+
+    def between_steps(self) -> Breakdown:
+        """With no gradient and no activation, as when a teacher runs or answers are sampled."""
+        return Breakdown(self._weights(), 0, self._state(0), 0, 0)
+
+    def in_forward_pass(self) -> Breakdown:
+        return Breakdown(self._weights(self.sizes.head, self.sizes.block), 0, self._state(0), 0, 0)
 
     def _at_head(self) -> Iterator[Breakdown]:
         sizes, head = self.sizes, self.sizes.head

@@ -16,6 +16,7 @@ SAVERS = (
     "optimizer_in_bwd", "enable_activation_checkpointing", "checkpoint_blocks", "enable_activation_offloading",
     "mlp_tile_tokens", "offload_optimizer", "offload_weights",
 )  # fmt: skip
+TEACHER_PLACE = "distillation.offload_teacher"
 MLP_TILE, _LONGEST = 1024, 1 << 21
 
 
@@ -33,6 +34,8 @@ def changed(config: Config, changes: Changes) -> Config:
     changes = dict(changes)
     if "loss.chunk_tokens" in changes:
         changes["loss"] = LossConfig(changes.pop("loss.chunk_tokens"))
+    if config.distillation and TEACHER_PLACE in changes:
+        changes["distillation"] = dataclasses.replace(config.distillation, offload_teacher=changes.pop(TEACHER_PLACE))
     if "dataset.max_seq_len" in changes:
         changes["dataset"] = dataclasses.replace(config.dataset, max_seq_len=changes.pop("dataset.max_seq_len"))
     return dataclasses.replace(config, **changes)
@@ -71,6 +74,8 @@ def _options(planner: Planner, config: Config, lean: bool) -> Iterator[Changes]:
     offer("optimizer_in_bwd", [True])
     offer("offload_optimizer", places)
     offer("offload_weights", places)
+    if config.distillation and config.distillation.offload_teacher is None:
+        axes.append([{}, *({TEACHER_PLACE: place} for place in places if not (planner.sharded and place == "disk"))])
     if not on_cpu:
         offer("enable_activation_offloading", [True])
     if planner.sizes.can_tile_mlp:

@@ -31,6 +31,8 @@ def relative_time(planner: Planner, config: Config, estimate: Estimate) -> float
         + (2 * total.shard_weights + total.shard_gradients) / _BANDWIDTH[savers.weights]
         + 2 * total.shard_gradients / _BANDWIDTH[savers.parked_gradients]
     )
+    if config.distillation and planner.frozen_sizes:
+        moving += planner.frozen_sizes.total.shard_weights / _BANDWIDTH[config.distillation.offload_teacher or "none"]
     recomputed = savers.recomputed_blocks / max(1, sizes.blocks)
     slowdown = 0.33 * recomputed + 64 / tokens
     if savers.inputs != "none":

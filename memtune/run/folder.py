@@ -15,14 +15,15 @@ from memtune.checkpoint.runs import FORMAT_VERSION, RUN_FILE, check_version, fin
 from memtune.checkpoint.saved import Checkpoint
 from memtune.config import Config, to_yaml
 from memtune.errors import UserError, notice
-from memtune.metrics.log import SAMPLES_FILE, read_metrics, training_steps
+from memtune.methods.reference import FILE as REFERENCE_FILE
+from memtune.metrics.log import ROLLOUTS_FILE, SAMPLES_FILE, read_metrics, training_steps
 from memtune.runtime.files import discard, replace_text
 
 _RESULTS, _ASIDE = ("model", "adapter"), ".replaced"
 # What a run leaves in its folder.
 _WRITTEN = (
     *_RESULTS, "checkpoints/step-*", "tensorboard", "config.yaml", "metrics.jsonl", SAMPLES_FILE, "report.html", "trace-step-*.json",
-    RUN_FILE,
+    ROLLOUTS_FILE, REFERENCE_FILE, RUN_FILE,
 )  # fmt: skip
 
 
@@ -32,9 +33,11 @@ def _written(folder: Path) -> list[Path]:
 
 def _refuse_to_write_over_inputs(config: Config, folder: Path) -> None:
     models = [config.model.source, config.lora.init_from if config.lora else None]
+    models += [config.preference.reference] if config.preference else []
+    models += [config.distillation.teacher] if config.distillation else []
     for source in (Path(name).resolve() for name in models if name and Path(name).is_dir()):
         if source in (folder.resolve(), *((folder / name).resolve() for name in _RESULTS)):
-            raise UserError(f"output_dir {folder} is where the model being trained is read from. Choose another.")
+            raise UserError(f"output_dir {folder} is where one of the run's models is read from. Choose another.")
     if config.overwrite:
         inputs = [*models, config.dataset.chat_template, config.validation.source if config.validation else None]
         for settings in (vars(config.dataset), *config.dataset.mix):
@@ -55,7 +58,7 @@ def find_start(config: Config) -> Checkpoint | None:
     if folder.exists() and not folder.is_dir():
         raise UserError(f"output_dir {folder} is a file. Choose a folder.")
     is_a_run = (folder / RUN_FILE).is_file()
-    needed = ("config.yaml", "metrics.jsonl", SAMPLES_FILE, "checkpoints")
+    needed = ("config.yaml", "metrics.jsonl", SAMPLES_FILE, ROLLOUTS_FILE, "checkpoints")
     if is_a_run:
         check_version(folder / RUN_FILE)
     elif foreign := [name for name in needed if (folder / name).exists()]:

@@ -9,7 +9,9 @@ from typing import Any
 from memtune.checkpoint.resume import ignored_images
 from memtune.checkpoint.runs import list_checkpoints
 from memtune.checkpoint.save import save_checkpoint
+from memtune.checkpoint.saved import Progress
 from memtune.config import Config
+from memtune.config.methods import settle_method
 from memtune.config.paths import anchor_paths
 from memtune.data import summary
 from memtune.data.loader import Data, Step
@@ -17,9 +19,11 @@ from memtune.data.tokenizer_files import tokenizer_files
 from memtune.engine.engine import Engine, StepResult
 from memtune.engine.step import NonFiniteError
 from memtune.errors import RunFailed, UserError, forget_notices
+from memtune.evaluation.metrics import MetricFailed
 from memtune.loading.model import Model
-from memtune.losses.cross_entropy import CrossEntropy
+from memtune.losses.built_in import loss_for
 from memtune.losses.loss import LossFunction
+from memtune.methods.targets import Targets
 from memtune.metrics.log import MetricsLog, as_figure, summarize, training_steps
 from memtune.metrics.loggers import check_loggers
 from memtune.plan import text
@@ -39,10 +43,11 @@ from memtune.runtime.progress import progress_bar
 class Run:
     """The run in `config.output_dir`, as a context manager. With `distributed`, it joins torchrun's other ranks.
 
+    `method` is the name of the config's section that the recipe reads. Another method's section is refused.
     After `load`, `run.config` also has the savers that a memory budget chose.
     """
 
-    def __init__(self, config: Config, *, distributed: bool = False) -> None:
+    def __init__(self, config: Config, *, distributed: bool = False, method: str | None = None) -> None:
         configure_allocators()
         forget_notices()
         self.config, self._exits = config, contextlib.ExitStack()
@@ -56,6 +61,7 @@ class Run:
             raise UserError(
                 "output_dir is not set. Make the config with load_config, which checks it and names a folder."
             )
+        settle_method(config, method)
         anchor_paths(config)
         check_loggers(config)
         self._checkpoint = folder.find_start(config)
@@ -70,7 +76,7 @@ class Run:
             self._exits.enter_context(folder.claim(config))
         ranks.barrier()
         self._setup: Setup | None = None
-        self._interrupted = False
+        self._interrupted, self._saved_step, self._progress = False, 0, Progress()
 
     def __enter__(self) -> "Run":
         return self
@@ -78,13 +84,21 @@ class Run:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._exits.__exit__(kind, error, traceback)
+        try:
+            if isinstance(error, MetricFailed) and self._progress.step > self._saved_step:
+                self.save_checkpoint()
+        finally:
+            self._exits.__exit__(kind, error, traceback)
         try:
             self._explain(error)
         finally:
             forget_notices()
 
     def _explain(self, error: BaseException | None) -> None:
+        if isinstance(error, MetricFailed) and self._saved_step:
+            raise RunFailed(
+                f"{error} Step {self._saved_step} is saved. Fix that, and add resume_from_checkpoint=true."
+            ) from error
         if isinstance(error, NonFiniteError):
             saved = list(list_checkpoints(Path(self.config.output_dir)).values())
             last = f"The last good checkpoint is {saved[-1]}." if saved else "There is no checkpoint."
@@ -101,16 +115,21 @@ class Run:
             ]
             raise RunFailed("\n".join(["Out of memory.", *lines])) from error
 
-    def load(self, model: Model, data: Data, loss: LossFunction | None = None) -> Engine:
+    def load(
+        self, model: Model, data: Data, loss: LossFunction | None = None, targets: Targets | None = None
+    ) -> Engine:
         """Check that the run fits, load the weights, and put the engine and the data where a resumed run left off.
 
-        The check counts the workspace of `loss`, and `validation.at_start` takes it. It defaults to the cross-entropy.
+        The check counts the workspace of `loss`, and `validate` takes it. It defaults to the cross-entropy. `targets` is
+        a method's `Reference`, `Teacher` or `Rollouts`, which is made ready too.
         """
         self._setup = setup = Setup(self.config, self._device, model, data, loss, self._checkpoint)
         self.config, self._data, self._progress = setup.config, data, setup.progress
-        self._scorer = Scorer(self.config, data)
-        self._engine = self._exits.enter_context(contextlib.closing(setup.load_engine()))
         self._saved_step = steps_done = self._progress.step
+        self._scorer, self._loss = Scorer(self.config, data), loss or loss_for(self.config)
+        self._targets = self._exits.enter_context(contextlib.closing(targets or Targets()))
+        self._targets.before_loading(setup.job())
+        self._engine = self._exits.enter_context(contextlib.closing(setup.load_engine()))
         ranks.barrier()
         if self._is_first_rank:
             if self._replaces_a_run:  # it is kept until this one has taken a step
@@ -118,19 +137,29 @@ class Run:
                 self._exits.callback(folder.put_run_back, Path(self.config.output_dir))
             metrics = MetricsLog(self.config, steps_done, started=folder.record(self.config))
             self._metrics = self._exits.enter_context(metrics)
+        self._targets.after_loading(self._engine)
         if self.config.validation and self.config.validation.at_start and not steps_done:
-            self._validate_at_start(loss or CrossEntropy(self.config))
+            self._validate_at_start()
         self._stops = self._exits.enter_context(contextlib.closing(StopRequests()))
         self._bar = self._exits.enter_context(progress_bar(total=len(data), initial=steps_done, unit="step"))
         self._clock = StepClock(self.config, steps_done + 1)
         return self._engine
 
-    def _validate_at_start(self, loss: LossFunction) -> None:
+    def _held_out_figures(self) -> dict[str, float]:
+        if (
+            self.config.grpo
+        ):  # its loss says nothing of how good the model is, and its rewards are scored as metrics are
+            return {}
+        figures = self._engine.measure(map(self._targets, self._data.validation()), self._loss)
+        return {f"val_{name}": value for name, value in figures.items()}
+
+    def validate(self, step: Step) -> dict[str, float]:
+        """If validation is due: the held-out means of the loss and its metrics, named for `log`."""
+        return self._held_out_figures() if self.validation_due(step) else {}
+
+    def _validate_at_start(self) -> None:
         """Step 0 is never the best, since there is nothing of it to keep."""
-        figures = {
-            "val_loss": self._engine.evaluate(self._data.validation(), loss),
-            **self._scorer.score(self._engine, 0),
-        }
+        figures = self._held_out_figures() | self._scorer.score(self._engine, 0)
         show_validation(self._progress, figures)
         if self._is_first_rank:
             self._metrics.write({"step": 0, **figures})
@@ -151,16 +180,15 @@ class Run:
         extra = {name: as_figure(name, value) for name, value in extra.items()}
         seconds, progress = self._clock.stop(), self._progress
         progress.step, progress.rows_done = step.number, step.rows_done
-        validation = {} if extra.get("val_loss") is None else {"val_loss": extra["val_loss"]}
+        validation = {
+            name: value for name, value in extra.items() if name.startswith("val_") and isinstance(value, int | float)
+        }
         try:
             if self.validation_due(step):
                 validation |= self._scorer.score(self._engine, step.number)
-        except RunFailed as error:
+        except MetricFailed:
             self._write_line(step, result, seconds, extra)
-            self.save_checkpoint()
-            raise RunFailed(
-                f"{error} Step {step.number} is saved. Fix that, and add resume_from_checkpoint=true."
-            ) from error
+            raise
         note_validation(progress, validation)
         show_validation(progress, validation)
         self._write_line(step, result, seconds, extra | validation)

@@ -1,6 +1,8 @@
 """Setting a run up: from a model and its data to a loaded engine. All that can be refused is, before any weight loads."""
 
 import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 
@@ -17,8 +19,8 @@ from memtune.engine.savers import shares_prefixes
 from memtune.errors import notice
 from memtune.hub import download
 from memtune.loading.model import Model
-from memtune.losses.cross_entropy import reads_only_trained_rows
-from memtune.losses.loss import LossFunction, as_loss
+from memtune.losses.loss import LossFunction, as_loss, reads_only_trained_rows
+from memtune.methods.targets import Batches, Job
 from memtune.plan.budget import within_budget
 from memtune.plan.estimate import Planner
 from memtune.run import preflight
@@ -82,6 +84,9 @@ class Setup:
         if data.has_images and not model.sees:
             model = model.seeing()
             config = dataclasses.replace(config, model=dataclasses.replace(config.model, vision=True))
+        if data.labels:
+            model = model.with_labels(data.labels)
+            config = dataclasses.replace(config, classification=model.config.classification)
         self.progress = progress = _starting_progress(config, model, data, checkpoint)
         if checkpoint:
             model = model.holding(checkpoint.weights)
@@ -92,7 +97,7 @@ class Setup:
             notice(line)
         criterion, sequences_per_row = as_loss(loss) if loss else None, data.longest_row / config.dataset.max_seq_len
         # Any other loss may depend on which examples are in a micro-batch, or take memory for each of their tokens.
-        regroups = criterion is not None and reads_only_trained_rows(criterion)
+        regroups = criterion is not None and reads_only_trained_rows(criterion) and not config.grpo
         data.set_sharing(shares_prefixes(config, model.decoder), regroups)
         growth = data.training.growth if data.regroups else 1
         self.planner = Planner(model, device, count, ranks.is_distributed(), criterion, sequences_per_row, growth)
@@ -121,6 +126,17 @@ class Setup:
         if config.profile_step and not data.steps_done < config.profile_step <= len(data):
             notice(f"profile_step={config.profile_step} does nothing: the run does not take that step.")
 
+    def job(self) -> Job:
+        """For the method's `Targets`."""
+        data = self.data
+
+        def steps() -> Iterator[Batches]:
+            yield from data.validation()
+            yield from (step.batches for step in data)
+
+        is_untrained = self.model.trained is None
+        return Job(self.config, self.model, data, steps, self.config, is_untrained, Path(self.config.output_dir))
+
     def load_engine(self) -> Engine:
         engine = Engine(self.model, self.config, max_tokens=self.data.max_tokens)
         engine.stop_ids = self.model.stop_ids(self.data.tokenizer, self.data.end_token)
@@ -130,5 +146,6 @@ class Setup:
             peak = self.planner.estimate(self.config, engine.max_tokens).device.total
             notice(f"Without shared prefixes, the predicted peak is {format_size(peak)}.")
         if self.checkpoint:
-            engine.load_state(self.checkpoint.saved_pieces, self.progress.step)
+            updates = self.progress.step * (self.config.grpo.iterations if self.config.grpo else 1)
+            engine.load_state(self.checkpoint.saved_pieces, updates)
         return engine

@@ -10,18 +10,20 @@ from typing import Any
 from memtune.config import Config, load_config
 from memtune.config.catalog import RECIPES
 from memtune.config.draft import Overrides
+from memtune.config.methods import RECIPE_NAMES, method_of
 from memtune.errors import forget_notices
 
 
 def train(config: str | Path | Mapping[str, Any] | Config, overrides: Overrides = (), *, rows: Any = None) -> Path:
-    """Run the built-in recipe, and return `output_dir`. Under torchrun, it is the recipe for several devices.
+    """Run the built-in recipe for the config's method, and return `output_dir`. Under torchrun, all ranks train.
 
     `config` and `overrides` are as for `load_config`. `rows` replaces the config's data: it is a list of mappings, or a
     `datasets.Dataset`.
     """
     forget_notices()
     loaded = load_config(config, overrides)
-    recipe = RECIPES["full_finetune_distributed" if "LOCAL_RANK" in os.environ else "full_finetune_single_device"]
+    name = RECIPE_NAMES.get(method_of(loaded) or "", "full_finetune")
+    recipe = RECIPES[f"{name}_{'distributed' if 'LOCAL_RANK' in os.environ else 'single_device'}"]
     try:
         runpy.run_path(str(recipe.path))["main"](loaded, rows)
     finally:

@@ -7,14 +7,14 @@ from pathlib import Path
 
 from memtune.checkpoint.saved import Progress
 from memtune.config import Config
+from memtune.config.schema import ValidationConfig
 from memtune.data.loader import Data
 from memtune.data.prompts import Prompt
 from memtune.engine.engine import Engine
 from memtune.engine.sampling import Sampling
-from memtune.errors import RunFailed
 from memtune.evaluation.answering import answer_all
-from memtune.evaluation.metrics import Metrics
-from memtune.metrics.log import add_samples
+from memtune.evaluation.metrics import Metrics, on_all_ranks, weighted_rewards
+from memtune.metrics.log import SAMPLES_FILE, add_lines
 from memtune.runtime import ranks
 from memtune.runtime.progress import show
 
@@ -24,29 +24,25 @@ class Scorer:
 
     def __init__(self, config: Config, data: Data) -> None:
         self.folder, self.tokenizer, held = Path(config.output_dir), data.tokenizer, config.validation
-        self.metrics = Metrics(held.metrics if held else [], "validation.metrics")
+        self.grpo, references = config.grpo, list(held.metrics) if held else []
+        references += config.grpo.rewards if config.grpo and held else []
+        self.metrics = Metrics(references, "grpo.rewards" if config.grpo else "validation.metrics")
         self.prompts: list[Prompt] = []
-        if not (held and data.held_out and (held.metrics or held.samples)):
+        if not (held and data.held_out and (references or held.samples)):
             return
-        self.prompts = list(itertools.islice(data.prompts(data.held_out), None if held.metrics else held.samples))
+        self.prompts = list(itertools.islice(data.prompts(data.held_out), None if references else held.samples))
         self.sampling, self.samples = Sampling(held.max_new_tokens), held.samples
+        if config.grpo and held.max_new_tokens == ValidationConfig().max_new_tokens:
+            self.sampling = Sampling(config.grpo.max_new_tokens)
         self.metrics.check(self.prompts)
-        self._means(self.prompts[:1], [prompt.row["reference"] for prompt in self.prompts[:1]])
+        self._means(self.prompts[:1], [str(prompt.row.get("reference", "")) for prompt in self.prompts[:1]])
 
     def _means(self, prompts: list[Prompt], answers: list[str]) -> dict[str, float]:
         """The first rank's, since a metric may be random, and the ranks must agree on the best step."""
-        means, failure = {}, None
-        if ranks.rank() == 0:
-            try:
-                means = {
-                    name: statistics.fmean(scores) for name, scores in self.metrics.scores(prompts, answers).items()
-                }
-            except RunFailed as error:
-                failure = error
-        means, message = ranks.all_gather((means, failure and str(failure)))[0]
-        if message:
-            raise failure or RunFailed(message)
-        return means
+        scores, *_ = on_all_ranks(lambda: None if ranks.rank() else self.metrics.scores(prompts, answers))
+        if self.grpo:
+            scores["reward"] = weighted_rewards(self.grpo, scores)
+        return {name: statistics.fmean(values) for name, values in scores.items()}
 
     def score(self, engine: Engine, step: int) -> dict[str, float]:
         """Each metric's mean, as `val_` and its name. All ranks must call this together."""
@@ -54,11 +50,11 @@ class Scorer:
             return {}
         answers = answer_all(engine, self.tokenizer, self.prompts, self.sampling, "validation.max_new_tokens")
         samples = [
-            {"step": step, "question": prompt.question, "reference": prompt.row["reference"], "answer": answer}
+            {"step": step, "question": prompt.question, "reference": prompt.row.get("reference", ""), "answer": answer}
             for prompt, answer in zip(self.prompts[: self.samples], answers, strict=False)
         ]
         if samples and ranks.rank() == 0:
-            add_samples(self.folder, samples)
+            add_lines(self.folder / SAMPLES_FILE, samples)
             for sample in samples:
                 show(f"  {_brief(sample['question'])} -> {_brief(sample['answer'])}")
         return {f"val_{name}": mean for name, mean in self._means(self.prompts, answers).items()}

@@ -166,7 +166,7 @@ def test_a_transform_and_a_chat_templates_variables_follow_the_run_to_eval_and_g
         read_metrics(folder)[-1]["val_loss"]
     )
     prompts = []
-    monkeypatch.setattr("memtune.evaluation.chat.write_answers", lambda _, given, *__, **___: prompts.extend(given))
+    monkeypatch.setattr("memtune.results.chat.write_answers", lambda _, given, *__, **___: prompts.extend(given))
     assert command("generate", folder, "tea")[0] == 0
     assert make_tokenizer().decode(prompts[0]).startswith("one two<|im_start|>")
 

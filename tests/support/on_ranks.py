@@ -214,3 +214,8 @@ def generation(bench, folders):
 
 def scored_validation(bench, job):
     train(bench, *job)
+
+
+def each_job(bench, jobs):
+    for job in jobs:
+        bench.train(*job)

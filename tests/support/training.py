@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, get_
 from memtune import Data, Model, load_config
 from memtune.config.catalog import RECIPES
 from memtune.config.components import load_component
+from memtune.config.methods import RECIPE_NAMES, method_of
 from memtune.metrics.log import read_metrics
 from memtune.peft.format import moved, peft_name
 from tests.support.libraries import Optional
@@ -28,10 +29,9 @@ LORA = ["lora.rank=4", "lora.alpha=12"]
 
 
 @functools.cache
-def recipe(distributed=False):
-    return runpy.run_path(str(RECIPES[f"full_finetune_{'distributed' if distributed else 'single_device'}"].path))[
-        "main"
-    ]
+def recipe(distributed=False, method=None):
+    name = f"{RECIPE_NAMES.get(method, 'full_finetune')}_{'distributed' if distributed else 'single_device'}"
+    return runpy.run_path(str(RECIPES[name].path))["main"]
 
 
 class Bench:
@@ -54,7 +54,7 @@ class Bench:
 
     def train(self, *overrides):
         config = self.config(*overrides)
-        recipe()(config)
+        recipe(method=method_of(config))(config)
         return config
 
     def model(self, name):
@@ -95,6 +95,8 @@ def _with_adapters(model, config):
     settings.target_parameters = [name.removesuffix("_lora_A") for name in names if name.endswith("_lora_A")] or None
     in_file = {peft_name(name): own for name, own in names.items()}
     settings.modules_to_save, settings.fan_in_fan_out = lora.also_train or None, model.config.model_type == "gpt2"
+    if config.classification:
+        settings.modules_to_save = [*lora.also_train, "score"]
     model = peft.get_peft_model(model, settings)
     for name, parameter in model.named_parameters():
         if ".lora_A." in name:  # the one thing that is drawn at random
@@ -166,9 +168,9 @@ def mean_cross_entropy(model, batches):
     return sum(batch_loss(model, batch) for batch in batches) / sum(batch.trained_tokens for batch in batches)
 
 
-def plain_loop(config, dtype=torch.float32, prepare=None, data=None, step_loss=mean_cross_entropy):
+def plain_loop(config, dtype=torch.float32, prepare=None, data=None, step_loss=mean_cross_entropy, model=None):
     """The first weights, the last weights, and the losses."""
-    model = stock_model(config.model.source, dtype=dtype, trust_remote_code=config.model.trust_remote_code)
+    model = model or stock_model(config.model.source, dtype=dtype, trust_remote_code=config.model.trust_remote_code)
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(not any(frozen in name for frozen in config.model.freeze))
     if prepare:

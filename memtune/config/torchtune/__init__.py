@@ -1,4 +1,4 @@
-"""torchtune's supervised fine-tuning configs, as memtune's settings. Nothing else in memtune knows their form.
+"""torchtune's configs for fine-tuning, DPO and distillation, as memtune's settings. Nothing else in memtune knows their form.
 
 Each key is taken exactly once: to be translated, or to be reported as no longer needed. Whatever is left is refused.
 """
@@ -8,6 +8,7 @@ from typing import Any
 
 from memtune.config.torchtune.dataset import translate_dataset, translate_validation
 from memtune.config.torchtune.keys import Keys, Translation
+from memtune.config.torchtune.methods import translate_method
 from memtune.config.torchtune.model import translate_model
 from memtune.config.torchtune.overrides import apply_overrides
 from memtune.config.torchtune.training import translate_training
@@ -41,6 +42,7 @@ def translate(values: dict[str, Any], overrides: Sequence[str] = ()) -> Translat
     result = Translation()
     keys = Keys(apply_overrides(values, overrides, result), result)
     result.values = translate_model(keys) | {"dataset": translate_dataset(keys)} | translate_training(keys)
+    result.values |= translate_method(keys, result.values["model"]["source"])
     result.values |= translate_validation(keys, result.values["dataset"])
     for reason, names in _NEEDLESS.items():
         keys.needless(reason, *names)

@@ -23,6 +23,13 @@ _DATASETS: dict[str, tuple[str | None, str, dict[str, str]]] = {
     "text_completion_dataset": (None, "text", {}),
     "wikitext_dataset": ("EleutherAI/wikitext_document_level", "text", {"text": "page"}),
     "cnn_dailymail_articles_dataset": ("ccdv/cnn_dailymail", "text", {"text": "article"}),
+    "preference_dataset": (None, "auto", {}),
+    "hh_rlhf_helpful_dataset": ("RLHFlow/HH-RLHF-Helpful-standard", "auto", {}),
+    "stack_exchange_paired_dataset": (
+        "lvwerra/stack-exchange-paired",
+        "auto",
+        {"prompt": "question", "chosen": "response_j", "rejected": "response_k"},
+    ),
 }
 _SUBSETS = {"wikitext_dataset": "wikitext-103-v1", "cnn_dailymail_articles_dataset": "3.0.0"}
 _FILE_READERS = ("json", "csv", "parquet", "text")

@@ -21,27 +21,27 @@ _VISION_PARTS = {
 }
 
 
-def _source(keys: Keys) -> str:
-    kind = keys.component("checkpointer", ("FullModelHFCheckpointer", "FullModelMetaCheckpointer"))
-    if not (folder := keys.take("checkpointer.checkpoint_dir")):
-        raise UserError("The torchtune config has no checkpointer.checkpoint_dir. Set it to the model's folder.")
-    files = keys.take("checkpointer.checkpoint_files", [])
+def checkpoint_folder(keys: Keys, section: str = "checkpointer") -> str:
+    kind = keys.component(section, ("FullModelHFCheckpointer", "FullModelMetaCheckpointer"))
+    if not (folder := keys.take(f"{section}.checkpoint_dir")):
+        raise UserError(f"The torchtune config has no {section}.checkpoint_dir. Set it to the model's folder.")
+    files = keys.take(f"{section}.checkpoint_files", [])
     if isinstance(files, dict):
         names = [files.get("filename_format")]
     else:
         names = [files] if isinstance(files, str) else files
     for name in names:
         if not re.fullmatch(r".*\.safetensors|pytorch_model.*\.bin|consolidated.*\.pth", str(name)):
-            keys.refuse(
-                "checkpointer.checkpoint_files", name, "memtune reads a Hugging Face folder's safetensors files"
-            )
+            keys.refuse(f"{section}.checkpoint_files", name, "memtune reads a Hugging Face folder's safetensors files")
     if files:
-        keys.result.needless["the folder's own safetensors files are read"] = ["checkpointer.checkpoint_files"]
-    keys.only("checkpointer.adapter_checkpoint", None, "to continue an adapter, name its folder in lora.init_from")
+        keys.result.needless.setdefault("the folder's own safetensors files are read", []).append(
+            f"{section}.checkpoint_files"
+        )
+    keys.only(f"{section}.adapter_checkpoint", None, "to continue an adapter, name its folder in lora.init_from")
     path = PurePath(str(folder))
     if kind == "FullModelMetaCheckpointer":
         if path.name != "original":
-            keys.refuse("checkpointer._component_", kind, "give a Hugging Face folder and FullModelHFCheckpointer")
+            keys.refuse(f"{section}._component_", kind, "give a Hugging Face folder and FullModelHFCheckpointer")
         keys.result.differences.append(f"Meta's files are not read: the same model's safetensors in {path.parent} are.")
         path = path.parent
     return str(path)
@@ -79,7 +79,7 @@ def translate_model(keys: Keys) -> dict[str, Any]:
     parts = re.fullmatch(r"torchtune\.models\.(?P<family>\w+)\.(?:\w+\.)?(?P<adapter>q?lora_)?\w+", str(builder))
     if not parts or re.search("reward|classifier", builder):
         keys.refuse("model._component_", builder, "memtune knows the builders of language models in torchtune.models")
-    values: dict[str, Any] = {"model": {"source": _source(keys)}}
+    values: dict[str, Any] = {"model": {"source": checkpoint_folder(keys)}}
     if parts["adapter"]:
         values["lora"] = _lora(keys, parts["family"], parts["adapter"] == "qlora_")
     if parts["family"] == "llama3_2_vision":

@@ -1,4 +1,4 @@
-"""torchtune's settings for the loop: the batch, the schedule, the loss, logging and profiling."""
+"""torchtune's settings for the loop: the batch, the schedule, logging and profiling."""
 
 from typing import Any
 
@@ -13,8 +13,6 @@ def translate_training(keys: Keys) -> dict[str, Any]:
     if keys.component("lr_scheduler", ("get_cosine_schedule_with_warmup",)):
         values["lr_scheduler"] = {"name": "cosine", "warmup_steps": keys.take("lr_scheduler.num_warmup_steps", 0)}
         keys.only("lr_scheduler.num_cycles", 0.5, "memtune's cosine falls once")
-    keys.component("loss", ("CEWithChunkedOutputLoss", "LinearCrossEntropyLoss", "CrossEntropyLoss"))
-    keys.only("loss.ignore_index", -100, "memtune marks untrained tokens itself")
     keys.only("tensor_parallel_dim", 1, "memtune has no tensor parallelism; it shards with FSDP2")
     if keys.take("fsdp.cpu_offload"):
         values["fsdp_cpu_offload"] = True

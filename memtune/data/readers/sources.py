@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from memtune.config.encoding import open_text
-from memtune.config.schema import PYTHON_ROWS, DatasetConfig
+from memtune.config.schema import DEMOS, PYTHON_ROWS, DatasetConfig
 from memtune.data.readers.arrow import dataset_rows, read_parquet
 from memtune.data.readers.delimited import read_delimited
 from memtune.data.readers.folders import files_of_split
@@ -27,7 +27,7 @@ from memtune.hub.download import is_hub_id
 _JSON, _DELIMITED, _TEXT = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv"), (".txt", ".md")
 _SUFFIXES = (*_JSON, *_DELIMITED, *_TEXT, ".parquet", ".xlsx")
 _TEXT_PIECE = 1 << 20
-_DEMO = Path(__file__).parents[1] / "demo.jsonl"
+_DEMOS = Path(__file__).parents[1] / "demos"
 
 
 def _suffix(path: Path) -> str:
@@ -61,7 +61,7 @@ class Source:
                 raise UserError("This run was given its rows from Python. Pass them as rows=, or set dataset.source.")
             self.python_rows = python_rows
             return
-        path = _DEMO if name == "demo" else Path(name).expanduser()
+        path = next(_DEMOS.glob(f"{name}.*")) if name in DEMOS else Path(name).expanduser()
         if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
             self._open_saved(path)
         elif path.exists() or glob.has_magic(name):

@@ -66,6 +66,8 @@ class GgufExport:
         self.family = find_family(self.config)
         if model.config.model.trust_remote_code and "AutoModelForCausalLM" in settings.get("auto_map", {}):
             raise CannotWrite("it runs as code of its own")
+        if self.plain.has_score_head:
+            raise CannotWrite("it is a classifier")
         if model.sees:
             raise CannotWrite("it was trained on images, and memtune writes no vision tower")
         if whole is not self.config:

@@ -30,7 +30,7 @@ def _relative_error(ours: Any, theirs: Any) -> float:
     if ours is None or theirs is None:
         return 0.0 if ours is theirs else 1.0
     ours, theirs = ours.float(), theirs.float()
-    if ours.dim():
+    if ours.dim() and ours.shape[-1] > 1:  # a score head may have one row
         ours, theirs = ours - ours.mean(-1, keepdim=True), theirs - theirs.mean(-1, keepdim=True)
     return read_back((ours - theirs).norm() / theirs.norm().clamp(min=1e-20))
 

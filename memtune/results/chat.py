@@ -4,11 +4,13 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from memtune.config import Config
 from memtune.data.image_processors import open_processor
+from memtune.data.methods import readers_for
 from memtune.data.prompt_files import read_prompts
-from memtune.data.prompts import Prompt, Prompter
+from memtune.data.prompts import Prompt
 from memtune.data.rows import BadRow, Row
 from memtune.data.turns import Message
 from memtune.engine.answers import Answer
@@ -16,9 +18,9 @@ from memtune.engine.engine import Engine
 from memtune.engine.generation import write_answers
 from memtune.engine.sampling import Sampling
 from memtune.errors import UserError, sentence
-from memtune.evaluation.answering import answer_all, answer_text, check_writable, write_lines
-from memtune.evaluation.opening import open_engine, weight_bytes, with_weights_where_they_fit
+from memtune.evaluation.answering import answer_all, answer_text, check_writable, classify, write_lines
 from memtune.export.results import Result
+from memtune.results.opening import open_engine, weight_bytes, with_weights_where_they_fit
 from memtune.runtime.device import claim_device, has_native_bf16
 from memtune.runtime.memory import host_capacity
 
@@ -32,6 +34,7 @@ class Chat:
         # None of training's savers applies. It answers as its export will, with no 8-bit matmuls.
         config = Config(trained.model, trained.lora, trained.dataset, compile=False, output_dir=trained.output_dir)
         config.device, config.dtype, config.seed = device, trained.dtype, trained.seed
+        config.classification = trained.classification
         self.result, self.vocabulary = dataclasses.replace(result, config=config), result.vocabulary()
         self.tokenizer = self.vocabulary.tokenizer
         if self.tokenizer is None:
@@ -43,7 +46,7 @@ class Chat:
         if system and raw:
             raise UserError("--system needs a chat template. Put that text in the prompt instead.")
         settings = dataclasses.replace(trained.dataset, system_prompt=system or trained.dataset.system_prompt)
-        self.prompter = Prompter(self.tokenizer, settings, self.processor, (), raw)
+        self.prompter = readers_for(config).prompter(self.tokenizer, settings, self.processor, (), raw)
 
     def open(self, with_images: bool, shares_prefixes: bool = False) -> contextlib.AbstractContextManager[Engine]:
         if with_images and not self.processor:
@@ -58,7 +61,9 @@ class Chat:
         return open_engine(model, with_weights_where_they_fit(config, model), self.vocabulary.stop_ids(model))
 
     def prompt(self, messages: list[Message], images: Sequence[str] = ()) -> Prompt:
-        row = {"messages": messages, "images": list(images)}
+        row: dict[str, Any] = {"messages": messages, "images": list(images)}
+        if self.result.config.classification:
+            row = {"text": messages[-1]["content"]}
         try:
             return self.prompter.prompt(Row("", row), {}, needs_answer=False)
         except BadRow as error:
@@ -68,6 +73,10 @@ class Chat:
     def reply(self, engine: Engine, prompt: Prompt, sampling: Sampling, show: Callable[[str], None]) -> str:
         """`show` is given the answer in pieces, as it is written."""
         shown = ""
+        if engine.model.decoder.has_score_head:
+            (label,) = classify(engine, [prompt])
+            show(label)
+            return label
 
         def watch(answer: Answer) -> None:
             nonlocal shown

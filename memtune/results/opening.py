@@ -35,10 +35,14 @@ def with_weights_where_they_fit(config: Config, model: Model) -> Config:
 
 
 @contextlib.contextmanager
-def open_engine(model: Model, config: Config, stop_ids: list[int]) -> Iterator[Engine]:
+def with_output_dir(config: Config) -> Iterator[Config]:
+    """Disk offload must not leave a new folder behind."""
     with tempfile.TemporaryDirectory() as scratch:
-        if not Path(config.output_dir).is_dir():  # disk offload must not leave a new folder behind
-            config = dataclasses.replace(config, output_dir=scratch)
-        with contextlib.closing(Engine(model, config)) as engine:
-            engine.stop_ids = stop_ids
-            yield engine
+        yield config if Path(config.output_dir).is_dir() else dataclasses.replace(config, output_dir=scratch)
+
+
+@contextlib.contextmanager
+def open_engine(model: Model, config: Config, stop_ids: list[int]) -> Iterator[Engine]:
+    with with_output_dir(config) as config, contextlib.closing(Engine(model, config)) as engine:
+        engine.stop_ids = stop_ids
+        yield engine

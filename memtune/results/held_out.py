@@ -1,6 +1,8 @@
 """`memtune eval`: a model's loss on a config's data, and the scores of its answers."""
 
+import contextlib
 import dataclasses
+import functools
 import gc
 import math
 import re
@@ -11,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from memtune.config import Config, load_config
+from memtune.config.methods import method_of, supervised
 from memtune.config.schema import PYTHON_ROWS
 from memtune.data import summary
 from memtune.data.loader import Data
@@ -18,12 +21,15 @@ from memtune.engine.sampling import Sampling
 from memtune.errors import UserError, notice
 from memtune.evaluation.answering import answer_all, check_writable, write_lines
 from memtune.evaluation.metrics import Metrics, interval
-from memtune.evaluation.opening import open_engine, with_weights_where_they_fit
 from memtune.export.results import UNRECORDED, Result, open_result
 from memtune.loading.model import Model
-from memtune.losses import CrossEntropy
+from memtune.losses import Loss
+from memtune.losses.built_in import loss_for
+from memtune.methods import DistillationLoss, Reference, Teacher
+from memtune.methods.targets import Job, Targets
 from memtune.plan.budget import within_budget
 from memtune.plan.estimate import Planner
+from memtune.results.opening import open_engine, with_output_dir, with_weights_where_they_fit
 from memtune.runtime.device import claim_device
 from memtune.runtime.progress import progress_bar
 
@@ -43,7 +49,7 @@ class Request:
     metrics: Sequence[str]
     predictions: Path | None
     against_base: bool
-    max_new_tokens: int
+    max_new_tokens: int | None
 
     @property
     def generates(self) -> bool:
@@ -54,12 +60,12 @@ class Request:
 class _Outcome:
     """Of one model."""
 
-    loss: float
+    means: dict[str, float]  # of the loss and its metrics
     answers: list[str]
     scores: dict[str, list[float]] = field(default_factory=dict)
 
     def figures(self) -> dict[str, Any]:
-        figures: dict[str, Any] = {"loss": self.loss, "perplexity": math.exp(min(self.loss, 700))}
+        figures: dict[str, Any] = dict(self.means)
         figures |= {name: statistics.fmean(scores) for name, scores in self.scores.items()}
         return figures | {"intervals": {name: interval(scores) for name, scores in self.scores.items()}}
 
@@ -82,6 +88,7 @@ def _config(result: Result | None, request: Request) -> Config:
     if config.dataset.source == PYTHON_ROWS and (held := config.validation) and held.source:  # which needs no rows
         dataset = dataclasses.replace(config.dataset, source=held.source, split=held.split or "train")
         config = dataclasses.replace(config, dataset=dataset, validation=None)
+    config.classification = result.config.classification
     return dataclasses.replace(config, model=result.config.model, lora=result.config.lora)
 
 
@@ -99,8 +106,36 @@ def _open(request: Request) -> tuple[Result | None, Config]:
     return result, config
 
 
+def _open_data(config: Config, tokenizer: Any, is_other_data: bool) -> Data:
+    """Other data for a model that was trained on pairs or prompts may have plain answers, which give a plain loss."""
+    if not (is_other_data and (config.preference or config.grpo)):
+        return Data(config, tokenizer)
+    first, second = (config, supervised(config)) if config.preference else (supervised(config), config)
+    try:
+        return Data(first, tokenizer)
+    except UserError as error:
+        with contextlib.suppress(UserError):
+            return Data(second, tokenizer)
+        raise error
+
+
+def _loss_and_targets(config: Config) -> tuple[Loss, Targets]:
+    if config.distillation:
+        teacher = Teacher()
+        return DistillationLoss(config, teacher), teacher
+    return loss_for(config), Reference() if config.preference else Targets()
+
+
+def _with_perplexity(means: dict[str, float], config: Config) -> dict[str, float]:
+    """Under distillation `loss` is a mix, and under preference training it is no cross-entropy at all."""
+    name = {None: "loss", "distillation": "cross_entropy", "preference": "chosen_loss"}.get(method_of(config))
+    return means | ({"perplexity": math.exp(min(means[name], 700))} if name in means else {})
+
+
 def _model(config: Config, data: Data) -> Model:
     model = Model(config, data.vocabulary)
+    if data.labels:
+        model = model.with_labels(data.labels)
     return model.seeing() if data.has_images else model
 
 
@@ -108,14 +143,24 @@ class Evaluation:
     """On the validation data if there is any, and else on the data. All is checked before any weight is loaded."""
 
     def __init__(self, request: Request) -> None:
-        self.request, self.metrics = request, Metrics(request.metrics, "--metric")
-        self.sampling = Sampling(request.max_new_tokens)
+        self.request, self.sampling = request, Sampling(request.max_new_tokens or 256)
         result, config = _open(request)
-        self.data = data = Data(config, result.vocabulary().tokenizer if result else None)
+        references = [name for name in request.metrics if not (name == "accuracy" and config.classification)]
+        if config.grpo and not references:
+            references, self.sampling = (
+                config.grpo.rewards,
+                Sampling(request.max_new_tokens or config.grpo.max_new_tokens),
+            )
+        self.metrics = Metrics(references, "--metric")
+        is_other_data = any(text.startswith("dataset.source=") for text in request.overrides)
+        self.data = data = _open_data(config, result.vocabulary().tokenizer if result else None, is_other_data)
+        config, self.start = data.config, result.start if result else config
         for line in summary.losses(data):
             notice(line)
         self.rows = data.held_out or data.training
-        self.prompts = list(data.prompts(self.rows)) if request.generates else []
+        self.prompts = list(data.prompts(self.rows)) if references or request.predictions else []
+        if request.max_new_tokens and (not self.prompts or config.classification):
+            notice("--max-new-tokens does nothing here: no answer is generated.")
         self.metrics.check(self.prompts)
         if request.predictions:
             files = [
@@ -131,23 +176,29 @@ class Evaluation:
             self.models.append(_model(dataclasses.replace(config, model=start.model, lora=start.lora), data))
 
     def _ask(self, model: Model) -> _Outcome:
-        config, data, answers = model.config, self.data, []
+        config, data, means, answers = model.config, self.data, {}, []
         if config.memory_budget:
             config = within_budget(Planner(model, claim_device(config.device)), config)
         if self.prompts:
             config = with_weights_where_they_fit(config, model)
         data.set_batch_size(config.batch_size)
-        with open_engine(model, config, model.stop_ids(data.tokenizer, data.end_token)) as engine:
-            steps = progress_bar(data.in_order(self.rows), total=-(-len(self.rows) // data.rows_per_step), leave=False)
-            loss = engine.evaluate(steps, CrossEntropy(config))
-            if self.prompts:
-                answers = answer_all(engine, data.tokenizer, self.prompts, self.sampling, "--max-new-tokens")
-        return _Outcome(loss, answers)
+        loss, targets = _loss_and_targets(config)
+        steps = functools.partial(data.in_order, self.rows)
+        with with_output_dir(config) as config, contextlib.closing(targets):
+            targets.before_loading(Job(config, model, data, steps, self.start, is_untrained=False, folder=None))
+            with open_engine(model, config, model.stop_ids(data.tokenizer, data.end_token)) as engine:
+                targets.after_loading(engine)
+                if not config.grpo:
+                    shown = progress_bar(steps(), total=-(-len(self.rows) // data.rows_per_step), leave=False)
+                    means = _with_perplexity(engine.measure(map(targets, shown), loss), config)
+                if self.prompts:
+                    answers = answer_all(engine, data.tokenizer, self.prompts, self.sampling, "--max-new-tokens")
+        return _Outcome(means, answers)
 
     def _write_predictions(self, tuned: _Outcome, base: _Outcome | None = None) -> None:
         lines = []
         for index, prompt in enumerate(self.prompts):
-            line = {"question": prompt.question, "reference": prompt.row["reference"], **tuned.prediction(index)}
+            line = {"question": prompt.question, "reference": prompt.row.get("reference"), **tuned.prediction(index)}
             lines.append(line | ({"base": base.prediction(index)} if base else {}))
         assert self.request.predictions is not None
         write_lines(self.request.predictions, lines)
@@ -162,5 +213,5 @@ class Evaluation:
         finally:  # the answers are kept even if a metric fails
             if outcomes and self.request.predictions:
                 self._write_predictions(*outcomes)
-        figures = outcomes[0].figures() | {"examples": len(self.prompts or self.rows.corpus)}
+        figures = outcomes[0].figures() | {"examples": len(self.prompts or self.rows.corpus.sample_sizes.tolist())}
         return figures | ({"base": outcomes[1].figures()} if self.request.against_base else {})

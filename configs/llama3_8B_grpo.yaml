@@ -1,0 +1,7 @@
+# Llama 3.1 8B, GRPO with QLoRA. Needs one 12 GB card, 8 GB host memory.
+extends: llama3_8B_qlora
+grpo: {rewards: [number], generations: 8, max_new_tokens: 1024, answers_at_once: 16}
+dataset: {source: openai/gsm8k, name: main, packed: false, max_seq_len: 256}
+optimizer: {lr: 1e-5}
+batch_size: 1
+gradient_accumulation_steps: 2

@@ -1,0 +1,207 @@
+"""Rows for preference training: a chosen and a rejected answer, or for KTO one answer that is marked good or bad."""
+
+import dataclasses
+import os
+from typing import Any
+
+import numpy as np
+
+from memtune.config.schema import DatasetConfig
+from memtune.data.counts import RowCounts
+from memtune.data.examples import EncodedRow, Encoder, count_reading
+from memtune.data.forms import Conversation, Reading, Text, missing_column, read_row, rename_columns
+from memtune.data.prompts import Prompter
+from memtune.data.rows import BadRow, Row, check_nesting
+from memtune.data.tokens import Example
+from memtune.data.values import as_structure, as_text, is_false, is_filled, plain_name, take
+from memtune.errors import listing
+
+_MARKS = ("label", "kto_tag")
+_PROMPTS = ("prompt", "question", "instruction", "messages", "conversations", "conversation")
+
+
+def renamed_row(value: Any, settings: DatasetConfig) -> dict[str, Any]:
+    """With memtune's names for its columns."""
+    if isinstance(value, BadRow):
+        raise value
+    if not isinstance(value, dict):
+        raise BadRow("it has no columns")
+    check_nesting(value)
+    return rename_columns(value, settings.columns)
+
+
+def _turns_or_text(value: Any) -> Any:
+    """A table holds turns as JSON. An answer that is itself JSON stays text."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")) and ("role" in value or "from" in value):
+        try:
+            parsed = as_structure(value, "an answer")
+        except BadRow:
+            return value
+        turns = parsed if isinstance(parsed, list) else [parsed]
+        if all(
+            isinstance(turn, dict) and ({"role", "content"} <= turn.keys() or {"from", "value"} <= turn.keys())
+            for turn in turns
+        ):
+            return parsed
+    return value
+
+
+def _with_usual_names(row: dict[str, Any]) -> dict[str, Any]:
+    """From the other ways in which a pair is written, to `chosen` and `rejected`."""
+    if "preferred_output" in row and isinstance(asked := row.get("input"), dict):  # OpenAI's
+        del row["input"]
+        row |= {key: asked[key] for key in ("messages", "tools") if key in asked}
+        row["chosen"], row["rejected"] = row.pop("preferred_output"), row.pop("non_preferred_output", None)
+    elif isinstance(row.get("output"), list) and len(row["output"]) == 2 and "chosen" not in row:
+        row["chosen"], row["rejected"] = row.pop("output")
+    elif "rejected_response" in row and "chosen" not in row:
+        turns = as_structure(row.get("messages"), "'messages'")
+        if isinstance(turns, list) and turns:
+            *row["messages"], row["chosen"] = turns
+        else:
+            row["chosen"] = take(row, "response", "chosen_response")
+        row["rejected"] = row.pop("rejected_response")
+    return row | {name: _turns_or_text(row[name]) for name in ("prompt", "chosen", "rejected") if name in row}
+
+
+def _read_answer(row: dict[str, Any], answer: Any, settings: DatasetConfig, sees_images: bool) -> Reading:
+    if (
+        isinstance(answer, list)
+        and len(answer) > 1
+        and isinstance(answer[0], dict)
+        and answer[0].get("role") != "assistant"
+    ):
+        row = {name: value for name, value in row.items() if name not in _PROMPTS} | {
+            "messages": answer
+        }  # it has its prompt
+    elif settings.form == "prompt_completion":
+        row = row | {"completion": answer}
+    else:  # some data sets repeat the chosen conversation, or hold other texts, beside the pair
+        row = {
+            name: value
+            for name, value in row.items()
+            if name not in ("text", "output", "response", "answer", "completion")
+        }
+        row |= {"chosen": answer, "rejected": None}
+    return read_row(row, {}, "auto", sees_images)
+
+
+def _untrain_common_turns(chosen: Conversation, rejected: Conversation) -> None:
+    shared = 0
+    while (
+        shared < min(len(chosen.messages), len(rejected.messages)) - 1
+        and chosen.messages[shared] == rejected.messages[shared]
+    ):
+        shared += 1
+    for conversation in (chosen, rejected):
+        for turn in conversation.messages[:shared]:
+            if turn["role"] == "assistant":
+                turn["weight"] = 0
+
+
+def read_pair(value: Any, settings: DatasetConfig, sees_images: bool) -> tuple[Reading, Reading]:
+    row = _with_usual_names(renamed_row(value, settings))
+    mapped = [name for name in settings.columns if name in row]
+    if not {"chosen", "rejected"} <= row.keys():
+        hint = " A row with one answer and a label needs preference.loss=kto." if row.keys() & set(_MARKS) else ""
+        raise BadRow(
+            missing_column(list(map(str, value)), settings.columns)
+            or f"its columns are {listing(map(repr, value))}, and a pair needs 'chosen' and 'rejected'. "
+            f"dataset.columns maps others.{hint}"
+        )
+    answers = [row.pop("chosen"), row.pop("rejected")]
+    if None in answers:
+        raise BadRow("one of its answers is null")
+    if all(isinstance(answer, str) for answer in answers) and not any(is_filled(row.get(name)) for name in _PROMPTS):
+        prompt = os.path.commonprefix(answers).rpartition(" ")[0]  # each text holds the prompt
+        contents = [Text(prompt, as_text(answer, "an answer")[len(prompt) :]) for answer in answers]
+        chosen, rejected = (Reading("pairs", content, mapped, [], set(), []) for content in contents)
+    else:
+        chosen, rejected = (_read_answer(row, answer, settings, sees_images) for answer in answers)
+    if isinstance(chosen.content, Conversation) and isinstance(rejected.content, Conversation):
+        if chosen.content.images or rejected.content.images:
+            raise BadRow("it has images, and only supervised training reads those")
+        _untrain_common_turns(chosen.content, rejected.content)
+    return chosen._replace(mapped=mapped, findings=[]), rejected
+
+
+def _parted_at_last_common_token(chosen: Example, rejected: Example) -> list[Example]:
+    """Where an answer joins the prompt's last token, that place is trained in both."""
+    (first, _), (second, _) = pair = [chosen, rejected]
+    count = min(len(first), len(second))
+    common = int(np.append(first[:count] != second[:count], True).argmax())
+    starts = [int(trained.argmax()) for _, trained in pair]
+    if abs(starts[0] - starts[1]) > 2 or min(starts) - common > 2:  # their prompts differ in more than that
+        return pair
+    for (_, trained), start in zip(pair, starts, strict=True):
+        trained[min(common, *starts) : start] = trained.any()
+    return pair
+
+
+class PairEncoder(Encoder):
+    sample_columns = ["desirable"]  # noqa: RUF012
+    header_names = ("chosen", "rejected", "rejected_response")
+
+    def _one_example(self, content: Conversation | Text, tally: RowCounts) -> Example:
+        """Where the template would make several of it, that is the last answer's."""
+        examples = list(self._examples(content, [], tally))
+        del tally.counts["split"]
+        return examples[-1] if examples else (np.zeros(0, np.int32), np.zeros(0, bool))
+
+    def _unless_identical(self, encoded: EncodedRow, tally: RowCounts) -> EncodedRow:
+        if encoded.examples and np.array_equal(encoded.examples[0][0], encoded.examples[1][0]):
+            tally.counts["identical"] += 1
+            return EncodedRow()
+        return encoded
+
+    def _encode_row(self, row: Row, tally: RowCounts) -> EncodedRow:
+        pair, found = read_pair(row.value, self.settings, bool(self.processor)), RowCounts()
+        chosen, rejected = (self._one_example(reading.content, found) for reading in pair)
+        count_reading(pair[0], tally)
+        tally.add_as_one_row(found)
+        tally.forms["pairs"] += 1
+        if not (chosen[1].any() and rejected[1].any()):
+            tally.counts["dropped"] += 1
+            return EncodedRow()
+        encoded = EncodedRow(_parted_at_last_common_token(chosen, rejected), columns=[[1], [0]])
+        return self._unless_identical(self._within_limit(encoded, is_sample=True, tally=tally), tally)
+
+
+def _read_marked(value: Any, settings: DatasetConfig, sees_images: bool) -> tuple[Reading, bool] | None:
+    """An answer, and whether it is a good one. None if the row is not of that kind."""
+    row = renamed_row(value, settings)
+    if not row.keys() & set(_MARKS) or "chosen" in row:
+        return None
+    mapped, mark = [name for name in settings.columns if name in row], take(row, *_MARKS)
+    if not (is_false(mark) or plain_name(mark) in ("true", "yes", "1", "1.0")):
+        raise BadRow(f"its label is {mark!r:.40}, and KTO needs true or false")
+    reading = read_row(row, {}, settings.form, sees_images)
+    if isinstance(reading.content, Conversation):
+        if reading.content.images:
+            raise BadRow("it has images, and only supervised training reads those")
+        *earlier, last = reading.content.messages
+        earlier = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in earlier]
+        reading = reading._replace(content=dataclasses.replace(reading.content, messages=[*earlier, last]))
+    return reading._replace(mapped=mapped, findings=[]), not is_false(mark)
+
+
+class KtoEncoder(PairEncoder):
+    """A pair stands for a good answer and a bad one."""
+
+    def _encode_row(self, row: Row, tally: RowCounts) -> EncodedRow:
+        if (marked := _read_marked(row.value, self.settings, bool(self.processor))) is None:
+            return super()._encode_row(row, tally)
+        reading, is_desirable = marked
+        count_reading(reading, tally)
+        tally.forms["good answers" if is_desirable else "bad answers"] += 1
+        encoded = EncodedRow([self._one_example(reading.content, tally)], columns=[[is_desirable]])
+        return self._within_limit(encoded, is_sample=True, tally=tally)
+
+
+class PairPrompter(Prompter):
+    """The reference is the chosen answer."""
+
+    def _content(self, value: Any) -> Conversation | Text:
+        marked = _read_marked(value, self.settings, bool(self.processor))
+        reading, _ = marked or read_pair(value, self.settings, bool(self.processor))
+        return reading.content

@@ -1,0 +1,57 @@
+"""A classifier's config.json. A model has a score head exactly if that names a class for sequence classification."""
+
+from typing import Any
+
+import torch
+
+from memtune.config.schema import ClassificationConfig
+from memtune.errors import UserError
+from memtune.models.stages import SCORE_HEAD
+
+
+def stated_labels(settings: dict[str, Any]) -> list[str] | None:
+    """None for a language model."""
+    if not any(name.endswith("ForSequenceClassification") for name in settings.get("architectures") or ()):
+        return None
+    names = settings.get("id2label") or {
+        str(number): f"LABEL_{number}" for number in range(settings.get("num_labels", 2))
+    }
+    return [names[key] for key in sorted(names, key=int)]
+
+
+def stated_task(labels: list[str]) -> ClassificationConfig:
+    if len(labels) > 1:
+        return ClassificationConfig(labels=labels)
+    return ClassificationConfig("regression" if labels == ["regression"] else "reward")
+
+
+def head_labels(classification: ClassificationConfig) -> list[str]:
+    """A name for each row of the head. Until the data has been read, there are taken to be two labels."""
+    if classification.task != "single_label":
+        return [classification.task]
+    return classification.labels or ["0", "1"]
+
+
+def _class_name(parsed: Any) -> str:
+    """Of the class that will load the export, whose head must be one matrix."""
+    from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING as CLASSES
+
+    if type(parsed) in CLASSES:
+        with torch.device("meta"):
+            head = getattr(CLASSES[type(parsed)](parsed), SCORE_HEAD, None)
+        if isinstance(head, torch.nn.Linear) and head.bias is None:
+            return CLASSES[type(parsed)].__name__
+    raise UserError(
+        f"transformers has no classifier of the usual kind for {parsed.model_type} models, so nothing could load the "
+        "result. Choose another model."
+    )
+
+
+def as_classifier(settings: dict[str, Any], parsed: Any, classification: ClassificationConfig) -> dict[str, Any]:
+    labels = head_labels(classification)
+    return {key: value for key, value in settings.items() if key != "num_labels"} | {
+        "architectures": [_class_name(parsed)],
+        "id2label": {str(number): name for number, name in enumerate(labels)},
+        "label2id": {name: number for number, name in enumerate(labels)},
+        "problem_type": "single_label_classification" if len(labels) > 1 else "regression",
+    }

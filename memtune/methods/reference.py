@@ -1,0 +1,156 @@
+"""Reference log-probabilities for preference training, with no second model in memory.
+
+Under plain LoRA they are found at each step, with the adapters off. Otherwise they are all found before the first step,
+and kept in the run's folder. If a resumed run lacks some, it loads the starting model for them before its own weights.
+"""
+
+import contextlib
+import dataclasses
+import gc
+from collections.abc import Iterator
+
+import torch
+import xxhash
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save
+
+from memtune.config.methods import needs_reference
+from memtune.data.batch import PackedBatch
+from memtune.data.prefixes import examples_of
+from memtune.engine.engine import Engine
+from memtune.errors import UserError, notice
+from memtune.loading.frozen import asking_config, other_model
+from memtune.loading.model import Model
+from memtune.losses.logprobs import sequence_logprobs
+from memtune.methods.mismatched import mismatched_batches
+from memtune.methods.same_tokenizer import check_same_tokenizer
+from memtune.methods.targets import Batches, Job, Targets
+from memtune.peft.lora import trained_in_full
+from memtune.runtime import ranks
+from memtune.runtime.files import replace_bytes
+from memtune.runtime.progress import progress_bar
+
+FILE = "reference_logprobs.safetensors"
+
+
+def _keys(batch: PackedBatch) -> list[int]:
+    """A sequence is known by its tokens, and by which of them are trained."""
+    trained = batch.positions[batch.trained_rows].split(batch.cu_trained.diff().tolist())
+    pairs = zip(examples_of(batch), trained, strict=True)
+    return [xxhash.xxh3_64_intdigest(ids.tobytes() + places.numpy().tobytes()) >> 1 for ids, places in pairs]
+
+
+def _logprobs(engine: Engine, batches: Batches, adapters: bool = True) -> list[torch.Tensor]:
+    return engine._forward(batches, sequence_logprobs, adapters, only_trained_rows=True)
+
+
+class Reference(Targets):
+    """Adds the column `reference` for DPO, IPO and KTO, and `baseline` for KTO. ORPO and SimPO need neither."""
+
+    def before_loading(self, job: Job) -> None:
+        super().before_loading(job)
+        assert job.config.preference is not None
+        self.settings, self.known = job.config.preference, dict[int, float]()
+        self.uses_adapters = not self.settings.reference and self._starts_from_base()
+        if not needs_reference(job.config) or self.uses_adapters:
+            return
+        if job.folder and not job.is_untrained:
+            with contextlib.suppress(OSError, SafetensorError):  # then they are found again
+                saved = load_file(job.folder / FILE)
+                self.known = dict(zip(saved["keys"].tolist(), saved["values"].tolist(), strict=True))
+        if (self.settings.reference or not job.is_untrained) and any(map(self._lacks, self._all_batches())):
+            model = self._reference_model()
+            with contextlib.closing(Engine(model, model.config, max_tokens=job.data.max_tokens)) as engine:
+                self._find_all(engine)
+            del model, engine
+            gc.collect()
+
+    def _starts_from_base(self) -> bool:
+        start, model = self.job.start, self.job.model
+        if start is None or (start.lora and start.lora.init_from):
+            return False
+        return bool(model.lora) and not trained_in_full(model.decoder)
+
+    def _reference_model(self) -> Model:
+        config, start = self.job.config, self.job.start
+        if self.settings.reference:
+            model, lora = other_model(config, self.settings.reference), config.lora
+            lora = lora and dataclasses.replace(lora, init_from=None)
+            check_same_tokenizer(self.job.data.tokenizer, model, "preference.reference")
+        elif start:
+            model, lora = start.model, start.lora
+        else:
+            raise UserError("The model that this was tuned from is not known. Name it with preference.reference.")
+        place = "host" if config.fsdp_cpu_offload else config.offload_weights
+        asking = dataclasses.replace(asking_config(config, model, lora, place), matmul_dtype=config.matmul_dtype)
+        return Model(asking, self.job.data.vocabulary, frozen=True)
+
+    def _mismatched(self, batches: Batches) -> list[PackedBatch]:
+        if self.settings.loss != "kto":
+            return []
+        return mismatched_batches(batches, self.job.config.dataset.max_seq_len, self.job.data.max_tokens)
+
+    def _all_batches(self) -> Iterator[Batches]:
+        for batches in self.job.steps():
+            yield [*batches, *self._mismatched(batches)]
+
+    def _lacks(self, batches: Batches) -> bool:
+        """On any rank."""
+        return bool(ranks.all_max(any(key not in self.known for batch in batches for key in _keys(batch))))
+
+    def _find_all(self, engine: Engine) -> None:
+        notice("Finding the reference's log-probabilities for all the steps, so that no second model is held.")
+        for batches in progress_bar(self._all_batches(), desc="Reference", unit=" steps", leave=False, delay=1):
+            if self._lacks(batches):
+                found = zip(batches, _logprobs(engine, batches), strict=True)
+                own = {
+                    key: value
+                    for batch, values in found
+                    for key, value in zip(_keys(batch), values.tolist(), strict=True)
+                }
+                for values in ranks.all_gather(own):
+                    for key, value in values.items():
+                        self.known.setdefault(key, value)
+
+    def after_loading(self, engine: Engine) -> None:
+        super().after_loading(engine)
+        if not needs_reference(self.job.config) or self.uses_adapters:
+            return
+        if not self.known and self.job.is_untrained:
+            self._find_all(engine)
+        if self.job.folder and ranks.rank() == 0:
+            tensors = {
+                "keys": torch.tensor(list(self.known), dtype=torch.int64),
+                "values": torch.tensor(list(self.known.values())),
+            }
+            replace_bytes(self.job.folder / FILE, save(tensors))
+
+    def _of_reference(self, batches: Batches) -> list[torch.Tensor]:
+        if self.uses_adapters:
+            return _logprobs(self.engine, batches, adapters=False)
+        if self._lacks(batches):
+            raise UserError(
+                "Reference was given batches that are not among the run's own. Give it `step.batches` as they are."
+            )
+        return [torch.tensor([self.known[key] for key in _keys(batch)]) for batch in batches]
+
+    def _baseline(self, batches: Batches) -> float:
+        """An estimate of the model's KL divergence from the reference. It is never negative."""
+        others = self._mismatched(batches)
+        pairs = zip(_logprobs(self.engine, others), self._of_reference(others), strict=True)
+        gains = [gain for own, reference in pairs for gain in (own.cpu() - reference.cpu()).tolist()]
+        total, count = ranks.all_sum(torch.tensor([sum(gains), len(gains)], dtype=torch.float64)).tolist()
+        if not count:
+            notice(
+                "A step with only one prompt gives KTO no baseline, so that is 0 there. More rows in a step give one."
+            )
+        return max(0.0, total / (count or 1))
+
+    def __call__(self, batches: Batches) -> Batches:
+        if not needs_reference(self.job.config):
+            return batches
+        columns = [{"reference": values} for values in self._of_reference(batches)]
+        if self.settings.loss == "kto":
+            baseline = self._baseline(batches)
+            columns = [own | {"baseline": torch.full_like(own["reference"], baseline)} for own in columns]
+        return [batch.with_columns(own) for batch, own in zip(batches, columns, strict=True)]

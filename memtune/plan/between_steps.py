@@ -1,0 +1,70 @@
+"""What a method holds besides the model that trains: a frozen model, or the cache of the answers that it samples."""
+
+from typing import NamedTuple
+
+import torch
+
+from memtune.config.methods import longest_example
+from memtune.config.schema import Config
+from memtune.engine.generation import PREFILL_TOKENS, answer_bytes, token_bytes
+from memtune.engine.sampling import Sampling
+from memtune.losses import CrossEntropy
+from memtune.models.stages import StagedModel
+from memtune.plan.activations import Sharing, activations
+from memtune.plan.sizes import Sizes
+
+
+class Besides(NamedTuple):
+    """Bytes on each rank."""
+
+    weights: int = 0  # on the device all the time
+    activations: int = 0  # likewise
+    passing_weights: int = 0  # while it runs, between two training steps
+    passing_activations: int = 0
+    place: str = "none"  # where the rest of its weights are
+    offloaded: int = 0
+
+
+def _forward_pass(sizes: Sizes, config: Config, device: torch.device, tokens: int, sharing: Sharing) -> tuple[int, int]:
+    """What a block takes with no backward pass to follow, and what a micro-batch holds between blocks."""
+    each = activations(sizes, CrossEntropy(config), config, device, tokens, sharing, keeps_graphs=False)
+    return each.saved + each.conversion + each.hidden, each.hidden + each.context
+
+
+def frozen_model(
+    sizes: Sizes, config: Config, device: torch.device, sharded: bool, tokens: int, sharing: Sharing, is_teacher: bool
+) -> Besides:
+    """`config` is the frozen model's own."""
+    place = config.offload_weights or "none"
+    if place == "host" and device.type == "cpu":
+        place = "none"
+    is_fetched, count = place != "none" or sharded, config.gradient_accumulation_steps
+    weights = sizes.total.shard_weights if place == "none" else 0
+    block, between = _forward_pass(sizes, config, device, tokens, sharing)
+    passing = (
+        max(sizes.embedding.weights, sizes.head.weights, sizes.block.weights) + sizes.block.weights if is_fetched else 0
+    )
+    held = 0
+    if is_teacher:  # its head, and a step's final hidden states, wait for the loss
+        held = count * max(tokens, sharing.loss_rows) * sizes.hidden_size * sizes.itemsize
+        if is_fetched:
+            weights, passing = weights + sizes.head.weights, passing - sizes.head.weights
+    offloaded = 0 if place == "none" else sizes.total.shard_weights
+    return Besides(weights, held, passing, block + between * (count if is_fetched else 1), place, offloaded)
+
+
+def rollouts(sizes: Sizes, decoder: StagedModel, config: Config, device: torch.device) -> int:
+    """The most that generation takes. With less free, it writes fewer answers at once."""
+    assert config.grpo is not None
+    grpo = config.grpo
+    answers = min(grpo.answers_at_once, config.batch_size * config.gradient_accumulation_steps * grpo.generations)
+    sampling = Sampling(grpo.max_new_tokens, grpo.temperature, grpo.top_p, grpo.top_k)
+    cache = answers * (longest_example(config) * token_bytes(decoder, device) + answer_bytes(decoder, sampling))
+    block, _ = _forward_pass(
+        sizes,
+        config,
+        device,
+        max(min(PREFILL_TOKENS, answers * config.dataset.max_seq_len), config.dataset.max_seq_len),
+        Sharing(),
+    )
+    return cache + block

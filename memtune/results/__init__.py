@@ -1,0 +1,1 @@
+"""Asking and evaluating a finished result, for the commands `generate` and `eval`."""

@@ -1,0 +1,126 @@
+import json
+
+import pytest
+import torch
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+from memtune import Data, Model, UserError
+from memtune.metrics.log import read_lines
+from tests.support.families import make_family
+from tests.support.libraries import Optional
+from tests.support.tiny import CHATML, exchange, make_model
+from tests.support.training import LORA, metrics
+
+peft = Optional("peft")
+LABELS = "classification.task=single_label"
+
+
+def predictions(command, source, data, folder):
+    status, output, error = command(
+        "eval",
+        source,
+        f"dataset.source={data}",
+        "dtype=fp32",
+        "compile=false",
+        "--json",
+        "--predictions",
+        folder / "out.jsonl",
+    )
+    assert status == 0, error
+    return json.loads(output), read_lines(folder / "out.jsonl")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("adapters", [[], LORA], ids=["full", "lora"])
+@pytest.mark.parametrize("family", ["tied", "gpt2", "gemma2", "qwen3_5"])
+def test_the_export_classifies_a_padded_batch_in_transformers_as_eval_does(
+    bench, command, files, tmp_path, family, adapters
+):
+    if family in ("tied", "qwen3_5"):
+        source = bench.model(family) if family == "tied" else make_family(tmp_path, family)
+    else:
+        source = f"model.source={make_model(tmp_path / family, family)}"
+    config = bench.train(source, LABELS, f"dataset.source={files}/labels.jsonl", *adapters, "optimizer.lr=0.005")
+    assert command("export", config.output_dir, "--to", tmp_path / "merged")[0] == 0
+    figures, lines = predictions(command, config.output_dir, files / "labels.jsonl", tmp_path)
+    model, info = AutoModelForSequenceClassification.from_pretrained(tmp_path / "merged", output_loading_info=True)
+    inputs = AutoTokenizer.from_pretrained(tmp_path / "merged")(
+        [line["question"] for line in lines], padding=True, return_tensors="pt"
+    )
+    labels = torch.tensor([model.config.label2id[line["reference"]] for line in lines])
+    result = model.eval()(**inputs, labels=labels)
+    assert not info["missing_keys"] and model.config.id2label == {0: "a", 1: "b", 2: "c"}
+    assert [model.config.id2label[row] for row in result.logits.argmax(1).tolist()] == [
+        line["answer"] for line in lines
+    ]
+    assert (figures["loss"], figures["accuracy"]) == pytest.approx(
+        (result.loss.item(), (result.logits.argmax(1) == labels).float().mean()), abs=1e-4
+    )
+    assert predictions(command, tmp_path / "merged", files / "labels.jsonl", tmp_path)[0]["loss"] == pytest.approx(
+        figures["loss"], abs=1e-4
+    )
+    assert command("generate", config.output_dir, lines[0]["question"])[1].strip() == lines[0]["answer"]
+    if adapters:
+        base = AutoModelForSequenceClassification.from_pretrained(config.model.source, config=model.config)
+        adapted = peft.PeftModel.from_pretrained(base, f"{config.output_dir}/adapter")
+        torch.testing.assert_close(adapted(**inputs).logits, result.logits, atol=1e-4, rtol=1e-4)
+
+
+def test_a_reward_model_reads_the_true_last_token_where_that_is_the_pad_token(bench, command, files, jobs, tmp_path):
+    source = make_model(
+        tmp_path / "source", template=CHATML.replace("m.content + '<|im_end|>\n'", "m.content + '<|im_end|>'")
+    )
+    run = bench.train(f"model.source={source}", *jobs["reward"]).output_dir
+    _, lines = predictions(command, run, files / "pairs.jsonl", tmp_path)
+    chats = [exchange(row["prompt"], row["chosen"]) for row in read_lines(files / "pairs.jsonl")]
+    inputs = AutoTokenizer.from_pretrained(f"{run}/model").apply_chat_template(chats, padding=True, return_tensors="pt")
+    scores = AutoModelForSequenceClassification.from_pretrained(f"{run}/model")(**inputs).logits[:, 0]
+    assert scores.tolist() == pytest.approx([float(line["answer"]) for line in lines], abs=1e-4)
+
+
+def test_a_new_head_follows_the_seed_and_a_classifier_keeps_its_own(bench, jobs):
+    def head(*overrides):
+        model = Model(bench.config(*jobs["single_label"], "classification.labels=[a,b,c]", *overrides))
+        return model.tensors().read("lm_head.weight", range(3), torch.float32)
+
+    assert torch.equal(head(), head()) and not torch.equal(head(), head("seed=1"))
+    job = [*jobs["single_label"], "batch_size=19", "dataset.packed=false"]
+    first, longer = bench.train(*job, "max_steps=2"), bench.train(*job, "max_steps=3")
+    assert metrics(bench.train(*job, f"model.source={first.output_dir}/model"))[0]["loss"] == pytest.approx(
+        metrics(longer)[2]["loss"], abs=1e-5
+    )
+    with pytest.raises(UserError, match="This model is a classifier"):
+        bench.train(f"model.source={first.output_dir}/model")
+
+
+@pytest.mark.parametrize(
+    ("labels", "given", "names", "numbers"),
+    [
+        (["b", "a ", "b"], "[]", ["a", "b"], [1, 0, 1]),
+        ([10, 2.0, "-1"], "[]", ["-1", "2", "10"], [2, 1, 0]),
+        ([1, 0, 1], "[bad,good]", ["bad", "good"], [1, 0, 1]),
+        (["a", "z", "a"], "[z,m,a]", ["z", "m", "a"], [2, 0, 2]),
+    ],
+)
+def test_labels_are_named_and_numbered(bench, labels, given, names, numbers):
+    data = Data(
+        bench.config(LABELS, f"classification.labels={given}"), rows=[{"text": "a", "label": label} for label in labels]
+    )
+    assert (data.labels, data.training.corpus.columns([0, 1, 2])["label"].tolist()) == (names, numbers)
+
+
+@pytest.mark.parametrize(
+    ("row", "setting", "message"),
+    [
+        ({"text": "a", "kind": "b"}, LABELS, "a classifier needs 'label'"),
+        ({"body": "a", "label": "b"}, LABELS, "a classifier needs 'text'"),
+        ({"text": "a", "label": ""}, LABELS, "its label is empty"),
+        ({"text": "a", "label": ["b", "c"]}, LABELS, "has several values"),
+        ({"text": "a", "label": "b"}, LABELS, "Every row has the label 'b'"),
+        ({"text": "a", "label": "god"}, "classification.labels=[bad,good]", "Did you mean 'good'"),
+        ({"text": "a", "label": "high"}, "classification.task=regression", "needs a number"),
+    ],
+)
+def test_rows_that_cannot_be_labelled_are_refused(bench, row, setting, message):
+    with pytest.raises(UserError, match=message):
+        Data(bench.config(setting), rows=[row])

@@ -1,0 +1,134 @@
+import csv
+import json
+
+import pytest
+import torch
+
+from memtune import Data, UserError
+from memtune.data import summary
+from memtune.losses.preference import _log_odds
+from memtune.methods.mismatched import mismatched_batches
+from tests.support.tiny import exchange
+from tests.support.training import examples_of, metrics
+
+DPO = "preference.loss=dpo"
+USER, GOOD = exchange("sky", "blue")
+BAD, EARLIER = {"role": "assistant", "content": "tea"}, exchange("one", "two")
+
+
+def trained_texts(data):
+    """For each sequence, its untrained text and its trained text."""
+    examples = map(data.training.corpus.__getitem__, range(len(data.training.corpus)))
+    return [
+        tuple(data.tokenizer.decode(ids[chosen]) for chosen in (labels < 0, labels >= 0)) for ids, labels in examples
+    ]
+
+
+def sharegpt(turn):
+    return {"from": {"user": "human", "assistant": "gpt"}[turn["role"]], "value": turn["content"]}
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": [*EARLIER, USER], "chosen": [GOOD], "rejected": [BAD]},
+        {"chosen": [*EARLIER, USER, GOOD], "rejected": [*EARLIER, USER, BAD], "score_chosen": 7},
+        {
+            "prompt": "one",
+            "chosen": [*EARLIER, USER, GOOD],
+            "rejected": [*EARLIER, USER, BAD],
+            "messages": [USER, GOOD],
+        },
+        {"conversations": list(map(sharegpt, [*EARLIER, USER])), "chosen": sharegpt(GOOD), "rejected": sharegpt(BAD)},
+        {"instruction": "sky", "input": "", "history": [["one", "two"]], "chosen": "blue", "rejected": "tea"},
+        {"instruction": "sky", "history": [["one", "two"]], "output": ["blue", "tea"]},
+        {"input": {"messages": [*EARLIER, USER]}, "preferred_output": [GOOD], "non_preferred_output": [BAD]},
+        {"messages": [*EARLIER, USER, GOOD], "rejected_response": "tea"},
+        {"chosen": json.dumps([*EARLIER, USER, GOOD]), "rejected": json.dumps([*EARLIER, USER, BAD])},
+    ],
+)
+def test_every_way_of_writing_a_pair_trains_only_the_answers_that_differ_with_one_end_token(bench, row):
+    """The tokenizer's pad token is the one that ends a turn."""
+    (prompt, chosen), (same_prompt, rejected) = trained_texts(Data(bench.config(DPO), rows=[row]))
+    assert (chosen, rejected) == ("blue<|im_end|>", "tea<|im_end|>") and prompt == same_prompt
+    assert "assistant\ntwo<|im_end|>\n<|im_start|>user\nsky<|im_end|>\n<|im_start|>assistant\n" in prompt
+
+
+def test_a_table_is_read_with_its_own_names_and_an_answer_that_is_json_stays_text(bench, tmp_path):
+    with (tmp_path / "pairs.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([["Ask", "Good", "Bad"], ["sky", '{"from": 1}', "tea<|im_end|>"]])
+    config = bench.config(
+        DPO, f"dataset.source={tmp_path}/pairs.csv", "dataset.columns={prompt: Ask, chosen: Good, rejected: Bad}"
+    )
+    assert [answer for _, answer in trained_texts(Data(config))] == ['{"from": 1}<|im_end|>', "tea<|im_end|>"]
+
+
+def test_texts_part_at_their_last_common_token(bench):
+    """` blue` is one token, so the first answer takes the prompt's last one with it."""
+    rows = [
+        {"prompt": "sky ", "chosen": "blue", "rejected": "?"},
+        {"chosen": "one two blue", "rejected": "one two tea"},
+    ]
+    found = trained_texts(Data(bench.config(DPO, "dataset.form=prompt_completion"), rows=rows))
+    assert found == [
+        ("<s>sky", " blue</s>"),
+        ("<s>sky", " ?</s>"),
+        ("<s>one two", " blue</s>"),
+        ("<s>one two", " tea</s>"),
+    ]
+
+
+def test_a_pair_with_nothing_to_learn_is_dropped_and_counted(bench):
+    rows = [
+        {"prompt": "sky " * 200, "chosen": "blue", "rejected": "tea"},
+        {"prompt": "sky", "chosen": "one " * 200 + "blue", "rejected": "one " * 200 + "tea"},
+        {"prompt": "sky", "chosen": "blue", "rejected": "tea"},
+    ]
+    data = Data(bench.config(DPO), rows=rows)
+    said = " ".join(summary.describe(data))
+    assert (
+        len(data.training.corpus) == 2
+        and "1 row dropped, with no token" in said
+        and "1 row dropped, since both" in said
+    )
+
+
+@pytest.mark.parametrize(
+    ("row", "overrides", "message"),
+    [
+        ({"question": "a", "answer": "b"}, [], "a pair needs 'chosen' and 'rejected'"),
+        ({"prompt": "a", "completion": "b", "label": True}, [], "needs preference.loss=kto"),
+        ({"prompt": "a", "chosen": "b", "rejected": None}, [], "one of its answers is null"),
+        ({"prompt": "a", "chosen": "b", "rejected": "b"}, [], "both answers are the same"),
+        ({"prompt": "a", "completion": "b", "label": "maybe"}, ["preference.loss=kto"], "KTO needs true or false"),
+    ],
+)
+def test_rows_that_are_no_pairs_are_refused(bench, row, overrides, message):
+    with pytest.raises(UserError, match=message):
+        Data(bench.config(DPO, *overrides), rows=[row])
+
+
+def test_orpos_odds_and_their_gradient_are_finite_where_a_probability_rounds_to_1():
+    logprobs = torch.tensor([0.0, -1e-12, -200.0], requires_grad=True)
+    odds = _log_odds(logprobs)
+    assert odds.isfinite().all() and torch.autograd.grad(odds.sum(), logprobs)[0].isfinite().all()
+
+
+def test_ktos_baseline_never_has_a_prompt_with_an_answer_of_its_own(bench, jobs):
+    data = Data(bench.config(*jobs["dpo"], "preference.loss=kto", "dataset.packed=false", "batch_size=3"))
+    batches = next(iter(data)).batches
+    own = {tuple(ids.tolist()) for batch in batches for ids, _ in examples_of(batch)}
+    others = [tuple(ids.tolist()) for batch in mismatched_batches(batches, 128, 128) for ids, _ in examples_of(batch)]
+    assert len(others) == 6 and not own & set(others)
+
+
+def test_ktos_baseline_is_the_same_for_any_micro_batch_size(bench, jobs):
+    job = [*jobs["kto"], "dataset.packed=false", "optimizer.lr=3e-3"]
+    whole, cut = (metrics(bench.train(*job, size)) for size in ("batch_size=6", "gradient_accumulation_steps=6"))
+    assert max(line["baseline"] for line in whole) > 0
+    assert [line["baseline"] for line in whole] == pytest.approx([line["baseline"] for line in cut], abs=2e-3)
+
+
+def test_a_pairs_prompt_is_computed_once(bench, jobs, command):
+    shown = command("preview", *bench.arguments(*jobs["dpo"], "dataset.packed=false"))[1]
+    assert int(shown.rpartition("and ")[2].partition("%")[0]) > 30
