@@ -36,6 +36,7 @@ class Progress:
     validation_data: list[str] | None = None
     best_by: str = "loss"  # or the name of a metric
     best_score: float | None = None  # that metric's, at the best step
+    unscored: dict[str, float] | None = None  # if a metric failed at this step: its other validation figures
 
 
 class _PieceTensors(Mapping[str, torch.Tensor]):

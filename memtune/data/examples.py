@@ -72,20 +72,25 @@ class Encoder:
         except UserError:
             return None
 
+    def _leading_tokens(self, text: str, ids: np.ndarray) -> list[int]:
+        """What goes before a plain text whose own tokens are `ids`."""
+        leading, template = self.texts.leading, self._own_template
+        if template and template.is_templated(text):
+            leading = [token for token in leading if self.tokenizer.decode(token) in template.prompt_start]
+        return [] if ids[: len(leading)].tolist() == leading else leading
+
     def _text_examples(self, content: Text, tally: RowCounts) -> Iterator[Example]:
         if content.is_document and not content.completion.strip():
             return
         template, limit, completion = self._own_template, self.settings.max_seq_len, content.completion
-        leading, end_token = self.texts.leading, self.tokenizer.eos_token
+        end_token = self.tokenizer.eos_token
         if template and template.is_templated(content.prompt or completion):
             tally.counts["templated"] += 1
-            leading = [token for token in leading if self.tokenizer.decode(token) in template.prompt_start]
             if template.is_prompt(content.prompt):
                 end_token = template.ending.token
         stop_tokens = tuple(template.stop_tokens if template else self.stop_tokens)
         ids, trained = self.texts.plain(content.prompt, completion, None if content.is_document else limit)
-        if ids[: len(leading)].tolist() == leading:  # the text had its own
-            leading = []
+        leading = self._leading_tokens(content.prompt or completion, ids)
         has_ended = (content.prompt[-256:] + completion[-256:]).rstrip().endswith(stop_tokens)
         trailing = [] if has_ended else [self.tokenizer.convert_tokens_to_ids(end_token)]
         ids = np.concatenate([np.array(leading, np.int32), ids, np.array(trailing, np.int32)])

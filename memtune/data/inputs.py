@@ -34,10 +34,10 @@ class Inputs(NamedTuple):
 
     def with_columns(self) -> Iterator[tuple[Row, dict[str, Any]]]:
         """Each row, with its columns as they were read, and those that editing added."""
-        for row, unedited in zip(
-            self.rows(), itertools.chain(self.source.rows(), itertools.repeat(None)), strict=False
-        ):
-            values = [row.value, unedited.value if unedited else None]  # an iterator gives its rows only once
+        # An iterator gives its rows only once.
+        as_read = () if isinstance(self.source.python_rows, Iterator) else self.source.rows()
+        for row, unedited in itertools.zip_longest(self.rows(), as_read):
+            values = [row.value, unedited.value if unedited else None]
             yield row, {name: item for value in values if isinstance(value, dict) for name, item in value.items()}
 
 

@@ -34,29 +34,38 @@ def _filled(value: Any, template: RowTemplate) -> Any:
     if not (isinstance(value, dict) and template.texts):
         return value
     names = set(map(plain_name, value))
-    if names & set(PROMPT_COLUMNS) and not template.inputs <= names:
+    if names & set(PROMPT_COLUMNS) and not names & template.inputs:
+        notice("Prompts that have none of the columns in the run's dataset.template are asked as they stand.")
         return value
     made, spent = template.fill(value), template.inputs - set(map(plain_name, template.texts))
     return {name: item for name, item in made.items() if plain_name(name) not in spent}
+
+
+def _with_room_for_answer(own: dict[str, Any], found: dict[str, Any]) -> dict[str, Any]:
+    """A row's own columns, with nothing under `answer`. `found` has the row's `reference`, if it has one."""
+    if "answer" in own:
+        return {"old_answer" if "reference" in own else "reference": own["answer"]} | own
+    return found | own
 
 
 def read_prompts(file: Path, prompter: Prompter) -> list[Prompt]:
     """The columns and the template of the prompter's data set apply. A row's answer, if it has one, is not asked."""
     trained, prompts = prompter.settings, []
     if not file.is_file():
-        raise UserError(f"The file of prompts '{file}' does not exist (looked from {Path.cwd()}). Check the path.")
+        raise UserError(f"There is no file of prompts at '{file}' (looked from {Path.cwd()}). Check the path.")
     if trained.transform:
         notice("The run's dataset.transform is not applied to prompts. Give the rows as it would return them.")
     template = _template_for_questions(trained)
     known = {*PROMPT_COLUMNS, *template.inputs, *map(plain_name, trained.columns.values())}
     columns = Columns(lambda cells: any(plain_name(cell) in known for cell in cells), False, trained.columns)
-    rows = Source(DatasetConfig(str(file)), columns).rows()
+    rows = Source(DatasetConfig(str(file), encoding=trained.encoding), columns).rows()
     if file.name.lower().removesuffix(".gz").endswith((".txt", ".md")):
         rows = _lines(rows, file)
     for row in rows:
         own = row.value if isinstance(row.value, dict) else {"prompt": row.value}
         try:
-            prompts.append(prompter.prompt(row._replace(value=_filled(row.value, template)), own, needs_answer=False))
+            prompt = prompter.prompt(row._replace(value=_filled(row.value, template)), {}, needs_answer=False)
+            prompts.append(prompt._replace(row=_with_room_for_answer(own, prompt.row)))
         except BadRow as error:
             raise UserError(f"{sentence(f'{row.where}: {error}')} Fix the row.") from error
     if not prompts:

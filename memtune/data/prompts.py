@@ -22,7 +22,7 @@ from memtune.data.image_processors import ImageProcessor
 from memtune.data.rows import BadRow, Dropped, Row, check_nesting
 from memtune.data.samples import Sample
 from memtune.data.values import is_filled
-from memtune.errors import UserError, listing, sentence
+from memtune.errors import UserError, listing, notice, sentence
 from memtune.runtime.tensors import Tensors
 
 _NO_ANSWER = "\ufdd1"  # stands for the answer of a row that has none. Unicode keeps it for a program's own use.
@@ -88,7 +88,8 @@ class Prompter(Encoder):
                     f"its columns are {listing(map(repr, value))}, and a prompt needs one of {listing(_ASKED)}"
                 )
             row["question"] = row.pop(column)
-        row.pop("text", None)
+        if is_filled(row.pop("text", None)):
+            notice("Where a row has a prompt and a 'text' too, the text is not asked. Name it 'input' to add it.")
         if self.settings.form == "prompt_completion" and isinstance(row.get("prompt"), str):
             return Text(row["prompt"], str(row.get("completion") or _NO_ANSWER))
         return read_row(row | {"chosen": _NO_ANSWER}, {}, "auto", bool(self.processor)).content
@@ -103,9 +104,8 @@ class Prompter(Encoder):
 
     def _text_ids(self, prompt: str) -> list[int]:
         """It is tokenised by itself, as a server would, and so may end in another token than it did in training."""
-        ((ids, trained),) = self._text_examples(Text(prompt, ""), RowCounts())
-        is_own_ending = prompt.rstrip().endswith(self.tokenizer.decode(ids[-1:]))
-        return ids.tolist() if is_own_ending else ids[~trained].tolist()
+        ids, _ = self.texts.plain(prompt, "", self.settings.max_seq_len)
+        return [*self._leading_tokens(prompt, ids), *ids.tolist()]
 
     def _parts(self, content: Conversation | Text, folder: Path | None) -> tuple[list[int], list[Path], str, str]:
         """The prompt's ids, its images, the question, and the answer."""

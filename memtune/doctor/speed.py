@@ -47,7 +47,7 @@ class Figures(NamedTuple):
     compile_failure: str | None
 
 
-class _DrawnOnDevice:
+class DrawnOnDevice:
     def __init__(self, shapes: dict[str, torch.Size], device: torch.device) -> None:
         self.shapes, self.device = shapes, device
 
@@ -61,7 +61,7 @@ class ThrowawayModel(Model):
 
     def base_tensors(self) -> TensorSource:
         shapes = {name: parameter.shape for name, parameter in self.stored.named_parameters()}
-        return _DrawnOnDevice(shapes, claim_device(self.config.device))
+        return DrawnOnDevice(shapes, claim_device(self.config.device))
 
     def _already_quantized(self, name: str, weight_format: WeightFormat) -> torch.Tensor | None:
         """A model with MXFP4 weights has them so in its files. This byte is a small value, as codes and as an exponent."""

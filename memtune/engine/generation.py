@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 MAX_ANSWERS = {"cpu": 64, "other": 256}  # in a batch. More are no faster.
 READ_EVERY = {"cpu": 1, "other": 8}  # tokens. Reading them makes the host wait for a GPU, and shows who has finished.
 PREFILL_TOKENS = 2048  # that a micro-batch of prompts may compute
+_CACHED_TOKENS = 2048  # that an answer may grow by in one batch, or as many as it has
 _MAX_GROWTH = 32  # and how many times that it may hold, since each prompt gathers its own keys
 _MIN_SHARED_KEYS = 32  # tokens. Fewer would not repay the two more matmuls.
 
@@ -110,11 +111,11 @@ class Generation:
     def _batch_size(self, waiting: Sequence[Answer], room: int) -> int:
         decoder = self.engine.model.decoder
         per_token, per_answer = token_bytes(decoder, self.device), answer_bytes(decoder, self.sampling)
-        shared, longest = waiting[0].length if waiting else 0, 0
+        shared, longest, growth = waiting[0].length if waiting else 0, 0, 0
         for count, answer in enumerate(waiting):
-            longest = max(longest, answer.length)
+            longest, growth = max(longest, answer.length), max(growth, self._tokens_left(answer))
             shared = min(shared, _shared_length([waiting[0].prompt, answer.prompt]) if self.shares_prefixes else 0)
-            tokens = shared + (count + 1) * (longest - shared + self.sampling.max_new_tokens)
+            tokens = shared + (count + 1) * (longest - shared + growth)
             fits = tokens * per_token + (count + 1) * per_answer <= room and count < (
                 self.sampling.batch_size or MAX_ANSWERS[self.kind]
             )
@@ -124,7 +125,10 @@ class Generation:
 
     def _draws(self, batch: Sequence[Answer]) -> torch.Tensor:
         """[answers, tokens], from each answer's next token on."""
-        rows = [np.roll(self.sampling.draws(ranks.rank(), answer.number), -len(answer.tokens)) for answer in batch]
+        count = max(map(self._tokens_left, batch))
+        rows = [
+            self.sampling.draws(ranks.rank(), answer.number, len(answer.tokens) + count)[-count:] for answer in batch
+        ]
         return send(torch.from_numpy(np.stack(rows)), self.device)
 
     def _record(self, batch: Sequence[Answer], tokens: torch.Tensor) -> None:
@@ -164,7 +168,8 @@ class Generation:
 
     def _tokens_left(self, answer: Answer) -> int:
         """In this batch. An answer that outgrows its cache goes on in another."""
-        left, expiry = answer.limit - len(answer.tokens), self.decoding.expires_after
+        left = min(answer.limit - len(answer.tokens), max(_CACHED_TOKENS, len(answer.tokens)))
+        expiry = self.decoding.expires_after
         return min(left, expiry + 1 - answer.length) if expiry and answer.length <= expiry else left
 
     def _steps(self, batch: Sequence[Answer]) -> Iterator[None]:
@@ -207,14 +212,14 @@ class Generation:
     def _generate_alone(self, batch: Sequence[Answer]) -> None:
         batch = batch or [Answer(0, np.zeros(1, np.int64), limit=1, is_finished=True)]
         first, engine, columns = batch[0], self.engine, iter(self._draws(batch).T)
-        inputs = {"input_ids": torch.from_numpy(np.stack([answer.prompt for answer in batch]))}
+        inputs = {"input_ids": torch.from_numpy(np.stack([answer.all_tokens() for answer in batch]))}
         inputs |= first.images() if first.images else {}
         with fetched_on_use(engine.units, engine.weights):
             tokens = engine.model.decoder.generate_alone(
                 {name: send(tensor, self.device) for name, tensor in inputs.items()},
                 lambda logits: self.sampling.choose(logits, next(columns)),
                 self.stop_ids,
-                first.limit,
+                min(map(self._tokens_left, batch)),
             )
         if not first.is_finished:
             self._record(batch, tokens)

@@ -48,10 +48,10 @@ class Sampling:
             return 4
         return 40 if self.truncates else 16
 
-    def draws(self, rank: int, prompt: int) -> np.ndarray:
-        """A number from 0 to 1 for each token of that prompt's answer."""
+    def draws(self, rank: int, prompt: int, count: int) -> np.ndarray:
+        """A number from 0 to 1 for each of the first tokens of that prompt's answer."""
         entropy = self.seed[prompt : prompt + 1] if isinstance(self.seed, Sequence) else [self.seed, rank, prompt]
-        return np.random.default_rng(entropy).random(self.max_new_tokens, np.float32)
+        return np.random.default_rng(entropy).random(count, np.float32)
 
     def choose(self, logits: torch.Tensor, draws: torch.Tensor) -> torch.Tensor:
         """From [answers, vocab_size], and one of `draws` for each answer, to a token for each."""

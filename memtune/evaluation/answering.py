@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from memtune.checkpoint.runs import RUN_FILE
 from memtune.data.batch import PackedBatch
 from memtune.data.prompts import Prompt
 from memtune.engine.answers import Answer
@@ -14,6 +15,7 @@ from memtune.engine.sampling import Sampling
 from memtune.errors import UserError, notice
 from memtune.loading.score_head import head_labels
 from memtune.losses.classification import scores
+from memtune.metrics.log import FILE
 from memtune.runtime import ranks
 from memtune.runtime.progress import progress_bar
 
@@ -73,6 +75,8 @@ def check_writable(path: Path, flag: str, inputs: Iterable[Path]) -> None:
     """Before the work that it is to hold."""
     if path.resolve() in {file.resolve() for file in inputs}:
         raise UserError(f"{flag} is {path}, which is being read. Name another file.")
+    if path.name in (FILE, RUN_FILE, "config.yaml") and path.with_name(RUN_FILE).exists():
+        raise UserError(f"{flag} is {path}, which belongs to a run. Name another file.")
     try:
         is_new = not path.exists()
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -18,7 +18,7 @@ from memtune.errors import RunFailed, UserError, first_line, listing, suggestion
 from memtune.runtime import ranks
 
 Metric = Callable[[str, dict[str, Any]], Any]
-_TAKEN_NAMES = ("loss", "perplexity", "examples", "intervals", "base", "answer", "reference", "question")
+_TAKEN_NAMES = ("loss", "perplexity", "examples", "intervals", "base", "answer", "reference", "question", "row")
 # A minus after a digit or a letter is a dash. A comma belongs to a number only before exactly three digits.
 _NUMBER = re.compile(
     r"(?:(?<!\w)[-\u2212][$€£]?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?", re.ASCII
@@ -47,8 +47,11 @@ def _reference(row: dict[str, Any]) -> str:
 
 
 def _last_number(text: str) -> Decimal | None:
-    found = _NUMBER.findall(text)
-    return Decimal(re.sub("[,$€£]", "", found[-1]).replace("\u2212", "-")) if found else None
+    found = list(_NUMBER.finditer(text := text.replace("{,}", ",")))  # as LaTeX writes a comma
+    values = [Decimal(re.sub("[,$€£]", "", match[0]).replace("\u2212", "-")) for match in found[-2:]]
+    if len(values) == 2 and text[found[-2].end() : found[-1].start()] == "/" and values[1]:
+        return values[0] / values[1]
+    return values[-1] if values else None
 
 
 def _parsed(text: str) -> Any:

@@ -4,6 +4,7 @@ Servers know only the template. A few lines are put before it, and it stays as i
 """
 
 import json
+import re
 from typing import Any
 
 from memtune.config.schema import DatasetConfig
@@ -85,3 +86,10 @@ def template_with_defaults(tokenizer: Any, settings: DatasetConfig) -> str | dic
 
     changed = with_defaults(own) if isinstance(own, str) else {name: with_defaults(text) for name, text in own.items()}
     return None if changed == own else changed
+
+
+def with_fixed_thinking(template: str) -> str:
+    """llama-server always defines `enable_thinking`, so there a default would never apply."""
+    return re.sub(
+        r"\{%- if enable_thinking is not defined %\}(\{%- set enable_thinking = \w+ %\})\{%- endif %\}", r"\1", template
+    )

@@ -31,6 +31,7 @@ class Result:
     tokenizer_folder: Path | None
     checkpoint: Checkpoint | None = None
     start: Config | None = None  # describes the model that its training began with, if that is known
+    trained_on_chat: bool | None = None
 
     def before_tuning(self, base: str | None) -> Config:
         """`base` is where that model is now."""
@@ -135,7 +136,9 @@ def _open(source: str, base: str | None, compares: bool) -> Result:
         checkpoint = open_checkpoint(folder)
         _find_base(checkpoint.config, base)
         tokenizer_folder = _tokenizer_folder(checkpoint.config, folder / "tokenizer")
-        return Result(checkpoint.config, tokenizer_folder, checkpoint, start=checkpoint.config)
+        return Result(
+            checkpoint.config, tokenizer_folder, checkpoint, checkpoint.config, checkpoint.progress.trained_on_chat
+        )
     of_run = load_saved(folder.parent / "config.yaml") if (folder.parent / RUN_FILE).is_file() else None
     if (folder / CONFIG_FILE).is_file():
         config = of_run if of_run and of_run.lora else _adapter_config(source)
@@ -152,4 +155,5 @@ def _open(source: str, base: str | None, compares: bool) -> Result:
             config.classification = stated_task(labels)
     else:
         raise UserError(f"{source} is not a run, a checkpoint, an adapter or a model: it has none of their files.")
-    return Result(config, _tokenizer_folder(config, folder), start=start)
+    trained_on_chat = read_json_object(folder.parent / RUN_FILE).get("trained_on_chat") if of_run else None
+    return Result(config, _tokenizer_folder(config, folder), None, start, trained_on_chat)

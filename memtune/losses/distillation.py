@@ -97,7 +97,7 @@ class DistillationLoss(Loss):
                 inputs = logits[some].detach(), teacher_logits[some].detach(), batch.targets[rows][some].clone()
                 found = function(*inputs, scale, settings.divergence, settings.ratio, settings.temperature)
                 parts[:, rows][:, some] = torch.stack(found)
-            return torch.lerp(*parts[:, rows], settings.ratio)
+            return torch.lerp(parts[0, rows], parts[1, rows], settings.ratio)
 
         loss = summed_losses(hidden.index_select(0, batch.trained_rows), softmax, head, self._config)
         return loss, dict(zip(("cross_entropy", "divergence"), parts.sum(1), strict=True))

@@ -14,9 +14,10 @@ def _prompts_and_answers(batches: Batches) -> list[tuple[Ids, Ids]]:
     found = []
     for batch in batches:
         if not batch.is_padding:
-            starts = batch.positions[batch.trained_rows[batch.cu_trained[:-1]]] + 1
-            for ids, start in zip(examples_of(batch), starts.tolist(), strict=True):
-                found.append((tuple(ids[:start].tolist()), tuple(ids[start:].tolist())))
+            trained = (batch.positions[batch.trained_rows] + 1).split(batch.cu_trained.diff().tolist())
+            for ids, places in zip(examples_of(batch), trained, strict=True):
+                first, last = places[[0, -1]].tolist()
+                found.append((tuple(ids[:first].tolist()), tuple(ids[first : last + 1].tolist())))
     return found
 
 

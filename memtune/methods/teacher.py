@@ -1,6 +1,7 @@
 """The teacher in distillation: a frozen model in an engine of its own, which may be quantised or streamed."""
 
 import torch
+from torch import nn
 
 from memtune.data.batch import PackedBatch
 from memtune.engine.engine import Engine
@@ -10,7 +11,7 @@ from memtune.methods.targets import Batches, Job, Targets, second_model
 from memtune.models.head import Head
 
 
-def _trained_rows(hidden: torch.Tensor, head: Head, batch: PackedBatch) -> torch.Tensor:
+def _trained_rows(hidden: torch.Tensor, head: nn.Module, batch: PackedBatch) -> torch.Tensor:
     return hidden.index_select(0, batch.trained_rows)
 
 

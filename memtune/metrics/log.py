@@ -97,6 +97,11 @@ class MetricsLog:
         for logger in self.loggers:
             logger.write(line["step"], figures)
 
+    def add_to_last_line(self, figures: dict[str, Any]) -> None:
+        line = self.lines.pop()
+        self.file.truncate(sum(len(json.dumps(earlier)) + 1 for earlier in self.lines))
+        self.write(line | figures)
+
     def __enter__(self) -> "MetricsLog":
         return self
 

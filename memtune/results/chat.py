@@ -17,7 +17,7 @@ from memtune.engine.answers import Answer
 from memtune.engine.engine import Engine
 from memtune.engine.generation import write_answers
 from memtune.engine.sampling import Sampling
-from memtune.errors import UserError, sentence
+from memtune.errors import UserError, notice, sentence
 from memtune.evaluation.answering import answer_all, answer_text, check_writable, classify, write_lines
 from memtune.export.results import Result
 from memtune.results.opening import open_engine, weight_bytes, with_weights_where_they_fit
@@ -43,6 +43,10 @@ class Chat:
         if self.processor and not (result.checkpoint or config.lora):  # those have the template that was trained
             self.tokenizer.chat_template = self.processor.chat_template() or self.tokenizer.chat_template
         raw = raw or not self.tokenizer.chat_template
+        if result.trained_on_chat is False and not (raw or config.classification):
+            notice(
+                "The run trained on plain text, and a question goes through the chat template. --raw asks as it trained."
+            )
         if system and raw:
             raise UserError("--system needs a chat template. Put that text in the prompt instead.")
         settings = dataclasses.replace(trained.dataset, system_prompt=system or trained.dataset.system_prompt)

@@ -20,7 +20,7 @@ from memtune.data.loader import Data
 from memtune.engine.sampling import Sampling
 from memtune.errors import UserError, notice
 from memtune.evaluation.answering import answer_all, check_writable, write_lines
-from memtune.evaluation.metrics import Metrics, interval
+from memtune.evaluation.metrics import Metrics, interval, weighted_rewards
 from memtune.export.results import UNRECORDED, Result, open_result
 from memtune.loading.model import Model
 from memtune.losses import Loss
@@ -146,11 +146,11 @@ class Evaluation:
         self.request, self.sampling = request, Sampling(request.max_new_tokens or 256)
         result, config = _open(request)
         references = [name for name in request.metrics if not (name == "accuracy" and config.classification)]
-        if config.grpo and not references:
-            references, self.sampling = (
-                config.grpo.rewards,
-                Sampling(request.max_new_tokens or config.grpo.max_new_tokens),
-            )
+        if config.validation and any(text.startswith("validation.metrics=") for text in request.overrides):
+            references += config.validation.metrics
+        self.grpo = None if references else config.grpo  # with no other metric, its rewards are scored
+        if self.grpo:
+            references, self.sampling = self.grpo.rewards, Sampling(request.max_new_tokens or self.grpo.max_new_tokens)
         self.metrics = Metrics(references, "--metric")
         is_other_data = any(text.startswith("dataset.source=") for text in request.overrides)
         self.data = data = _open_data(config, result.vocabulary().tokenizer if result else None, is_other_data)
@@ -198,7 +198,12 @@ class Evaluation:
     def _write_predictions(self, tuned: _Outcome, base: _Outcome | None = None) -> None:
         lines = []
         for index, prompt in enumerate(self.prompts):
-            line = {"question": prompt.question, "reference": prompt.row.get("reference"), **tuned.prediction(index)}
+            line = {
+                "row": prompt.where,
+                "question": prompt.question,
+                "reference": prompt.row.get("reference"),
+                **tuned.prediction(index),
+            }
             lines.append(line | ({"base": base.prediction(index)} if base else {}))
         assert self.request.predictions is not None
         write_lines(self.request.predictions, lines)
@@ -210,8 +215,10 @@ class Evaluation:
                 outcomes.append(self._ask(self.models.pop(0)))
                 gc.collect()
                 outcomes[-1].scores = self.metrics.scores(self.prompts, outcomes[-1].answers)
+                if self.grpo:
+                    outcomes[-1].scores["reward"] = weighted_rewards(self.grpo, outcomes[-1].scores)
         finally:  # the answers are kept even if a metric fails
             if outcomes and self.request.predictions:
                 self._write_predictions(*outcomes)
-        figures = outcomes[0].figures() | {"examples": len(self.prompts or self.rows.corpus.sample_sizes.tolist())}
+        figures = outcomes[0].figures() | {"examples": len(self.rows.corpus.sample_sizes)}
         return figures | ({"base": outcomes[1].figures()} if self.request.against_base else {})

@@ -12,7 +12,7 @@ import filelock
 
 from memtune.checkpoint.damage import open_checkpoint
 from memtune.checkpoint.runs import FORMAT_VERSION, RUN_FILE, check_version, finished_step, list_checkpoints
-from memtune.checkpoint.saved import Checkpoint
+from memtune.checkpoint.saved import Checkpoint, Progress
 from memtune.config import Config, to_yaml
 from memtune.errors import UserError, notice
 from memtune.methods.reference import FILE as REFERENCE_FILE
@@ -140,6 +140,7 @@ def record(config: Config) -> str:
     return check_version(folder / RUN_FILE)["started"]
 
 
-def record_finish(config: Config, step: int) -> None:
+def record_finish(config: Config, progress: Progress) -> None:
     path = Path(config.output_dir) / RUN_FILE
-    replace_text(path, json.dumps(check_version(path) | {"finished_step": step}) + "\n")
+    finish = {"finished_step": progress.step, "trained_on_chat": progress.trained_on_chat}
+    replace_text(path, json.dumps(check_version(path) | finish) + "\n")

@@ -65,5 +65,5 @@ def export_result(engine: Engine, data: Data, progress: Progress) -> Path:
         else:
             write_model(partial, model, vocabulary, model.decoder.dtype, read)
     if not ranks.rank():
-        record_finish(engine.config, progress.step)
+        record_finish(engine.config, progress)
     return target

@@ -140,6 +140,8 @@ class Run:
         self._targets.after_loading(self._engine)
         if self.config.validation and self.config.validation.at_start and not steps_done:
             self._validate_at_start()
+        if self._progress.unscored is not None:
+            self._finish_validation(self._progress.unscored)
         self._stops = self._exits.enter_context(contextlib.closing(StopRequests()))
         self._bar = self._exits.enter_context(progress_bar(total=len(data), initial=steps_done, unit="step"))
         self._clock = StepClock(self.config, steps_done + 1)
@@ -164,6 +166,15 @@ class Run:
         if self._is_first_rank:
             self._metrics.write({"step": 0, **figures})
 
+    def _finish_validation(self, figures: dict[str, float]) -> None:
+        """The run was saved when a metric failed at this step."""
+        scores = self._scorer.score(self._engine, self._progress.step)
+        self._progress.unscored = None
+        note_validation(self._progress, figures | scores)
+        show_validation(self._progress, figures | scores)
+        if self._is_first_rank:
+            self._metrics.add_to_last_line(scores)
+
     def validation_due(self, step: Step) -> bool:
         self._clock.stop()
         if (held := self.config.validation) is None:
@@ -187,6 +198,7 @@ class Run:
             if self.validation_due(step):
                 validation |= self._scorer.score(self._engine, step.number)
         except MetricFailed:
+            progress.unscored = validation
             self._write_line(step, result, seconds, extra)
             raise
         note_validation(progress, validation)

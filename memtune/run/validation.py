@@ -53,11 +53,12 @@ class Scorer:
             {"step": step, "question": prompt.question, "reference": prompt.row.get("reference", ""), "answer": answer}
             for prompt, answer in zip(self.prompts[: self.samples], answers, strict=False)
         ]
+        means = self._means(self.prompts, answers)
         if samples and ranks.rank() == 0:
             add_lines(self.folder / SAMPLES_FILE, samples)
             for sample in samples:
                 show(f"  {_brief(sample['question'])} -> {_brief(sample['answer'])}")
-        return {f"val_{name}": mean for name, mean in self._means(self.prompts, answers).items()}
+        return {f"val_{name}": mean for name, mean in means.items()}
 
 
 def _brief(text: object) -> str:

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from memtune import CrossEntropy, Data, Engine, load_config
+from memtune import CrossEntropy, Data, Engine, Model, load_config, train
 from memtune.config.sizes import GiB, MiB
-from memtune.doctor.speed import ThrowawayModel
+from memtune.doctor.speed import DrawnOnDevice, ThrowawayModel
 from memtune.optim import blockwise
 from memtune.plan.estimate import Estimate, Planner
 from memtune.runtime import ranks
@@ -66,6 +66,19 @@ def last_step(name, *overrides, blocks=BLOCKS, loss=None):
             for step in Data(config):
                 work = work_of(engine.train_step, step.batches, loss or CrossEntropy(config))
     return Step(torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved(), plan, work)
+
+
+def method_step(name, *overrides):
+    """Two steps of a config's own recipe. Its models are drawn on the card, which takes no time."""
+    empty_the_card()
+    with tempfile.TemporaryDirectory(dir=".", prefix=".test-cuda-") as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            "memtune.loading.model.RandomTensors", lambda shapes, _: DrawnOnDevice(shapes, claim_device("cuda"))
+        )
+        config = load_config(name, [*RANDOM, "max_steps=2", "check_memory=false", f"output_dir={folder}", *overrides])
+        plan = Planner(Model(config), claim_device("cuda")).estimate(config)
+        train(config)
+    return Step(torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved(), plan, None)
 
 
 def assert_plan_holds(step):

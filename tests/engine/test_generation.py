@@ -64,6 +64,8 @@ def test_answers_do_not_depend_on_how_prompts_are_batched_or_how_often_tokens_ar
     monkeypatch.setitem(generation.READ_EVERY, "cpu", 5)
     monkeypatch.setattr(generation, "PREFILL_TOKENS", 50)
     assert engine.generate(prompts, **options) == expected
+    monkeypatch.setattr(generation, "_CACHED_TOKENS", 3)
+    assert engine.generate(prompts, **options) == expected
     monkeypatch.setattr(generation, "free_memory", lambda *_: 0)
     assert engine.generate(prompts, **options) == expected
 
@@ -108,7 +110,7 @@ def test_the_models_own_stop_tokens_end_an_answer_and_its_sampling_settings_do_n
     (folder / "generation_config.json").write_text(
         f'{{"eos_token_id": [1, {expected[-1]}], "repetition_penalty": 9.0}}'
     )
-    assert engine_for(bench, f"model.source={folder}").generate(PROMPTS[:1]) == [
+    assert engine_for(bench, f"model.source={folder}").generate(PROMPTS[:1], 10**12) == [
         expected[: expected.index(expected[-1]) + 1]
     ]
 

@@ -247,6 +247,7 @@ def test_a_metric_that_fails_in_a_run_costs_no_step(bench, tmp_path):
         bench.from_the_start().train(*job)
     metric_file(tmp_path, "return 1")
     resumed = bench.train(*job, "resume_from_checkpoint=true")
+    assert [line["val_mine"] for line in metrics(resumed)[2:]] == [1, 1, 1]
     assert [line["val_loss"] for line in metrics(resumed)] == [line["val_loss"] for line in metrics(bench.train(*job))]
     assert [sample["step"] for sample in read_lines(Path(resumed.output_dir, SAMPLES_FILE))] == [0, 1, 2, 3, 4]
 
@@ -261,3 +262,32 @@ def test_two_ranks_share_the_questions_and_log_what_one_does(bench, tmp_path):
     assert [line["val_mine"] for line in read_lines(tmp_path / "run-1/metrics.jsonl")] == [
         line["val_mine"] for line in metrics(alone)
     ]
+
+
+def test_rows_from_an_iterator_keep_their_own_columns(bench):
+    rows = ({"question": "q", "answer": str(number), "id": number} for number in range(9))
+    assert [row["id"] for _, row in prompts_for(bench, rows, "dataset.max_rows=3")] == [0, 1, 2]
+
+
+def test_a_plain_prompt_keeps_all_its_tokens(bench):
+    text = "<|im_start|>user\nhi<|im_end|>\n"
+    assert prompts_for(bench, [{"prompt": text, "completion": "a"}])[0][0] == text
+
+
+def test_generate_loses_no_column_and_says_when_a_run_trained_on_plain_text(bench, command, tmp_path, notices):
+    plain = write_rows(tmp_path / "plain.jsonl", [{"prompt": "sky", "completion": " blue"}])
+    run = bench.train(f"dataset.source={plain}").output_dir
+    rows = [{"prompt": "a", "answer": 7}, {"question": "a", "answer": "gold", "reference": "page 3"}]
+    command(
+        "generate",
+        run,
+        "--input",
+        write_rows(tmp_path / "in.jsonl", rows),
+        "--output",
+        tmp_path / "out",
+        "--max-new-tokens",
+        1,
+    )
+    first, second = read_lines(tmp_path / "out")
+    assert (first["reference"], second["old_answer"], second["reference"]) == (7, "gold", "page 3")
+    assert any("--raw asks as it trained" in said for said in notices)

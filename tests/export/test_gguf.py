@@ -16,6 +16,7 @@ from tests.support.training import LORA, stock_model
 
 gguf = Optional("gguf")
 LONG = {"max_position_embeddings": 8192}
+THINKING = "{% if add_generation_prompt and enable_thinking is not false %}<think>{% endif %}"
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 
 
@@ -95,9 +96,16 @@ def test_llama_cpp_gives_transformers_probabilities(command, tmp_path, name):
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["", "checkpoints/step-4"])
 def test_a_run_is_merged_and_asked_as_it_was_trained(bench, command, tmp_path, source):
-    template = "dataset.chat_template=" + json.dumps("{{ bos_token }}" + CHATML.replace("<|im_end|>", "<|done|>"))
+    template = "dataset.chat_template=" + json.dumps(
+        "{{ bos_token }}" + CHATML.replace("<|im_end|>", "<|done|>") + THINKING
+    )
     job = [*LORA, "lora.quantize_base=true", "optimizer.lr=0.03", "save_every_n_steps=4", template]
-    run = bench.train(*job, "dataset.system_prompt=Say tea.", "dataset.special_tokens=['<|done|>']").output_dir
+    run = bench.train(
+        *job,
+        "dataset.system_prompt=Say tea.",
+        "dataset.chat_template_kwargs.enable_thinking=false",
+        "dataset.special_tokens=['<|done|>']",
+    ).output_dir
     file, merged = (
         export(command, f"{run}/{source}", tmp_path / "model.gguf"),
         export(command, run, tmp_path / "merged"),

@@ -54,7 +54,7 @@ def test_the_export_classifies_a_padded_batch_in_transformers_as_eval_does(
         line["answer"] for line in lines
     ]
     assert (figures["loss"], figures["accuracy"]) == pytest.approx(
-        (result.loss.item(), (result.logits.argmax(1) == labels).float().mean()), abs=1e-4
+        (result.loss.item(), (result.logits.argmax(1) == labels).float().mean().item()), abs=1e-4
     )
     assert predictions(command, tmp_path / "merged", files / "labels.jsonl", tmp_path)[0]["loss"] == pytest.approx(
         figures["loss"], abs=1e-4

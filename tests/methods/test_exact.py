@@ -22,6 +22,7 @@ JOB = [
     "max_steps=3",
     "dataset.packed=false",
 ]
+ADAPTERS = [*LORA, "optimizer.lr=0.03"]  # or A would move by no more than its rounding
 RESUME = "resume_from_checkpoint=true"
 
 
@@ -30,7 +31,7 @@ def assert_matches_oracle(config):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("adapters", [[], LORA], ids=["full", "lora"])
+@pytest.mark.parametrize("adapters", [[], ADAPTERS], ids=["full", "lora"])
 @pytest.mark.parametrize("name", NAMES)
 def test_a_method_matches_its_plain_loop_under_drawn_savers_with_accumulation(bench, jobs, name, adapters, device):
     savers = draw_savers(random.Random(f"{name}{adapters}"))
@@ -42,9 +43,9 @@ def test_a_method_matches_its_plain_loop_under_drawn_savers_with_accumulation(be
 
 @pytest.mark.slow
 def test_every_method_matches_its_plain_loop_on_two_ranks(bench, jobs):
-    """Of 19 rows, the last step leaves a rank with none."""
+    """Of 19 rows, the second step leaves a rank with none."""
     every = [
-        [*jobs[name], *JOB, "batch_size=3", "gradient_accumulation_steps=3", "max_steps=2", *(LORA if number % 2 else []),
+        [*jobs[name], *JOB, "batch_size=3", "gradient_accumulation_steps=3", *(ADAPTERS if number % 2 else []),
          *draw_savers(random.Random(name), places=("none", "host"))]
         for number, name in enumerate(NAMES)
     ]  # fmt: skip

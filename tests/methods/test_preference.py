@@ -117,7 +117,7 @@ def test_orpos_odds_and_their_gradient_are_finite_where_a_probability_rounds_to_
 def test_ktos_baseline_never_has_a_prompt_with_an_answer_of_its_own(bench, jobs):
     data = Data(bench.config(*jobs["dpo"], "preference.loss=kto", "dataset.packed=false", "batch_size=3"))
     batches = next(iter(data)).batches
-    own = {tuple(ids.tolist()) for batch in batches for ids, _ in examples_of(batch)}
+    own = {tuple(ids[:-1].tolist()) for batch in batches for ids, _ in examples_of(batch)}
     others = [tuple(ids.tolist()) for batch in mismatched_batches(batches, 128, 128) for ids, _ in examples_of(batch)]
     assert len(others) == 6 and not own & set(others)
 

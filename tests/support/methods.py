@@ -128,7 +128,7 @@ def _kto(config, reference, model, batches):
         return (logprobs(model, ids, labels) - logprobs(reference, ids, labels)).sum()
 
     settings, examples = config.preference, _examples(batches)
-    rows = sorted((ids[labels < 0].tolist(), ids[labels >= 0].tolist()) for ids, labels in examples)
+    rows = sorted((ids[: (labels >= 0).int().argmax()].tolist(), ids[labels >= 0].tolist()) for ids, labels in examples)
     others = []
     for index, (prompt, _) in enumerate(rows):
         others += [(prompt, answer) for _, answer in rows[index:] + rows[:index] if (prompt, answer) not in rows][:1]

@@ -17,7 +17,7 @@ from memtune.data.chat.fitting import Fitter
 from memtune.data.chat.template import ChatTemplate
 from memtune.data.forms import Conversation
 from memtune.errors import RunFailed, UserError, notice
-from memtune.export.chat_defaults import template_with_defaults
+from memtune.export.chat_defaults import template_with_defaults, with_fixed_thinking
 from memtune.export.description import Vocabulary
 from memtune.export.gguf import CannotWrite
 from memtune.export.gguf.families import find_family
@@ -81,9 +81,10 @@ class GgufExport:
     def _read_vocabulary(self, vocabulary: Vocabulary) -> None:
         if (tokenizer := vocabulary.tokenizer) is None or not hasattr(tokenizer, "backend_tokenizer"):
             raise CannotWrite("it has no tokenizer.json")
-        if vocabulary.needs_defaults:
-            with_defaults = template_with_defaults(tokenizer, self.model.config.dataset)
-            tokenizer.chat_template = with_defaults or tokenizer.chat_template
+        # An export has these already, unless the first release wrote it.
+        tokenizer.chat_template = (
+            template_with_defaults(tokenizer, self.model.config.dataset) or tokenizer.chat_template
+        )
         stop_ids = [number for number in vocabulary.stop_ids(self.model) if number < len(tokenizer)]
         self.tokenizer, self.template, chat = tokenizer, None, None
         if tokenizer.chat_template:
@@ -123,9 +124,11 @@ class GgufExport:
         for key, value in self.tokenizer_keys.items():
             _add(writer, key, value)
         if isinstance(template := self.tokenizer.chat_template, dict):
-            writer.add_chat_template([{"name": name, "template": text} for name, text in template.items()])
+            writer.add_chat_template(
+                [{"name": name, "template": with_fixed_thinking(text)} for name, text in template.items()]
+            )
         elif template:
-            writer.add_chat_template(template)
+            writer.add_chat_template(with_fixed_thinking(template))
 
     def write(self, path: Path, name: str, quantization: str) -> None:
         wanted, writer = Kind[quantization.upper()], gguf.GGUFWriter(path, self.family.architecture)

@@ -1,0 +1,27 @@
+"""The methods' 8B configs on a card, cut down to a few blocks."""
+
+import pytest
+
+from memtune.runtime.compiler import why_uncompiled
+from memtune.runtime.device import claim_device
+from tests.cuda.steps import assert_plan_holds, compiles_here, method_step
+
+FEW = "model.overrides.num_hidden_layers=4 gradient_accumulation_steps=2"
+TEACHER = "distillation.teacher_overrides.num_hidden_layers=3"
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        "llama3_8B_dpo",
+        "llama3_8B_dpo_offload preference.loss=kto",
+        f"llama3_8B_distillation {TEACHER}",
+        f"llama3_8B_distillation {TEACHER} distillation.divergence=jsd distillation.offload_teacher=none compile=false",
+        "llama3_8B_reward",
+        "llama3_8B_grpo grpo.max_new_tokens=32 grpo.temperature=0.7 grpo.beta=0.1 grpo.iterations=2 dataset.max_seq_len=2048",
+    ],
+)
+def test_a_method_runs_and_keeps_to_its_plan(job):
+    name, *overrides = job.split()
+    assert_plan_holds(method_step(name, *FEW.split(), *overrides))
+    assert why_uncompiled(claim_device("cuda")) is None or not compiles_here()
