@@ -58,7 +58,7 @@ def settings(aim: str, mode: str, examples: int) -> list[Setting]:
     return found + [Setting(peer, dtype, batchings[:2][-1], compiled=True) for peer in peers[:2]]
 
 
-def _python(trainer: str, environments: Path) -> str:
+def peer_python(trainer: str, environments: Path) -> str:
     folder = environments / f"{trainer.lower()}{'-null-gpu' if null_gpu.is_loaded() else ''}"
     if not (folder / "installed").is_file():
         print(f"Installing {trainer} in {folder}.", file=sys.stderr)
@@ -103,4 +103,4 @@ def run(setting: Setting, work: Work, mode: str, folder: Path, environments: Pat
         json.dumps(job | {"lr": config.optimizer["lr"], "longest": config.dataset.max_seq_len})
     )
     script = f"benchmarks.jobs.{'torchtune' if setting.trainer == 'torchtune' else 'trl'}_job"
-    return measure(["-m", script, str(folder.absolute())], folder, _python(setting.trainer, environments))
+    return measure(["-m", script, str(folder.absolute())], folder, peer_python(setting.trainer, environments))

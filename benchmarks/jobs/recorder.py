@@ -47,7 +47,7 @@ class Recorder:
 
     def end_step(self) -> None:
         figures = self._figures()
-        tokens = sum(len(example["input_ids"]) for example in JOB["steps"][self.steps_done])
+        tokens = sum(example.get("size") or len(example["input_ids"]) for example in JOB["steps"][self.steps_done])
         self.file.write(
             json.dumps({"tokens": tokens, "tokens_per_second": tokens / figures["seconds"], **figures}) + "\n"
         )

@@ -1,0 +1,100 @@
+"""TRL's trainers for DPO, reward models and GRPO. Pairs are given as the tokens that memtune trains on."""
+
+import json
+from typing import Any
+
+import torch
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, RewardConfig, RewardTrainer
+
+from benchmarks.jobs.recorder import FOLDER, JOB, Recorder
+from benchmarks.jobs.rewards import brevity
+
+DTYPE = torch.float32 if JOB["dtype"] == "fp32" else torch.bfloat16
+ON_GPU = torch.cuda.is_available()
+
+
+class TokenizedDPOTrainer(DPOTrainer):
+    def _prepare_dataset(self, dataset: Dataset, *_: Any) -> Dataset:
+        return dataset
+
+
+def _trainer() -> Any:
+    step_size = len(JOB["steps"][0]) * JOB.get("generations", 1)
+    common = {
+        "output_dir": str(FOLDER),
+        "max_steps": len(JOB["steps"]),
+        "per_device_train_batch_size": JOB["micro_batch"],
+        "gradient_accumulation_steps": step_size // JOB["micro_batch"],
+        "optim": JOB.get("optimizer", "adamw_torch_fused"),
+        "learning_rate": JOB["lr"],
+        "lr_scheduler_type": "constant",
+        "max_grad_norm": 0.0,
+        "bf16": ON_GPU and JOB["dtype"] == "bf16",
+        "use_cpu": not ON_GPU,
+        "gradient_checkpointing": False,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": [],
+    }
+    kind = AutoModelForSequenceClassification if JOB["method"] == "reward" else AutoModelForCausalLM
+    parts = {
+        "model": kind.from_pretrained(JOB["model"], dtype=DTYPE),
+        "processing_class": AutoTokenizer.from_pretrained(JOB["model"]),
+        "train_dataset": Dataset.from_list([row for step in JOB["steps"] for row in step]),
+        "peft_config": LoraConfig(r=8, lora_alpha=16, target_modules="all-linear") if JOB["mode"] == "lora" else None,
+    }
+    if JOB["method"] == "grpo":
+        settings = GRPOConfig(
+            **common,
+            **JOB.get("options", {}),
+            shuffle_dataset=False,
+            num_generations=JOB["generations"],
+            max_completion_length=JOB["max_new_tokens"],
+        )
+
+        def reward(completions: list[Any], **_: Any) -> list[float]:
+            return [brevity(turns[0]["content"], {}) for turns in completions]
+
+        return GRPOTrainer(reward_funcs=reward, args=settings, **parts)
+    common |= {"train_sampling_strategy": "sequential", "max_length": None}
+    if JOB["method"] == "reward":
+        return RewardTrainer(args=RewardConfig(**common), **parts)
+    if JOB["mode"] == "full":  # it would load the reference in fp32
+        parts["ref_model"] = kind.from_pretrained(JOB["model"], dtype=DTYPE)
+    return TokenizedDPOTrainer(args=DPOConfig(**common), **parts)
+
+
+def _grpo_loss(trainer: Any) -> list[float]:
+    """The loss and its gradient's norm, on rollouts that are given."""
+    inputs = {name: torch.tensor(values) for name, values in JOB["rollouts"].items()}
+    inputs["num_items_in_batch"] = inputs["completion_mask"].sum()
+    loss = trainer._compute_loss(trainer.model.eval(), inputs)
+    gradients = torch.autograd.grad(loss, list(trainer.model.parameters()))
+    return [loss.item(), torch.stack([gradient.norm() for gradient in gradients]).norm().item()]
+
+
+def main() -> None:
+    trainer = _trainer()
+    if "rollouts" in JOB:
+        figures = _grpo_loss(trainer)
+    elif JOB.get("optimizer") == "sgd":
+        trainer.train()
+        figures = [line["loss"] for line in trainer.state.log_history if "loss" in line]
+    else:
+        recorder = Recorder()
+
+        class Callback(TrainerCallback):
+            def on_step_end(self, *_: Any, **__: Any) -> None:
+                recorder.end_step()
+
+        trainer.add_callback(Callback())
+        trainer.train()  # the recorder ends the process
+        return
+    (FOLDER / "figures.json").write_text(json.dumps(figures))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,121 @@
+"""DPO and GRPO against TRL, on SmolLM2-135M: speed and memory on the same rows in the same steps.
+
+Each of TRL's micro-batch sizes runs once. Then memtune and TRL's fastest take turns.
+"""
+
+import argparse
+import json
+import statistics
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import GiB, Measured, hardware, measure, print_table, timed
+from benchmarks.trainers import peer_python
+from memtune import Config, Data, load_config
+from memtune.hub.download import fetch
+from tests.support.training import examples_of
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def pair_rows(config: Config) -> list[list[dict[str, Any]]]:
+    """Each step's pairs, in TRL's columns. `size` counts their tokens."""
+    steps = []
+    for step in Data(config):
+        examples = [example for batch in step.batches for example in examples_of(batch)]
+        steps.append([])
+        for (chosen, labels), (rejected, other_labels) in zip(examples[::2], examples[1::2], strict=True):
+            if config.classification:
+                row = {"chosen_ids": chosen.tolist(), "rejected_ids": rejected.tolist()}
+            else:
+                row = {"chosen_ids": chosen[labels >= 0].tolist(), "rejected_ids": rejected[other_labels >= 0].tolist()}
+                row["prompt_ids"] = chosen[: (labels >= 0).int().argmax()].tolist()
+            steps[-1].append(row | {"size": len(chosen) + len(rejected)})
+    return steps
+
+
+def _prompt_rows(config: Config) -> list[list[dict[str, Any]]]:
+    data = Data(config)
+    rows = [
+        {"prompt": [{"role": "user", "content": prompt.question}], "size": 1} for prompt in data.prompts(data.training)
+    ]
+    return [rows[step * data.rows_per_step :][: data.rows_per_step] for step in range(len(data))]
+
+
+def trl_command(job: dict[str, Any], folder: Path) -> list[str]:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "job.json").write_text(json.dumps(job))
+    return ["-m", "benchmarks.jobs.trl_methods_job", str(folder.absolute())]
+
+
+def _seconds(run: Measured, folder: Path) -> float:
+    """Of a step, with its share of a reference pass that came before them all."""
+    seconds = [step["tokens"] / step["tokens_per_second"] for step in timed(run.steps)]
+    before, tokens = folder / "reference_seconds", [step["tokens"] for step in run.steps]
+    share = float(before.read_text()) * sum(timed(tokens)) / sum(tokens) if before.exists() else 0
+    return (sum(seconds) + share) / len(seconds)
+
+
+def _compare(method: str, mode: str, data: str, arguments: argparse.Namespace) -> list[list[Any]]:
+    name, folder = f"smollm2_135M_{mode}", arguments.folder / f"{method}-{mode}"
+    overrides = [f"dataset.source={data}", "dataset.packed=false", f"max_steps={arguments.steps}", "lr_scheduler=null"]
+    overrides += ["export=false", "optimizer.lr=1e-5", "overwrite=true", "batch_size=1"]
+    if method == "dpo":
+        overrides += ["preference.loss=dpo", "gradient_accumulation_steps=4"]
+        command, sizes = ["-m", "benchmarks.jobs.memtune_dpo_job"], (1, 4)
+        job = {"steps": pair_rows(load_config(name, overrides))}
+    else:
+        overrides += ["grpo.rewards=[benchmarks/jobs/rewards.py:brevity]", "grpo.max_new_tokens=64", "shuffle=false"]
+        overrides += ["gradient_accumulation_steps=2", "dataset.max_rows=100"]
+        command, sizes = ["-m", "memtune", "run", "grpo_single_device"], (8, 16)
+        job = {"steps": _prompt_rows(load_config(name, overrides)), "generations": 8, "max_new_tokens": 64}
+    job |= {"method": method, "mode": mode, "model": str(fetch(MODEL, ["*.json"])), "dtype": "bf16", "lr": 1e-5}
+
+    def run(size: int | None, turn: int) -> tuple[float, int]:
+        place = folder / f"{size or 'memtune'}-{turn}"
+        if size is None:
+            found = measure([*command, "--config", name, *overrides, f"output_dir={place}"], place)
+        else:
+            found = measure(
+                trl_command(job | {"micro_batch": size}, place), place, peer_python("TRL", arguments.environments)
+            )
+        return _seconds(found, place), found.peak
+
+    runs = {size: [run(size, 0)] for size in (None, *sizes)}
+    fastest = min(sizes, key=lambda size: runs[size][0])
+    for turn in range(1, arguments.rounds):
+        for size in (None, fastest):
+            runs[size].append(run(size, turn))
+    medians = {size: [statistics.median(values) for values in zip(*found, strict=True)] for size, found in runs.items()}
+    return [
+        [
+            f"{method.upper()}, {mode}",
+            f"TRL, {size} in a micro-batch" if size else "memtune",
+            len(runs[size]),
+            f"{seconds:.1f} ({min(runs[size])[0]:.1f} to {max(runs[size])[0]:.1f})",
+            f"{peak / GiB:.2f}",
+            f"{medians[fastest][0] / seconds:.2f}x",
+            f"{peak / medians[fastest][1]:.0%}",
+        ]
+        for size, (seconds, peak) in medians.items()
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--pairs", help="a file of pairs, for DPO")
+    parser.add_argument("--prompts", help="a file of questions, for GRPO")
+    parser.add_argument("--modes", nargs="+", choices=("full", "lora"), default=["lora", "full"])
+    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--folder", type=Path, default=Path("runs/benchmark-method-peers"))
+    parser.add_argument("--environments", type=Path, default=Path(".peers"))
+    arguments = parser.parse_args()
+    jobs = [(method, data) for method, data in (("dpo", arguments.pairs), ("grpo", arguments.prompts)) if data]
+    rows = [row for method, data in jobs for mode in arguments.modes for row in _compare(method, mode, data, arguments)]
+    print(hardware())
+    print_table(["job", "trainer", "runs", "seconds a step (range)", "peak GiB", "speed", "memory"], rows)
+
+
+if __name__ == "__main__":
+    main()
