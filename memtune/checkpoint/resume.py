@@ -145,6 +145,12 @@ def _why_best_is_lost(checkpoint: Checkpoint, config: Config, data: Data) -> str
         is_same = progress.validation_data == data.validation_fingerprint
     if not is_same:
         return "The validation data changed"
+    if any(
+        old.get(key) != new.get(key)
+        for key in new
+        if key.startswith(("preference.", "distillation.", "grpo.reward")) and "offload" not in key
+    ):
+        return "The loss or the reward changed"
     if progress.best_by != best_by(config):
         return f"The best step was chosen by {progress.best_by}, and is now chosen by {best_by(config)}"
     if (

@@ -100,6 +100,8 @@ def check_method(config: Config) -> None:
         raise UserError(f"The config has sections for {' and '.join(sections)}. Keep one, as with {sections[0]}=null.")
     if sections and sections != ["distillation"] and config.dataset.train_on_input:
         raise UserError(f"dataset.train_on_input has no meaning beside a {sections[0]} section. Set it to false.")
+    if (has_pairs(config) or config.classification) and config.dataset.form not in ("auto", "prompt_completion"):
+        notice(f"dataset.form does nothing beside a {sections[0]} section: the form of each row is recognised.")
     if preference := config.preference:
         for key, losses in _READ_BY.items():
             if preference.loss not in losses and getattr(preference, key) != getattr(PreferenceConfig(), key):

@@ -69,6 +69,7 @@ class DatasetConfig:
     transform: str | None = setting(None, "`file.py:function` or `module:function`: from a row to a row, or to None.")
     template: dict[str, str] | None = setting(None, 'Columns made of others: {question: "{subject}: {body}"}.')
     chat_template_kwargs: dict[str, Any] = setting({}, "Variables for the chat template: {enable_thinking: false}.")
+    data_dir: str | None = setting(None, "The folder of a hub data set to read, if not all of it.")
 
 
 @dataclass
@@ -85,7 +86,7 @@ class ValidationConfig:
     samples: int = setting(0, "How many of its answers to show and keep at each validation.", least=0)
     at_start: bool = setting(False, "Also validate before the first step, as step 0.")
     best_by: str | None = setting(None, "`loss`, or the name of another figure. null: the first metric, if any.")
-    max_new_tokens: int = setting(256, "An answer for `metrics` or `samples` is cut off there.", least=1)
+    max_new_tokens: int | None = setting(None, "An answer is cut off there. null: 256, or as for GRPO.", least=1)
 
 
 @dataclass

@@ -115,7 +115,7 @@ def _take_question(row: dict[str, Any], asked: str) -> list[Message]:
     return [*messages, {"role": "user", "content": "\n\n".join(filter(None, parts))}]
 
 
-def _take_answer(row: dict[str, Any], column: str, reader: TurnReader) -> list[Message]:
+def take_answer(row: dict[str, Any], column: str, reader: TurnReader) -> list[Message]:
     """A column's text as an answer, or its turns."""
     value = row.pop(column)
     if isinstance(value, dict) and value.keys() & {"role", "from"}:
@@ -133,7 +133,7 @@ def _untrained(messages: list[Message]) -> list[Message]:
 
 
 def _take_chosen(row: dict[str, Any], asked: str, reader: TurnReader) -> list[Message]:
-    answer = _take_answer(row, "chosen", reader)
+    answer = take_answer(row, "chosen", reader)
     if any(turn["role"] == "user" for turn in answer):  # it holds its prompt too
         if any(row.get(asked) == turn["content"] for turn in answer):
             del row[asked]
@@ -154,11 +154,11 @@ def _take_turns(row: dict[str, Any], form: str, signature: tuple[str, ...], read
     if form == "messages":
         messages = reader.read(row.pop(first), f"'{first}'")
         if _is_an_answer(row.get("chosen")) and row["chosen"] and messages and messages[-1]["role"] != "assistant":
-            messages += _take_answer(row, "chosen", reader)
+            messages += take_answer(row, "chosen", reader)
         return messages
     if form == "prompt_completion":
-        return _untrained(reader.read(row.pop(first), f"'{first}'")) + _take_answer(row, last, reader)
-    return _take_question(row, first) + _take_answer(row, last, reader)
+        return _untrained(reader.read(row.pop(first), f"'{first}'")) + take_answer(row, last, reader)
+    return _take_question(row, first) + take_answer(row, last, reader)
 
 
 def _take_conversation(row: dict[str, Any], form: str, signature: tuple[str, ...], reader: TurnReader) -> Conversation:

@@ -6,6 +6,7 @@ used with no further rule. The score is read at the last token.
 
 import dataclasses
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,7 +38,7 @@ def _take_input(row: dict[str, Any]) -> Conversation | Text:
     if row.keys() & {*_TURNS, *_TEXTS}:
         raise BadRow("its text is empty")
     raise BadRow(
-        f"its columns are {listing(map(repr, row))}, and a classifier needs 'text'. dataset.columns maps another"
+        f"its other columns are {listing(map(repr, row)) or 'none'}, and a classifier needs 'text'. dataset.columns maps one"
     )
 
 
@@ -47,11 +48,10 @@ def _take_label(row: dict[str, Any]) -> str | None:
         return None
     if isinstance(value, list | dict):
         raise BadRow(f"its '{name}' has several values, and memtune trains on one label for each row")
-    if isinstance(value, float) and math.isnan(value):
+    label = str(value) if isinstance(value, float) else as_text(value, f"'{name}'").strip()
+    if label.lower() in ("", "nan"):
         return None
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    return as_text(value, f"'{name}'").strip() or None
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", label)  # a table may write 1 as 1.0
 
 
 def _all_ids(encoder: Encoder, content: Conversation | Text, tally: RowCounts) -> np.ndarray:
@@ -151,22 +151,25 @@ def _own_names(cache: TokenCache) -> list[str]:
     return list(getattr(features.get(source.settings.columns.get("label", "label")), "names", ()))
 
 
-def number_labels(caches: Sequence[TokenCache], given: Sequence[str]) -> list[str]:
-    """Give each cache a column with its labels' numbers, and return their names. A label that is no name may be a
-    name's number."""
+def number_labels(caches: Sequence[TokenCache], given: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """Give each cache a column with its labels' numbers. Returns their names, and the name of each label in the data.
+
+    Where the names are words, the data may have their numbers instead.
+    """
     found = sorted({name for cache in caches for name in cache.tally.labels}, key=_in_order)
     names = list(given or _own_names(caches[0]) or found)
     numbers = {name: number for number, name in enumerate(names)}
-    if not numbers.keys() >= set(found):
+    if not any(name.removeprefix("-").isdecimal() for name in names):
         numbers = {str(number): number for number in range(len(names))} | numbers
     for label in found:
         if label not in numbers:
+            quoting = " Put labels such as yes and no in quotes." if {"True", "False"} & set(names) else ""
             raise UserError(
                 f"The data has the label '{label}', and the classifier's labels are {listing(names)}."
-                f"{suggestion(label, names)} Fix its rows, or train with it in classification.labels."
+                f"{suggestion(label, names)} Fix its rows, or train with it in classification.labels.{quoting}"
             )
     if len(names) < 2:
         raise UserError(f"Every row has the label '{names[0]}'. A classifier needs rows of two labels or more.")
     for cache in caches:
         cache.columns["label"] = np.array([numbers[label] for label in cache.labels()])
-    return names
+    return names, {label: names[numbers[label]] for label in found}

@@ -48,11 +48,13 @@ def _built_ahead(items: Iterator[Item]) -> Iterator[Item]:
             yield item
 
 
-def _label_names(config: Config, sources: list[Examples]) -> list[str]:
+def _label_names(config: Config, sources: list[Examples]) -> tuple[list[str], dict[str, str]]:
+    """As `number_labels` returns them."""
     if not (config.classification and config.classification.task == "single_label"):
-        return []
-    caches = [source for source in sources if isinstance(source, TokenCache) and source.tally.labels]
-    return number_labels(caches, config.classification.labels) if caches else config.classification.labels or ["0", "1"]
+        return [], {}
+    if caches := [source for source in sources if isinstance(source, TokenCache) and source.tally.labels]:
+        return number_labels(caches, config.classification.labels)
+    return config.classification.labels or ["0", "1"], {}
 
 
 class Data:
@@ -96,7 +98,7 @@ class Data:
         sources = list(
             dict.fromkeys(source for corpus in (training, validation) if corpus for source in corpus.sources)
         )
-        self.labels = _label_names(config, sources)
+        self.labels, self._name_of_label = _label_names(config, sources)
         if config.grpo:  # so that a batch says which rows its prompts are from
             for number, source in enumerate(sources):
                 source.columns |= {"source": np.full(len(source.lengths), number), "row": source.row_of}
@@ -235,4 +237,7 @@ class Data:
 
     def prompts(self, rows: PackedRows) -> Iterator[Prompt]:
         """What the model is to be asked, for each row behind these examples."""
-        return prompts_of(rows.corpus, self.prompter, needs_answers=not self.config.grpo)
+        for prompt in prompts_of(rows.corpus, self.prompter, needs_answers=not self.config.grpo):
+            if name := self._name_of_label.get(prompt.row.get("reference", "")) if self.labels else None:
+                prompt.row["reference"] = name
+            yield prompt

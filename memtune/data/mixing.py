@@ -18,6 +18,7 @@ from memtune.errors import UserError, listing, notice, suggestion
 
 _MIX_KEYS = (
     "source", "weight", "name", "split", "form", "columns", "max_rows", "encoding", "image_dir", "transform", "template",
+    "data_dir",
 )  # fmt: skip
 _MAX_REPEATS = 50_000_000
 OpenSource = Callable[[DatasetConfig, int], Examples]  # from a source's settings, and a seed for random tokens

@@ -9,15 +9,18 @@ import numpy as np
 from memtune.config.schema import DatasetConfig
 from memtune.data.counts import RowCounts
 from memtune.data.examples import EncodedRow, Encoder, count_reading
-from memtune.data.forms import Conversation, Reading, Text, missing_column, read_row, rename_columns
+from memtune.data.forms import Conversation, Reading, Text, missing_column, read_row, rename_columns, take_answer
 from memtune.data.prompts import Prompter
 from memtune.data.rows import BadRow, Row, check_nesting
 from memtune.data.tokens import Example
+from memtune.data.turns import TurnReader
 from memtune.data.values import as_structure, as_text, is_false, is_filled, plain_name, take
 from memtune.errors import listing
 
 _MARKS = ("label", "kto_tag")
 _PROMPTS = ("prompt", "question", "instruction", "messages", "conversations", "conversation")
+_OTHER_ANSWERS = ("text", "output", "response", "answer", "completion")
+_NO_PROMPT = "it has no prompt, apart from its answers or in both. dataset.columns.prompt names a column for that"
 
 
 def renamed_row(value: Any, settings: DatasetConfig) -> dict[str, Any]:
@@ -65,25 +68,29 @@ def _with_usual_names(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read_answer(row: dict[str, Any], answer: Any, settings: DatasetConfig, sees_images: bool) -> Reading:
-    if (
-        isinstance(answer, list)
-        and len(answer) > 1
-        and isinstance(answer[0], dict)
-        and answer[0].get("role") != "assistant"
-    ):
-        row = {name: value for name, value in row.items() if name not in _PROMPTS} | {
-            "messages": answer
-        }  # it has its prompt
-    elif settings.form == "prompt_completion":
-        row = row | {"completion": answer}
-    else:  # some data sets repeat the chosen conversation, or hold other texts, beside the pair
-        row = {
-            name: value
-            for name, value in row.items()
-            if name not in ("text", "output", "response", "answer", "completion")
-        }
-        row |= {"chosen": answer, "rejected": None}
-    return read_row(row, {}, "auto", sees_images)
+    if settings.form == "prompt_completion" and not isinstance(answer, list):
+        return read_row(row | {"completion": answer}, {}, "auto", sees_images)
+    turns = take_answer({"answer": answer}, "answer", TurnReader(sees_images))
+    if turns and turns[0]["role"] != "assistant":  # it holds its prompt
+        others = {name: value for name, value in row.items() if name not in _PROMPTS}
+        return read_row(others | {"messages": answer}, {}, "auto", sees_images)
+    if not any(is_filled(row.get(name)) for name in _PROMPTS):
+        raise BadRow(_NO_PROMPT)
+    # The prompt is read as that of a row with one answer. Some data sets hold other texts beside the pair.
+    asked = {name: value for name, value in row.items() if name not in _OTHER_ANSWERS}
+    reading = read_row(asked | {"chosen": "an answer"}, {}, "auto", sees_images)
+    assert isinstance(reading.content, Conversation)
+    reading.content.messages[-1:] = turns
+    return reading
+
+
+def _read_whole_texts(row: dict[str, Any], texts: list[str]) -> list[Reading]:
+    """Each holds the prompt, which is what they have in common."""
+    prompt = os.path.commonprefix(texts).rpartition(" ")[0]
+    if not prompt.strip():
+        raise BadRow(_NO_PROMPT)
+    unused = [name for name, value in row.items() if is_filled(value)]
+    return [Reading("pairs", Text(prompt, text[len(prompt) :]), [], unused, set(), []) for text in texts]
 
 
 def _untrain_common_turns(chosen: Conversation, rejected: Conversation) -> None:
@@ -112,10 +119,12 @@ def read_pair(value: Any, settings: DatasetConfig, sees_images: bool) -> tuple[R
     answers = [row.pop("chosen"), row.pop("rejected")]
     if None in answers:
         raise BadRow("one of its answers is null")
-    if all(isinstance(answer, str) for answer in answers) and not any(is_filled(row.get(name)) for name in _PROMPTS):
-        prompt = os.path.commonprefix(answers).rpartition(" ")[0]  # each text holds the prompt
-        contents = [Text(prompt, as_text(answer, "an answer")[len(prompt) :]) for answer in answers]
-        chosen, rejected = (Reading("pairs", content, mapped, [], set(), []) for content in contents)
+    if not any(is_filled(row.get(name)) for name in _PROMPTS):
+        row = {name: value for name, value in row.items() if name not in _PROMPTS}
+        if question := take(row, "query", "input"):
+            row["question"] = question
+    if all(isinstance(answer, str) for answer in answers) and not row.keys() & set(_PROMPTS):
+        chosen, rejected = _read_whole_texts(row, [as_text(answer, "an answer") for answer in answers])
     else:
         chosen, rejected = (_read_answer(row, answer, settings, sees_images) for answer in answers)
     if isinstance(chosen.content, Conversation) and isinstance(rejected.content, Conversation):

@@ -21,7 +21,7 @@ from memtune.errors import UserError
 from memtune.models.cache import Cache, Decode, Prefill, key_dtype
 from memtune.models.head import Head
 from memtune.models.stages import StagedModel
-from memtune.quant.linear import exact_matmuls
+from memtune.quant.linear import generating
 from memtune.runtime import ranks
 from memtune.runtime.device import send
 from memtune.runtime.tensors import Tensors
@@ -250,7 +250,6 @@ def write_answers(
         ids = checked_prompt(prompt, number, decoder.vocab_size, positions)
         limit = min(sampling.max_new_tokens, positions + 1 - len(ids)) if positions else sampling.max_new_tokens
         answers.append(Answer(number, ids, limit, own_images))
-    # For a few rows, rounding each weight to 8 bits would take longer than its matmul.
-    with engine._inference(adapters), exact_matmuls(decoder):
+    with engine._inference(adapters), generating(decoder):
         generation.finish(answers)
     return [answer.tokens for answer in answers]

@@ -142,7 +142,7 @@ class Metrics:
             raise UserError(
                 f"{self.setting}: {name} cannot score {prompt.where}: {error}. Fix the row, or use another metric."
             ) from None
-        except Exception as error:
+        except (Exception, SystemExit) as error:  # a reward may run the code that the model wrote
             frame = traceback.extract_tb(error.__traceback__)[-1]
             raise MetricFailed(
                 f"{self.setting}: on {prompt.where}, {name} raised {type(error).__name__}: {first_line(error)} "
@@ -160,6 +160,11 @@ class Metrics:
         """By the metrics' names, with a score for each answer."""
         pairs = list(zip(answers, prompts, strict=True))
         return {name: [self._score(name, *pair) for pair in pairs] for name in self.functions}
+
+
+def trial_answer(prompt: Prompt) -> str:
+    """For trying a metric before the model has written anything."""
+    return str(prompt.row.get("reference") or "This is an answer.")
 
 
 def on_all_ranks(score: Callable[[], Any]) -> list[Any]:

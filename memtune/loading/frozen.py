@@ -1,10 +1,13 @@
 """Models that a run asks and does not train: a teacher, or a reference."""
 
 import dataclasses
+from pathlib import Path
 
 import torch
 
 from memtune.config.schema import Config, LoraConfig, ModelConfig
+from memtune.errors import UserError
+from memtune.hub.adapters import CONFIG_FILE
 from memtune.loading.model import Model
 from memtune.peft.lora import trained_in_full
 
@@ -33,6 +36,8 @@ def base_is_at_hand(model: Model) -> bool:
 
 
 def other_model(config: Config, source: str) -> ModelConfig:
+    if Path(source, "run.json").is_file() or Path(source, CONFIG_FILE).is_file():
+        raise UserError(f"{source} is a run or an adapter, and a whole model is needed. `memtune export` writes one.")
     return ModelConfig(source, config.model.random_weights, trust_remote_code=config.model.trust_remote_code)
 
 

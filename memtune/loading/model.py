@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from memtune.config.patterns import matches, select
-from memtune.config.schema import Config, LoraConfig
+from memtune.config.schema import ClassificationConfig, Config, LoraConfig
 from memtune.errors import UserError, listing, notice
 from memtune.hub import download
 from memtune.hub.description import (
@@ -106,7 +106,9 @@ class Model:
         self.lora = self._effective_lora(self.config.lora) if self.config.lora else None
         self.settings = self._with_room_for(self._vocabulary)
         if classification := self.config.classification:
-            self.settings = as_classifier(self.settings, self.builder.parse(self.settings), classification)
+            self.settings = as_classifier(
+                self.settings, self.builder.parse(self.settings), self._with_saved_labels(classification)
+            )
         elif self.stored.has_score_head or (self.adapter and self.adapter.labels):
             raise UserError(
                 "This model is a classifier. Train it with the classification recipe, or choose a language model."
@@ -118,6 +120,18 @@ class Model:
         }
         if not (self.trained_names or self._is_frozen):
             raise UserError("model.freeze leaves nothing to train. Remove a pattern.")
+
+    def _with_saved_labels(self, classification: ClassificationConfig) -> ClassificationConfig:
+        """A saved adapter's head has its own, in its own order."""
+        saved = self.adapter.labels if self.adapter else None
+        if classification.task != "single_label" or not saved or saved[0] == "LABEL_0":
+            return classification
+        if classification.labels and classification.labels != saved:
+            raise UserError(
+                f"The adapter in lora.init_from has other labels, or another order of them. Set classification.labels to "
+                f"{saved}, or merge it with `memtune export` and train that."
+            )
+        return dataclasses.replace(classification, labels=saved)
 
     @property
     def _quantization(self) -> dict[str, Any]:
@@ -143,7 +157,7 @@ class Model:
             for_new_tokens = [self.stored.embedding_path, self.stored.head_path]
         needed = [*asked.also_train, *for_new_tokens, *([self.stored.head_path] if self.config.classification else [])]
         if self.adapter is None:
-            if for_new_tokens:
+            if for_new_tokens and not self._is_frozen:
                 notice(
                     "dataset.special_tokens: the embedding and the head train in full, so that the new rows can learn."
                 )

@@ -16,9 +16,9 @@ from memtune.data.loader import Step
 from memtune.data.prefixes import examples_of
 from memtune.data.prompts import Prompt
 from memtune.engine.engine import Engine
-from memtune.errors import notice
+from memtune.errors import UserError, notice
 from memtune.evaluation.answering import answer_text
-from memtune.evaluation.metrics import Metrics, on_all_ranks, weighted_rewards
+from memtune.evaluation.metrics import Metrics, on_all_ranks, trial_answer, weighted_rewards
 from memtune.losses.logprobs import token_logprobs
 from memtune.methods.targets import Batches, Job, Targets, second_model
 from memtune.metrics.log import ROLLOUTS_FILE, add_lines
@@ -73,28 +73,38 @@ class Rollouts(Targets):
         super().before_loading(job)
         assert job.config.grpo is not None
         self.settings, self.metrics = job.config.grpo, Metrics(job.config.grpo.rewards, "grpo.rewards")
+        self._check_positions()
         self.rows = dict(self._read_rows())
         self.idle_steps = 0
         self.metrics.check(list(self.rows.values()))
-        if self.rows:  # so that a mistake in a reward shows now
-            first = next(iter(self.rows.values()))
-            on_all_ranks(lambda: self.metrics.scores([first], [str(first.row.get("reference", ""))]))
+        first = next(iter(self.rows.values()))
+        on_all_ranks(lambda: self.metrics.scores([first], [trial_answer(first)]))  # so that a mistake shows now
         if model := second_model(job):
             self.frozen = Engine(model, model.config, max_tokens=job.data.max_tokens)
+
+    def _check_positions(self) -> None:
+        positions, prompt = self.job.model.decoder.decoding().max_positions, self.job.data.training.corpus.lengths.max()
+        if positions and prompt + self.settings.max_new_tokens > positions:
+            raise UserError(
+                f"The model has {positions:,} positions, and the longest prompt takes {prompt:,}. Lower grpo.max_new_tokens, "
+                "or leave long prompts out with dataset.max_seq_len."
+            )
 
     def _read_rows(self) -> Iterator[tuple[tuple[int, int], Prompt]]:
         """By the numbers of their source and their row. The batches have the tokens, so those are not kept."""
         for number, source in enumerate(self.job.data.training.corpus.sources):
-            if isinstance(source, TokenCache):
-                prompter, used = self.job.data.prompter(source.inputs.source.settings), set(source.row_of.tolist())
-                for index, (row, columns) in enumerate(source.inputs.with_columns()):
-                    if index in used:
-                        yield (number, index), prompter.prompt(row, columns, needs_answer=False)._replace(ids=[])
+            used = set(source.row_of.tolist())
+            if not isinstance(source, TokenCache):
+                yield from (((number, row), Prompt([], None, "", {"reference": "0"}, "random tokens")) for row in used)
+                continue
+            prompter = self.job.data.prompter(source.inputs.source.settings)
+            for index, (row, columns) in enumerate(source.inputs.with_columns()):
+                if index in used:
+                    yield (number, index), prompter.prompt(row, columns, needs_answer=False)._replace(ids=[])
 
     def _prompts(self, step: Step) -> list[Prompt]:
         """Each as many times as it has answers."""
-        of_random_tokens = Prompt([], None, "", {"reference": "0"}, "a row of random tokens")
-        rows = [self.rows.get(place, of_random_tokens)._replace(ids=ids) for place, ids in _places_and_ids(step)]
+        rows = [self.rows[place]._replace(ids=ids) for place, ids in _places_and_ids(step)]
         return [row for row in rows for _ in range(self.settings.generations)]
 
     def prompts(self, step: Step) -> tuple[list[list[int]], list[int]]:

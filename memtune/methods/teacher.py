@@ -5,10 +5,11 @@ from torch import nn
 
 from memtune.data.batch import PackedBatch
 from memtune.engine.engine import Engine
-from memtune.errors import UserError
+from memtune.errors import UserError, notice
 from memtune.methods.same_tokenizer import check_same_tokenizer
 from memtune.methods.targets import Batches, Job, Targets, second_model
 from memtune.models.head import Head
+from memtune.runtime import ranks
 
 
 def _trained_rows(hidden: torch.Tensor, head: nn.Module, batch: PackedBatch) -> torch.Tensor:
@@ -25,6 +26,10 @@ class Teacher(Targets):
         super().before_loading(job)
         if job.data.has_images:
             raise UserError("The data has images, and a teacher is shown none. Add model.vision=false to use its text.")
+        if ranks.is_distributed() and job.config.distillation and job.config.distillation.offload_teacher == "disk":
+            raise UserError("distillation.offload_teacher=disk works on one device. With several, use host.")
+        if job.config.dataset.special_tokens:
+            notice("The teacher has never seen dataset.special_tokens, so it teaches badly where they occur.")
         model = second_model(job)
         assert model is not None
         check_same_tokenizer(job.data.tokenizer, model.config.model, "distillation.teacher")

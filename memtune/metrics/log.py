@@ -68,9 +68,8 @@ def warm_speed(lines: list[dict[str, Any]]) -> float:
 
 def summarize(lines: list[dict[str, Any]], peak_memory: int) -> str:
     span = max(1, len(lines) // 5)  # one step's loss says more of its rows than of the run
-    name = (
-        "reward" if all(isinstance(line.get("reward"), float) for line in lines) else "loss"
-    )  # GRPO's loss says little
+    has_rewards = all(isinstance(line.get("reward"), float) for line in lines)
+    name = "reward" if has_rewards else "loss"
     first, last = (statistics.fmean(line[name] for line in end) for end in (lines[:span], lines[-span:]))
     means = f" (means of {span} steps)" if span > 1 else ""
     return (

@@ -64,7 +64,8 @@ def _with_cpu_kernel(q: torch.Tensor, keys: Keys, scale: float, sinks: torch.Ten
         parts = kernel(_by_head(q)[None], keys.shared_keys[None], keys.shared_values[None], attn_mask=bias, scale=scale)
         part, part_log_sum = (_by_answer(tensor[0], answers) for tensor in parts)
         out = out.float().lerp_(part.float(), (part_log_sum - log_sum).sigmoid_()[..., None])
-        log_sum = torch.logaddexp(log_sum, part_log_sum)
+        if sinks is not None:
+            log_sum = torch.logaddexp(log_sum, part_log_sum)
     return out if sinks is None else out * (log_sum[..., None] - sinks).sigmoid()
 
 

@@ -87,7 +87,7 @@ class Optimizers:
                     else "a later group takes them all"
                 )
                 raise UserError(f"param_groups[{index}] gives {backend.name} no tensor: {cause}. Change its match.")
-        if not stepped_by[self.default]:
+        if not stepped_by[self.default] and any(stepped_by.values()):
             notice(f"{self.default.name} steps nothing here: param_groups give every tensor to another optimizer.")
         if self.default.matrices_only and (others := [s.name for s in stepped_by[self.default] if len(s.shape) != 2]):
             raise UserError(

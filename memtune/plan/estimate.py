@@ -123,6 +123,8 @@ class Planner:
             return config.batch_size * (
                 config.dataset.max_seq_len + config.grpo.generations * config.grpo.max_new_tokens
             )
+        if has_pairs(config) and config.dataset.source == SYNTHETIC and self._shares(config):
+            return round(config.batch_size * 1.5 * config.dataset.max_seq_len)  # half of a pair's tokens are its prompt
         return config.batch_size * round(max(config.dataset.max_seq_len, self._row_tokens(config)))
 
     def _besides(self, config: Config, tokens: int) -> Besides:

@@ -10,9 +10,13 @@ from memtune.quant import eight_bit
 from memtune.quant.formats import DENSE, IN_EIGHT_BITS, Shape, WeightFormat
 from memtune.quant.operators import linear
 
+_FEW_ROWS = 64
+
 
 class Linear(nn.Module):
     """It is built on the meta device. `stored_transposed` is for layers that are so in their files, as GPT-2's are."""
+
+    is_generating = False
 
     def __init__(
         self, in_features: int, out_features: int, bias: bool = False, stored_transposed: bool = False
@@ -37,7 +41,15 @@ class Linear(nn.Module):
         if not any(size % eight_bit.ALIGNMENT for size in self.shape):
             self.weight_format = IN_EIGHT_BITS[self.weight_format, matmul_dtype]
 
+    def _has_few_rows(self, x: torch.Tensor) -> bool:
+        is_plain = self.weight_format.suits_torch(x, self.weight) and x.dtype == self.weight.dtype == torch.bfloat16
+        return is_plain and x.device.type == "cpu" and x.numel() <= _FEW_ROWS * self.in_features
+
     def forward(self, x: torch.Tensor, skip_output: torch.Tensor | None = None) -> torch.Tensor:
+        if not torch.compiler.is_compiling() and self.is_generating and self._has_few_rows(x):
+            # In this order a CPU reads the weight as it is. In the usual one, it would rearrange it for every token.
+            rows = x.reshape(-1, self.in_features)
+            return self.add_bias((self.weight @ rows.T).T.contiguous().view(*x.shape[:-1], -1))
         return self.add_bias(linear(x, self.weight, self.out_features, self.weight_format.name, skip_output))
 
     def add_bias(self, y: torch.Tensor) -> torch.Tensor:
@@ -59,3 +71,17 @@ def exact_matmuls(model: nn.Module) -> Iterator[None]:
     finally:
         for layer, weight_format in formats.items():
             layer.weight_format = weight_format
+
+
+@contextlib.contextmanager
+def generating(model: nn.Module) -> Iterator[None]:
+    """For a while, its layers expect few rows. For those, rounding a weight to 8 bits would take longer than its matmul."""
+    layers = [layer for layer in model.modules() if isinstance(layer, Linear)]
+    for layer in layers:
+        layer.is_generating = True
+    try:
+        with exact_matmuls(model):
+            yield
+    finally:
+        for layer in layers:
+            layer.is_generating = False

@@ -88,6 +88,10 @@ def _config(result: Result | None, request: Request) -> Config:
     if config.dataset.source == PYTHON_ROWS and (held := config.validation) and held.source:  # which needs no rows
         dataset = dataclasses.replace(config.dataset, source=held.source, split=held.split or "train")
         config = dataclasses.replace(config, dataset=dataset, validation=None)
+    if config.classification and not result.config.classification:
+        raise UserError(
+            f"{request.source} is no classifier, so it has no score head to evaluate. Add classification=null."
+        )
     config.classification = result.config.classification
     return dataclasses.replace(config, model=result.config.model, lora=result.config.lora)
 

@@ -148,9 +148,7 @@ class Run:
         return self._engine
 
     def _held_out_figures(self) -> dict[str, float]:
-        if (
-            self.config.grpo
-        ):  # its loss says nothing of how good the model is, and its rewards are scored as metrics are
+        if self.config.grpo:  # its loss says little, and its rewards are scored as metrics are
             return {}
         figures = self._engine.measure(map(self._targets, self._data.validation()), self._loss)
         return {f"val_{name}": value for name, value in figures.items()}

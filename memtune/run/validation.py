@@ -7,13 +7,12 @@ from pathlib import Path
 
 from memtune.checkpoint.saved import Progress
 from memtune.config import Config
-from memtune.config.schema import ValidationConfig
 from memtune.data.loader import Data
 from memtune.data.prompts import Prompt
 from memtune.engine.engine import Engine
 from memtune.engine.sampling import Sampling
 from memtune.evaluation.answering import answer_all
-from memtune.evaluation.metrics import Metrics, on_all_ranks, weighted_rewards
+from memtune.evaluation.metrics import Metrics, on_all_ranks, trial_answer, weighted_rewards
 from memtune.metrics.log import SAMPLES_FILE, add_lines
 from memtune.runtime import ranks
 from memtune.runtime.progress import show
@@ -31,11 +30,10 @@ class Scorer:
         if not (held and data.held_out and (references or held.samples)):
             return
         self.prompts = list(itertools.islice(data.prompts(data.held_out), None if references else held.samples))
-        self.sampling, self.samples = Sampling(held.max_new_tokens), held.samples
-        if config.grpo and held.max_new_tokens == ValidationConfig().max_new_tokens:
-            self.sampling = Sampling(config.grpo.max_new_tokens)
+        usual_limit = config.grpo.max_new_tokens if config.grpo else Sampling.max_new_tokens
+        self.sampling, self.samples = Sampling(held.max_new_tokens or usual_limit), held.samples
         self.metrics.check(self.prompts)
-        self._means(self.prompts[:1], [str(prompt.row.get("reference", "")) for prompt in self.prompts[:1]])
+        self._means(self.prompts[:1], list(map(trial_answer, self.prompts[:1])))
 
     def _means(self, prompts: list[Prompt], answers: list[str]) -> dict[str, float]:
         """The first rank's, since a metric may be random, and the ranks must agree on the best step."""

@@ -193,7 +193,7 @@ def test_a_report_is_self_contained_and_shows_what_differs(bench, command, tmp_p
     page = (tmp_path / "page.html").read_text()
     assert page.count("<svg") == 5 and "optimizer.lr" in page and "batch_size" not in page
     for colour in ("#0072b2", "#d55e00"):  # each run has a curve in each chart
-        assert page.count(f"fill: none; stroke: {colour}") == 4
+        assert page.count(f"fill: none; stroke: {colour}") == 5
     references = re.findall(r'(?:href="|url\()(.)', page)
     assert "<script" not in page and "src=" not in page and set(references) == {"#"}
 

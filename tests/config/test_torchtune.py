@@ -110,7 +110,7 @@ def test_overrides_are_translated_and_a_migrated_config_is_the_same(theirs, comm
     "override",
     [
         "tensor_parallel_dim=2", "model.lora_rnak=4", "teacher_model.size=1", "dataset.filter_fn=f", "dataset=my.builder",
-        "loss=torchtune.rlhf.loss.DPOLoss", "model=torchtune.models.mistral.mistral_reward_7b", "lr_scheduler.num_cycles=2",
+        "loss=torchtune.rlhf.loss.RSOLoss", "model=torchtune.models.mistral.mistral_reward_7b", "lr_scheduler.num_cycles=2",
         "tokenizer.prompt_template=torchtune.data.SummarizeTemplate", "checkpointer.checkpoint_files=[hf_model_0001_0.pt]",
         "checkpointer.adapter_checkpoint=a.pt", "model.lora_attn_modules=[w1]", "dataset.column_map=3",
     ],

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from memtune import CrossEntropy, Data, Engine, Model, load_config, train
 from memtune.config.sizes import GiB, MiB
 from memtune.doctor.speed import DrawnOnDevice, ThrowawayModel
+from memtune.engine.answers import Answer
 from memtune.optim import blockwise
 from memtune.plan.estimate import Estimate, Planner
 from memtune.runtime import ranks
@@ -75,6 +76,13 @@ def method_step(name, *overrides):
         patch.setattr(
             "memtune.loading.model.RandomTensors", lambda shapes, _: DrawnOnDevice(shapes, claim_device("cuda"))
         )
+        if (
+            null_gpu.is_loaded()
+        ):  # it would sample the same token every time, and a group's answers would share them all
+            extend = Answer.extend
+            patch.setattr(
+                Answer, "extend", lambda own, tokens, stops: extend(own, [own.number + 9] * len(tokens), stops)
+            )
         config = load_config(name, [*RANDOM, "max_steps=2", "check_memory=false", f"output_dir={folder}", *overrides])
         plan = Planner(Model(config), claim_device("cuda")).estimate(config)
         train(config)

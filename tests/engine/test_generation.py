@@ -9,6 +9,7 @@ from memtune.engine import generation
 from memtune.engine.sampling import Sampling
 from memtune.models import cached_attention
 from memtune.models.cache import Cache, Decode, Prefill
+from memtune.quant.linear import Linear, generating
 from tests.support import on_ranks as checks
 from tests.support.answers import assert_greedy_answers_match, draw_prompts, greedy_answer
 from tests.support.processes import on_ranks
@@ -160,3 +161,12 @@ def test_the_cpus_kernel_attends_to_the_cache_as_a_gpus_matmuls_do(window):
     )
     expected = cached_attention._with_matmuls(q, keys, 0.3, None, sinks)
     torch.testing.assert_close(cached_attention._with_cpu_kernel(q, keys, 0.3, sinks), expected)
+
+
+def test_a_few_rows_in_bf16_are_multiplied_to_the_same_values_while_generating():
+    layer, x = Linear(64, 96, bias=True).to_empty(device="cpu").bfloat16(), torch.randn(1, 5, 64).bfloat16()
+    for parameter in layer.parameters():
+        torch.nn.init.normal_(parameter, std=0.1)
+    with generating(layer):
+        found = layer(x)
+    torch.testing.assert_close(found, layer(x), atol=0.02, rtol=0.01)

@@ -98,6 +98,7 @@ def test_a_new_head_follows_the_seed_and_a_classifier_keeps_its_own(bench, jobs)
     [
         (["b", "a ", "b"], "[]", ["a", "b"], [1, 0, 1]),
         ([10, 2.0, "-1"], "[]", ["-1", "2", "10"], [2, 1, 0]),
+        (["1", "1.0", "2"], "[]", ["1", "2"], [0, 0, 1]),
         ([1, 0, 1], "[bad,good]", ["bad", "good"], [1, 0, 1]),
         (["a", "z", "a"], "[z,m,a]", ["z", "m", "a"], [2, 0, 2]),
     ],
@@ -107,6 +108,7 @@ def test_labels_are_named_and_numbered(bench, labels, given, names, numbers):
         bench.config(LABELS, f"classification.labels={given}"), rows=[{"text": "a", "label": label} for label in labels]
     )
     assert (data.labels, data.training.corpus.columns([0, 1, 2])["label"].tolist()) == (names, numbers)
+    assert [prompt.row["reference"] for prompt in data.prompts(data.training)] == [names[number] for number in numbers]
 
 
 @pytest.mark.parametrize(
@@ -118,9 +120,20 @@ def test_labels_are_named_and_numbered(bench, labels, given, names, numbers):
         ({"text": "a", "label": ["b", "c"]}, LABELS, "has several values"),
         ({"text": "a", "label": "b"}, LABELS, "Every row has the label 'b'"),
         ({"text": "a", "label": "god"}, "classification.labels=[bad,good]", "Did you mean 'good'"),
+        ({"text": "a", "label": 0}, "classification.labels=[1,2]", "has the label '0'"),
+        ({"text": "a", "label": "NaN"}, LABELS, "its label is empty"),
         ({"text": "a", "label": "high"}, "classification.task=regression", "needs a number"),
     ],
 )
 def test_rows_that_cannot_be_labelled_are_refused(bench, row, setting, message):
     with pytest.raises(UserError, match=message):
         Data(bench.config(setting), rows=[row])
+
+
+def test_a_continued_adapter_keeps_its_labels(bench, jobs):
+    job = [*jobs["single_label"], *LORA, "batch_size=19", "dataset.packed=false"]
+    first, longer = bench.train(*job, "max_steps=2"), bench.train(*job, "max_steps=3")
+    job.append(f"lora.init_from={first.output_dir}")
+    assert metrics(bench.train(*job))[0]["loss"] == pytest.approx(metrics(longer)[2]["loss"], abs=1e-5)
+    with pytest.raises(UserError, match="has other labels, or another order"):
+        bench.train(*job, "classification.labels=[c,b,a]")

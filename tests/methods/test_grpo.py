@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from memtune import UserError, train
 from memtune.errors import RunFailed
 from memtune.metrics.log import ROLLOUTS_FILE, read_lines
+from tests.support.tiny import make_model
 from tests.support.training import SGD, exported, metrics
 
 
@@ -41,7 +42,12 @@ def test_equal_rewards_give_no_gradient_and_the_run_says_so(bench, jobs, files, 
 
 
 @pytest.mark.parametrize(
-    ("failure", "message"), [("1 / 0", "raised ZeroDivisionError"), ("float('nan')", "returned nan")]
+    ("failure", "message"),
+    [
+        ("1 / 0", "raised ZeroDivisionError"),
+        ("float('nan')", "returned nan"),
+        ("__import__('sys').exit(0)", "raised SystemExit"),
+    ],
 )
 def test_a_failing_reward_is_named_with_its_row_and_the_run_can_be_resumed(bench, jobs, tmp_path, failure, message):
     source = f"calls = []\ndef mine(answer, row):\n    calls.append(1)\n    return {failure} if len(calls) > 7 else len(answer)"
@@ -60,3 +66,8 @@ def test_a_built_in_reward_takes_its_reference_from_the_row_and_refuses_a_row_wi
     assert (train(bench.config(*job), rows=rows) / "model").is_dir()
     with pytest.raises(UserError, match=r"contains cannot score rows\[2\]: it has no answer"):
         train(bench.config(*job), rows=[*rows, {"prompt": "a"}])
+
+
+def test_answers_that_would_pass_a_table_of_positions_are_refused_beforehand(bench, jobs, tmp_path):
+    with pytest.raises(UserError, match="The model has 256 positions"):
+        bench.train(*jobs["dapo"], f"model.source={make_model(tmp_path / 'model', 'gpt2')}", "grpo.max_new_tokens=250")

@@ -43,6 +43,8 @@ def sharegpt(turn):
         {"instruction": "sky", "input": "", "history": [["one", "two"]], "chosen": "blue", "rejected": "tea"},
         {"instruction": "sky", "history": [["one", "two"]], "output": ["blue", "tea"]},
         {"input": {"messages": [*EARLIER, USER]}, "preferred_output": [GOOD], "non_preferred_output": [BAD]},
+        {"query": "sky", "history": [["one", "two"]], "chosen": "blue", "rejected": "tea"},
+        {"prompt": "one", "chosen": [EARLIER[1], USER, GOOD], "rejected": [EARLIER[1], USER, BAD]},
         {"messages": [*EARLIER, USER, GOOD], "rejected_response": "tea"},
         {"chosen": json.dumps([*EARLIER, USER, GOOD]), "rejected": json.dumps([*EARLIER, USER, BAD])},
     ],
@@ -98,6 +100,8 @@ def test_a_pair_with_nothing_to_learn_is_dropped_and_counted(bench):
     [
         ({"question": "a", "answer": "b"}, [], "a pair needs 'chosen' and 'rejected'"),
         ({"prompt": "a", "completion": "b", "label": True}, [], "needs preference.loss=kto"),
+        ({"ask": "a", "chosen": "b", "rejected": "c"}, [], "it has no prompt"),
+        ({"prompt": "", "chosen": [GOOD], "rejected": [BAD]}, [], "it has no prompt"),
         ({"prompt": "a", "chosen": "b", "rejected": None}, [], "one of its answers is null"),
         ({"prompt": "a", "chosen": "b", "rejected": "b"}, [], "both answers are the same"),
         ({"prompt": "a", "completion": "b", "label": "maybe"}, ["preference.loss=kto"], "KTO needs true or false"),
@@ -132,3 +136,8 @@ def test_ktos_baseline_is_the_same_for_any_micro_batch_size(bench, jobs):
 def test_a_pairs_prompt_is_computed_once(bench, jobs, command):
     shown = command("preview", *bench.arguments(*jobs["dpo"], "dataset.packed=false"))[1]
     assert int(shown.rpartition("and ")[2].partition("%")[0]) > 30
+
+
+def test_answers_that_look_like_flags_or_numbers_are_answers(bench):
+    found = trained_texts(Data(bench.config(DPO), rows=[{"prompt": "sky", "chosen": "True", "rejected": 7}]))
+    assert [answer for _, answer in found] == ["True<|im_end|>", "7<|im_end|>"]

@@ -35,7 +35,7 @@ def test_an_output_dir_that_cannot_be_used_is_refused_before_training(bench, tmp
     monkeypatch.delattr("memtune.run.setup.Engine")
     for folder, message in {
         taken: "holds another run",
-        bench.assets / "untied": "model being trained",
+        bench.assets / "untied": "models is read from",
         tmp_path / "file": "is a file",
         tmp_path / "file/below": "Cannot write",
         tmp_path / "mine": "would overwrite",

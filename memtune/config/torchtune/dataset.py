@@ -58,6 +58,7 @@ def _sources(values: Any, result: Translation, prefix: str) -> list[dict[str, An
         "columns": {ours: theirs for ours, theirs in columns.items() if ours != theirs},
         "name": keys.take("subset", keys.take("name", _SUBSETS.get(builder))),
         "split": keys.take("split", "train"),
+        "data_dir": keys.take("data_dir", "data/rl" if source == "lvwerra/stack-exchange-paired" else None),
         "image_dir": keys.take("image_dir"),
         "packed": keys.take("packed", False),
         "train_on_input": keys.take("train_on_input", builder.startswith("alpaca")),

@@ -42,6 +42,6 @@ def translate_method(keys: Keys, model: str) -> dict[str, Any]:
     keys.only("loss.ignore_index", -100, "memtune marks untrained tokens itself")
     if loss == "DPOLoss":
         return {"preference": _preference(keys, model)}
-    if keys.values.keys() & {"teacher_checkpointer", "teacher_model", "kd_loss"}:
+    if "teacher_checkpointer" in keys.values:
         return {"distillation": _distillation(keys)}
     return {}

@@ -72,6 +72,8 @@ class Source:
             raise UserError(f"The data '{name}' does not exist (looked from {Path.cwd()}). Check the path.")
         if settings.name and not is_hub_id(name) and not any(_suffix(file) == ".xlsx" for file in self.files):
             notice(f"dataset.name does nothing for '{name}': it names a hub configuration or a workbook's sheet.")
+        if settings.data_dir and self.files:
+            notice("dataset.data_dir does nothing for files. Name their folder in dataset.source.")
         if settings.streaming and self.files:
             notice("dataset.streaming does nothing for files: they are always read a row at a time.")
 
@@ -116,7 +118,9 @@ class Source:
         if s.streaming and s.max_rows is None:
             notice("dataset.streaming reads every row into the token cache on disk. dataset.max_rows sets a limit.")
         try:
-            self.dataset = datasets.load_dataset(s.source, s.name, split=s.split, streaming=s.streaming)
+            self.dataset = datasets.load_dataset(
+                s.source, s.name, data_dir=s.data_dir, split=s.split, streaming=s.streaming
+            )
         except Exception as error:
             raise UserError(
                 f"Cannot get the data '{s.source}': there is no such file, and the hub said: {first_line(error)} "
