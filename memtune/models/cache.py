@@ -11,12 +11,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from memtune.runtime.device import has_native_bf16, send
+from memtune.runtime.device import has_native_bf16, is_present, send
 
 
 def key_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     """fp32 unless bf16 is fast."""
-    return dtype if has_native_bf16(device) else torch.float32
+    return torch.float32 if is_present(device) and not has_native_bf16(device) else dtype
 
 
 class Keys(NamedTuple):

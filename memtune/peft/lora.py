@@ -72,12 +72,10 @@ class LoraLinear(Linear, Adapted):
         self.base_norms = meta_parameter(base.out_features, trained=False) if lora.use_dora else None
 
     def forward(self, x: torch.Tensor, skip_output: torch.Tensor | None = None) -> torch.Tensor:
-        if not self.enabled:
-            return super().forward(x, skip_output)
         rows, dropped = x.reshape(-1, self.in_features), None
-        if self.dropout > 0 and self.training:  # in this order, validation needs no graph of its own
+        if self.dropout > 0 and self.training and self.enabled:  # in this order, validation needs no graph of its own
             dropped = F.dropout(rows, self.dropout)
-        if self.magnitude is None:
+        if self.magnitude is None or not self.enabled:
             out = self._adapted(rows, dropped, skip_output)
         else:
             out = self._adapted(rows, dropped, None)  # the magnitudes' gradient needs this value
@@ -87,8 +85,10 @@ class LoraLinear(Linear, Adapted):
         return self.add_bias(out.view(*x.shape[:-1], self.out_features))
 
     def _adapted(self, x: torch.Tensor, dropped: torch.Tensor | None, skip_output: torch.Tensor | None) -> torch.Tensor:
+        # Turned off, it takes the same kernels. So a new adapter's model and its reference round alike, and are equal.
+        scale = self.scale if self.enabled else 0.0
         return _AdaptedLinear.apply(
-            x, dropped, self.lora_A, self.lora_B, self.weight, self.weight_format.name, self.scale, skip_output
+            x, dropped, self.lora_A, self.lora_B, self.weight, self.weight_format.name, scale, skip_output
         )
 
     def _row_norms(self, dtype: torch.dtype) -> torch.Tensor:

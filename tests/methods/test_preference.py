@@ -9,7 +9,7 @@ from memtune.data import summary
 from memtune.losses.preference import _log_odds
 from memtune.methods.mismatched import mismatched_batches
 from tests.support.tiny import exchange
-from tests.support.training import examples_of, metrics
+from tests.support.training import LORA, examples_of, metrics
 
 DPO = "preference.loss=dpo"
 USER, GOOD = exchange("sky", "blue")
@@ -141,3 +141,9 @@ def test_a_pairs_prompt_is_computed_once(bench, jobs, command):
 def test_answers_that_look_like_flags_or_numbers_are_answers(bench):
     found = trained_texts(Data(bench.config(DPO), rows=[{"prompt": "sky", "chosen": "True", "rejected": 7}]))
     assert [answer for _, answer in found] == ["True<|im_end|>", "7<|im_end|>"]
+
+
+@pytest.mark.slow
+def test_compiled_in_bf16_a_new_adapter_has_no_margin_over_its_reference(bench, jobs):
+    config = bench.train(*jobs["dpo"], *LORA, "dtype=bf16", "compile=true", "max_steps=1", "batch_size=4")
+    assert metrics(config)[0]["margin"] == 0
