@@ -13,10 +13,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from memtune import Data
+from memtune import Data, load_config
 from memtune.cli import COMMANDS
 from memtune.config import catalog
 from memtune.config.draft import Draft
+from memtune.config.methods import RECIPE_NAMES, method_of
 from memtune.config.schema import ModelConfig
 from memtune.hub.description import read_settings
 from memtune.metrics.log import read_metrics
@@ -109,24 +110,18 @@ def test_each_kind_of_built_in_config_trains_with_no_download(command, offline, 
         small |= {"hidden_size": 512, "vision_config": {"depth": 1}}
     if "A3B" in name:
         small["moe_intermediate_size"] = small.pop("intermediate_size")
-    small = f"model.overrides={json.dumps(small)}"
+    config = load_config(name)
     job = ["--config", name, "model.random_weights=true", "dataset.source=synthetic"]
-    assert command("validate", *job, small)[0] == 0
-    recipe = f"{'lora' if 'lora' in name else 'full'}_finetune_single_device"
-    assert (
-        command(
-            "run",
-            recipe,
-            *job,
-            small,
-            "dataset.max_seq_len=16",
-            "max_steps=2",
-            "compile=false",
-            f"output_dir={tmp_path}",
-        )[0]
-        == 0
-    )
-    assert len(read_metrics(tmp_path)) == 2
+    job.append(f"model.overrides={json.dumps(small)}")
+    if config.distillation:
+        job.append(f"distillation.teacher_overrides={json.dumps(small)}")
+    if config.grpo:
+        job.append("grpo.max_new_tokens=4")
+    assert command("validate", *job)[0] == 0
+    recipe = RECIPE_NAMES.get(method_of(config), "lora_finetune" if config.lora else "full_finetune")
+    job += ["dataset.max_seq_len=16", "max_steps=2", "compile=false", f"output_dir={tmp_path}"]
+    assert command("run", f"{recipe}_single_device", *job)[0] == 0
+    assert read_metrics(tmp_path)[-1]["step"] == 2
 
 
 @pytest.mark.slow
