@@ -34,6 +34,8 @@ def _train(name: str, arguments: argparse.Namespace) -> Path:
     if name == "classification":
         overrides += [f"dataset.source={arguments.train}", "epochs=1", "batch_size=32", "optimizer.lr=1e-3"]
         overrides += ["validation.share=0.03", "validation.every_n_steps=60", "validation.at_start=true"]
+    if name == "distillation" and arguments.teacher:
+        overrides.append(f"distillation.teacher={arguments.teacher}")
     if not (folder / "adapter").is_dir():
         _memtune("run", f"{RECIPE_NAMES[method]}_single_device", "--config", f"smollm2_135M_{name}", *overrides)
     return folder
@@ -44,6 +46,7 @@ def main() -> None:
     parser.add_argument("--demos", nargs="+", choices=DEMOS, default=list(DEMOS))
     parser.add_argument("--train", type=Path)
     parser.add_argument("--test", type=Path)
+    parser.add_argument("--teacher", help="a folder with SmolLM2-360M-Instruct, in place of the hub's")
     parser.add_argument("--folder", type=Path, default=Path("runs/benchmark-method-demos"))
     arguments = parser.parse_args()
     if "classification" in arguments.demos and not (arguments.train and arguments.test):

@@ -13,6 +13,7 @@ from benchmarks.harness import GiB, Measured, hardware, measure, print_table, ti
 from benchmarks.trainers import peer_python
 from memtune import Config, Data, load_config
 from memtune.hub.download import fetch
+from memtune.runtime.device import claim_device, has_native_bf16
 from tests.support.training import examples_of
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -69,7 +70,8 @@ def _compare(method: str, mode: str, data: str, arguments: argparse.Namespace) -
         overrides += ["gradient_accumulation_steps=2", "dataset.max_rows=100"]
         command, sizes = ["-m", "memtune", "run", "grpo_single_device"], (8, 16)
         job = {"steps": _prompt_rows(load_config(name, overrides)), "generations": 8, "max_new_tokens": 64}
-    job |= {"method": method, "mode": mode, "model": str(fetch(MODEL, ["*.json"])), "dtype": "bf16", "lr": 1e-5}
+    dtype = "bf16" if has_native_bf16(claim_device("auto")) else "fp32"  # TRL's faster choice
+    job |= {"method": method, "mode": mode, "model": str(fetch(MODEL, ["*.json"])), "dtype": dtype, "lr": 1e-5}
 
     def run(size: int | None, turn: int) -> tuple[float, int]:
         place = folder / f"{size or 'memtune'}-{turn}"
