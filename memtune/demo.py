@@ -11,8 +11,8 @@ QUESTIONS = ("What is the capital of Italy?", "What do cats eat?", "What is a vo
 
 def _answers(source: str) -> list[str]:
     from memtune.engine.sampling import Sampling
-    from memtune.export.results import open_result
     from memtune.results.chat import Chat
+    from memtune.results.opening import open_result
 
     chat = Chat(open_result(source))
     prompts = [chat.prompt([{"role": "user", "content": question}]) for question in QUESTIONS]

@@ -54,8 +54,8 @@ def _check(arguments: argparse.Namespace) -> None:
 def run(arguments: argparse.Namespace) -> None:
     _check(arguments)
     from memtune.engine.sampling import Sampling
-    from memtune.export.results import open_result
     from memtune.results.chat import Chat
+    from memtune.results.opening import open_result
 
     seed = secrets.randbits(32) if arguments.seed is None else arguments.seed
     sampling = Sampling(arguments.max_new_tokens, arguments.temperature, arguments.top_p, arguments.top_k, seed)

@@ -1,1 +1,1 @@
-"""Results for other tools: folders for `transformers` and `peft`, and opening whatever a run has left."""
+"""Results for other tools: folders for `transformers` and `peft`, and GGUF files."""

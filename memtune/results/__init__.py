@@ -1,1 +1,1 @@
-"""Asking and evaluating a finished result, for the commands `generate` and `eval`."""
+"""Opening a finished result, asking it and evaluating it, for the commands `export`, `generate` and `eval`."""

@@ -19,8 +19,8 @@ from memtune.engine.generation import write_answers
 from memtune.engine.sampling import Sampling
 from memtune.errors import UserError, notice, sentence
 from memtune.evaluation.answering import answer_all, answer_text, check_writable, classify, write_lines
-from memtune.export.results import Result
-from memtune.results.opening import open_engine, weight_bytes, with_weights_where_they_fit
+from memtune.results.inference import open_engine, weight_bytes, with_weights_where_they_fit
+from memtune.results.opening import Result
 from memtune.runtime.device import claim_device, has_native_bf16
 from memtune.runtime.memory import host_capacity
 

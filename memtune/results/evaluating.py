@@ -21,7 +21,6 @@ from memtune.engine.sampling import Sampling
 from memtune.errors import UserError, notice
 from memtune.evaluation.answering import answer_all, check_writable, write_lines
 from memtune.evaluation.metrics import Metrics, interval, weighted_rewards
-from memtune.export.results import UNRECORDED, Result, open_result
 from memtune.loading.model import Model
 from memtune.losses import Loss
 from memtune.losses.built_in import loss_for
@@ -29,7 +28,8 @@ from memtune.methods import DistillationLoss, Reference, Teacher
 from memtune.methods.targets import Job, Targets
 from memtune.plan.budget import within_budget
 from memtune.plan.estimate import Planner
-from memtune.results.opening import open_engine, with_output_dir, with_weights_where_they_fit
+from memtune.results.inference import open_engine, with_output_dir, with_weights_where_they_fit
+from memtune.results.opening import UNRECORDED, Result, open_result
 from memtune.runtime.device import claim_device
 from memtune.runtime.progress import progress_bar
 
