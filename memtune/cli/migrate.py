@@ -26,6 +26,7 @@ def _changed(section: Any) -> dict[str, Any]:
 def run(arguments: argparse.Namespace) -> None:
     from memtune.config import catalog, syntax
     from memtune.config.draft import Draft
+    from memtune.config.methods import recipe_name
 
     log.disabled = True  # the comments say it
     try:
@@ -35,7 +36,7 @@ def run(arguments: argparse.Namespace) -> None:
     draft.add_file(catalog.find_config(arguments.config), arguments.overrides)
     if not draft.report:
         raise UserError(f"{arguments.config} is a memtune config already.")
-    recipe = f"{'lora' if config.lora else 'full'}_finetune_single_device"
+    recipe = recipe_name(config)
     notes = [f"From torchtune's {Path(arguments.config).name}, for {recipe} or its distributed twin.", *draft.report]
     comments = [textwrap.fill(note, 118, initial_indent="# ", subsequent_indent="#   ") for note in notes]
     text = "\n".join([*comments, syntax.dump(_changed(config))])

@@ -9,6 +9,7 @@ from typing import Any
 from memtune.config import fields, syntax, torchtune
 from memtune.config.catalog import find_config
 from memtune.config.python_values import plain_value
+from memtune.config.schema import SUBSET_KEYS
 from memtune.errors import UserError, listing, notice
 
 Overrides = Sequence[str] | Mapping[str, Any]  # `key=value` texts, or values by dotted key
@@ -20,7 +21,7 @@ class Draft:
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}
         self.inherited: set[str] = set()  # optimizer arguments that were written for an earlier class
-        self.name_is_from_file = False  # whether dataset.name was written for data that an override may replace
+        self.subset_keys_from_file: set[str] = set()  # these were written for data that an override may replace
         self.report: list[str] = []  # of what became of a torchtune config
 
     def add_file(self, path: Path, overrides: Overrides = (), children: tuple[Path, ...] = ()) -> None:
@@ -49,7 +50,7 @@ class Draft:
             translation = torchtune.translate(values, _as_texts(overrides))
             values, overrides, self.report = translation.values, translation.overrides, translation.report()
         self._merge(values)
-        self.name_is_from_file = True
+        self.subset_keys_from_file = set(SUBSET_KEYS)
         return overrides
 
     def _add_overrides(self, overrides: Overrides) -> None:
@@ -126,13 +127,16 @@ class Draft:
 
     def _replace_data(self, new: dict[str, Any], old: dict[str, Any]) -> None:
         """Naming the data replaces the parent's data."""
-        if "name" in new or not (old.get("source") or old.get("mix")):
-            self.name_is_from_file = False
+        self.subset_keys_from_file -= new.keys()
+        if not (old.get("source") or old.get("mix")):
+            self.subset_keys_from_file.clear()
+        is_other_data = any(key in new and new[key] != old.get(key) for key in ("source", "mix"))
         for key, other in (("source", "mix"), ("mix", "source")):
             if new.get(key) and other not in new:
                 old.pop(other, None)
-            if new.get(key, old.get(key)) != old.get(key) and self.name_is_from_file and old.get("name"):
-                notice(f"Dropped dataset.name={old.pop('name')}, which was written for other data.")
+        for key in SUBSET_KEYS:
+            if is_other_data and key in self.subset_keys_from_file and old.get(key):
+                notice(f"Dropped dataset.{key}={old.pop(key)}, which was written for other data.")
 
 
 def _as_texts(overrides: Overrides) -> Sequence[str]:

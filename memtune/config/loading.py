@@ -140,7 +140,7 @@ def with_options(dataset: DatasetConfig, options: dict[str, Any], where: str) ->
 
 def with_python_rows(config: Config) -> Config:
     """The config of a run that is handed its rows, in the place of the data that it names."""
-    dataset = dataclasses.replace(config.dataset, source=PYTHON_ROWS, mix=[], name=None, streaming=False)
+    dataset = dataclasses.replace(config.dataset, source=PYTHON_ROWS, mix=[], name=None, data_dir=None, streaming=False)
     return dataclasses.replace(config, dataset=dataset)
 
 

@@ -1,6 +1,7 @@
 """Which training method a config is for, and what follows from that. A method is known by its section."""
 
 import dataclasses
+from collections.abc import Sequence
 
 from memtune.config.functions import function_name
 from memtune.config.schema import (
@@ -33,11 +34,21 @@ _READ_BY = {
     "undesirable_weight": ("kto",),
     "reference": ("dpo", "ipo", "kto"),
 }
+_FIGURES_OF_TASK = {"single_label": ("accuracy",), "regression": ("absolute_error",), "reward": ("accuracy", "margin")}
 
 
 def method_of(config: Config) -> str | None:
     """None is supervised training."""
     return next((name for name in SECTIONS if getattr(config, name)), None)
+
+
+def recipe_name(config: Config, distributed: bool = False) -> str:
+    """The built-in recipe that runs this config."""
+    if method := method_of(config):
+        name = RECIPE_NAMES[method]
+    else:
+        name = "lora_finetune" if config.lora else "full_finetune"
+    return f"{name}_{'distributed' if distributed else 'single_device'}"
 
 
 def supervised(config: Config) -> Config:
@@ -76,8 +87,40 @@ def validation_figures(config: Config) -> list[str]:
     metrics = list(map(function_name, config.validation.metrics)) if config.validation else []
     if config.grpo:
         return [*metrics, "reward"]
-    is_labelled = config.classification and config.classification.task == "single_label"
-    return [*metrics, "loss", *(["accuracy"] if has_pairs(config) or is_labelled else [])]
+    if "accuracy" in loss_figures(config):
+        return [*metrics, "loss", "accuracy"]
+    return [*metrics, "loss"]
+
+
+def loss_figures(config: Config) -> tuple[str, ...]:
+    """The names of the figures that the method's loss gives on held-out rows, besides `loss`."""
+    if config.preference and config.preference.loss == "kto":
+        return ("accuracy", "margin", "baseline")
+    if config.preference:
+        return ("accuracy", "margin", "chosen_reward", "rejected_reward", "chosen_loss")
+    if config.distillation:
+        return ("cross_entropy", "divergence")
+    if config.classification:
+        return _FIGURES_OF_TASK[config.classification.task]
+    return ()
+
+
+def refuse_taken_names(references: Sequence[str], taken: Sequence[str], setting: str) -> None:
+    """A metric's scores go under its function's name, where they would replace another figure of that name."""
+    for reference in references:
+        if (name := function_name(reference)) in taken:
+            raise UserError(f"{setting}: another figure is called '{name}'. Give {reference} another name.")
+
+
+def _check_metric_names(config: Config) -> None:
+    metrics = config.validation.metrics if config.validation else []
+    functions = [reference for reference in metrics if ":" in reference]
+    refuse_taken_names(functions, loss_figures(config), "validation.metrics")
+    if config.grpo:  # `reward` is the weighted sum, so only a reward that stands alone may have that name
+        rewards = config.grpo.rewards
+        refuse_taken_names([name for name in functions if name not in rewards], ["reward"], "validation.metrics")
+        if len(rewards) > 1:
+            refuse_taken_names(rewards, ["reward"], "grpo.rewards")
 
 
 def _check_grpo(grpo: GrpoConfig) -> None:
@@ -115,6 +158,7 @@ def check_method(config: Config) -> None:
             raise UserError("classification.labels needs two names or more, and none twice.")
     if config.grpo:
         _check_grpo(config.grpo)
+    _check_metric_names(config)
     if config.validation and config.validation.best_by not in (None, *validation_figures(config)):
         names = ", ".join(validation_figures(config))
         raise UserError(f"validation.best_by is '{config.validation.best_by}'. Use one of: {names}.")

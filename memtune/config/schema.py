@@ -7,6 +7,8 @@ from typing import Any
 SYNTHETIC = "synthetic"
 DEMOS = ("demo", "demo_pairs", "demo_sums", "demo_tickets")  # the packaged data
 PYTHON_ROWS = "rows from Python"  # the dataset.source that a run records when it was handed its rows
+# The keys of `dataset` that choose a part of one source, and so mean nothing for another.
+SUBSET_KEYS = ("name", "data_dir")
 PLACES = ("none", "host", "disk")
 FORMS = ("auto", "messages", "alpaca", "prompt_completion", "question_answer", "text")
 

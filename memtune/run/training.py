@@ -10,7 +10,7 @@ from typing import Any
 from memtune.config import Config, load_config
 from memtune.config.catalog import RECIPES
 from memtune.config.draft import Overrides
-from memtune.config.methods import RECIPE_NAMES, method_of
+from memtune.config.methods import recipe_name
 from memtune.errors import forget_notices
 
 
@@ -22,8 +22,7 @@ def train(config: str | Path | Mapping[str, Any] | Config, overrides: Overrides 
     """
     forget_notices()
     loaded = load_config(config, overrides)
-    name = RECIPE_NAMES.get(method_of(loaded) or "", "full_finetune")
-    recipe = RECIPES[f"{name}_{'distributed' if 'LOCAL_RANK' in os.environ else 'single_device'}"]
+    recipe = RECIPES[recipe_name(loaded, distributed="LOCAL_RANK" in os.environ)]
     try:
         runpy.run_path(str(recipe.path))["main"](loaded, rows)
     finally:

@@ -7,6 +7,7 @@ import torch
 
 from memtune import UserError, load_config
 from memtune.config import to_yaml
+from memtune.config.loading import with_python_rows
 
 
 def load(*overrides):
@@ -174,3 +175,33 @@ def test_a_recipes_own_keys_and_templates_are_kept_as_written_and_saved(tmp_path
     )
     (tmp_path / "saved.yaml").write_text(to_yaml(config))
     assert load_config(tmp_path / "saved.yaml") == config
+
+
+def test_other_data_drops_the_subset_that_a_file_chose_and_keeps_one_from_an_override():
+    written = {"extends": "smollm2_135M_full", "dataset": {"source": "a/b", "name": "n", "data_dir": "d"}}
+    for overrides, wanted in {
+        ("dataset.max_rows=3",): ("n", "d"),
+        ("dataset.source=c/d",): (None, None),
+        ("dataset.data_dir=e", "dataset.source=c/d"): (None, "e"),
+    }.items():
+        dataset = load_config(written, overrides).dataset
+        assert (dataset.name, dataset.data_dir) == wanted
+    assert with_python_rows(load_config(written)).dataset.data_dir is None
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["preference.loss=dpo", "validation.metrics=[mine.py:accuracy]"],
+        ["distillation.teacher=a/b", "validation.metrics=[mine.py:divergence]"],
+        ["grpo.rewards=[number]", "validation.metrics=[mine.py:reward]"],
+        ["grpo.rewards=[number,mine.py:reward]"],
+    ],
+)
+def test_a_metric_that_is_named_like_a_figure_of_the_method_is_refused(overrides):
+    with pytest.raises(UserError, match="another figure is called"):
+        load("validation.share=0.1", *overrides)
+
+
+def test_a_metric_may_have_a_name_that_its_method_does_not_use():
+    load("validation.share=0.1", "validation.metrics=[mine.py:accuracy]", "grpo.rewards=[mine.py:reward]")

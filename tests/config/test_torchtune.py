@@ -153,3 +153,28 @@ def test_a_validation_set_and_slices_of_a_file_are_translated(theirs, command, n
     assert not [said for said in notices if "also trained on" in said]
     with pytest.raises(UserError, match="dataset_val's train_on_input"):
         load_config(theirs, [*job, "run_val_every_n_steps=3", "dataset_val.train_on_input=True"])
+    job += ["run_val_every_n_steps=3", "dataset_val.data_dir=a"]
+    assert load_config(theirs, [*job, "dataset.data_dir=a"]).dataset.data_dir == "a"
+    with pytest.raises(UserError, match="dataset_val's data_dir"):
+        load_config(theirs, [*job, "dataset.data_dir=b"])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "recipe"),
+    [
+        ([], "lora_finetune"),
+        (["loss=torchtune.rlhf.loss.DPOLoss"], "dpo"),
+        (["distillation.teacher=a/b"], "knowledge_distillation"),
+    ],
+)
+def test_migrate_names_the_recipe_of_the_configs_method(theirs, command, tmp_path, overrides, recipe):
+    output = command("migrate", theirs, *overrides, "--to", tmp_path / "ours.yaml")[1]
+    assert output.startswith(f"memtune run {recipe}_single_device ")
+
+
+def test_eval_takes_other_data_beside_a_torchtune_config(theirs, command, assets):
+    builder = "dataset={_component_: torchtune.datasets.chat_dataset, source: a/b, data_dir: c}"
+    status, output, error = command("eval", "--config", theirs, builder, f"dataset.source={assets}/chat.jsonl")
+    assert status == 0 and "over 23 examples" in output, error
+    with pytest.raises(UserError, match="removes nothing"):
+        load_config(theirs, ["~dataset.splitt"])

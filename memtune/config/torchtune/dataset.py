@@ -114,7 +114,7 @@ def translate_validation(keys: Keys, dataset: dict[str, Any]) -> dict[str, Any]:
     source, *others = _sources(values, keys.result, "dataset_val.")
     if others:
         keys.refuse("dataset_val.data_files", "several files", "name one file, or a glob")
-    for key in ("form", "columns", "name", "image_dir", "train_on_input", "system_prompt"):
+    for key in ("form", "columns", "name", "data_dir", "image_dir", "train_on_input", "system_prompt"):
         if (source[key] or None) != (dataset.get(key) or None) and not (key == "form" and "mix" in dataset):
             keys.refuse(f"dataset_val's {key}", source[key], "memtune reads it with the training data's options")
     return {"validation": {"source": source["source"], "split": source["split"], "every_n_steps": every}}

@@ -7,6 +7,8 @@ from memtune.config import fields, interpolation, syntax
 from memtune.config.torchtune.keys import SAME, Translation
 from memtune.errors import UserError, first_line
 
+_DATASET_KEYS_OF_BOTH = ("source", "name", "data_dir", "split", "packed", "train_on_input", "image_dir")
+
 
 def _is_memtunes(key: str, values: dict[str, Any]) -> bool:
     """Whether an override is for the translated settings. Those of the optimizer mean the same in both."""
@@ -15,7 +17,7 @@ def _is_memtunes(key: str, values: dict[str, Any]) -> bool:
         return True
     if not name:
         return key in fields.FIELDS and key not in (*SAME, "dtype", "model", "dataset", "lr_scheduler", "loss")
-    theirs = section == "dataset" and name in ("source", "name", "split", "packed", "train_on_input", "image_dir")
+    theirs = section == "dataset" and name in _DATASET_KEYS_OF_BOTH
     return f"{section}.{name.partition('.')[0]}" in fields.FIELDS and not (
         theirs and isinstance(values.get(section), dict)
     )
@@ -38,9 +40,9 @@ def apply_overrides(values: dict[str, Any], overrides: Sequence[str], result: Tr
             if not isinstance(section := section[parent], dict):
                 raise UserError(f"{parent} is not a section, so {key} cannot be set. Edit the file instead.")
         if text.startswith("~"):
-            if name not in section:
+            if name not in section and key not in fields.FIELDS:
                 raise UserError(f"~{key} removes nothing: that key is not set.")
-            del section[name]
+            section.pop(name, None)
             continue
         is_text = name.endswith(("_dir", "path", "_prompt")) and written != "null"
         if written == "None":
