@@ -152,8 +152,8 @@ def _build(folder: Path, inputs: Inputs, encoder: Encoder) -> None:
             total.add(tally)
             bar.update(tally.counts["rows"])
     column_names = encoder.sample_columns if inputs.column_names is None else inputs.column_names
-    telling = [*_TOKENS, *(() if column_names is None else _SAMPLES), *(["labels"] if total.labels else ())]
-    digest = hashlib.sha1(b"".join(digests[name].digest() for name in telling)).hexdigest()
+    hashed_files = [*_TOKENS, *(() if column_names is None else _SAMPLES), *(["labels"] if total.labels else ())]
+    digest = hashlib.sha1(b"".join(digests[name].digest() for name in hashed_files)).hexdigest()
     about: dict[str, Any] = {"digest": digest, "vocabulary": largest_id + 1, "column_names": column_names}
     about["common_start"] = [] if common is None else common.tolist()
     about |= {"notices": notices, "files": list(map(str, inputs.files))}

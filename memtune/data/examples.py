@@ -114,13 +114,13 @@ class Encoder:
                 tokens += self.texts.count(message["content"].rpartition("</think>")[2], limit)
         return messages
 
-    def _with_system_prompt(self, messages: list[Message]) -> list[Message]:
+    def with_system_prompt(self, messages: list[Message]) -> list[Message]:
         if self.settings.system_prompt and messages[0]["role"] != "system":
             return [{"role": "system", "content": self.settings.system_prompt}, *messages]
         return messages
 
     def _chat_examples(self, content: Conversation, image_texts: list[str], tally: RowCounts) -> Iterator[Example]:
-        settings, messages = self.settings, self._with_system_prompt(self._within_reach(content.messages))
+        settings, messages = self.settings, self.with_system_prompt(self._within_reach(content.messages))
         rendered = self.writer.render(dataclasses.replace(content, messages=messages), settings.last_turn_only)
         tally.rewrites.update(rendered.rewritten)
         tally.counts.update({"chat", *rendered.findings})

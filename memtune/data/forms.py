@@ -27,6 +27,9 @@ _SIGNATURES: dict[str, list[tuple[str, ...]]] = {
 }
 # Of a pair of answers, the chosen one is read. These are tried last, and stand for a conversation.
 _PAIR_SIGNATURES = [(asked, "chosen") for asked in ("prompt", "question", "instruction")] + [("chosen", "rejected")]
+QUESTION_COLUMNS = ("messages", "conversations", "conversation", "prompt", "question", "instruction")
+ANSWER_COLUMNS = ("answer", "output", "response", "completion")
+IMAGES_NOT_READ = "it has images, and only supervised training reads those"
 _MEDIA_FILES = (".mp4", ".avi", ".mov", ".mkv", ".webm", ".wav", ".mp3", ".flac", ".ogg", ".m4a")
 COLUMNS = {
     "chosen",
@@ -128,7 +131,7 @@ def take_answer(row: dict[str, Any], column: str, reader: TurnReader) -> list[Me
     return reader.read([answer | {"reasoning_content": take_reasoning(row)}], f"'{column}'")
 
 
-def _untrained(messages: list[Message]) -> list[Message]:
+def untrained_turns(messages: list[Message]) -> list[Message]:
     return [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in messages]
 
 
@@ -143,7 +146,7 @@ def _take_chosen(row: dict[str, Any], asked: str, reader: TurnReader) -> list[Me
             "it is a pair of texts with no prompt. dataset.columns.text=chosen trains on the chosen one, whole"
         )
     if isinstance(row[asked], list):
-        return _untrained(reader.read(row.pop(asked), f"'{asked}'")) + answer
+        return untrained_turns(reader.read(row.pop(asked), f"'{asked}'")) + answer
     return _take_question(row, asked) + answer
 
 
@@ -157,7 +160,7 @@ def _take_turns(row: dict[str, Any], form: str, signature: tuple[str, ...], read
             messages += take_answer(row, "chosen", reader)
         return messages
     if form == "prompt_completion":
-        return _untrained(reader.read(row.pop(first), f"'{first}'")) + take_answer(row, last, reader)
+        return untrained_turns(reader.read(row.pop(first), f"'{first}'")) + take_answer(row, last, reader)
     return _take_question(row, first) + take_answer(row, last, reader)
 
 

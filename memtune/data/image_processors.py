@@ -32,7 +32,8 @@ def load_image_processor(model: ModelConfig) -> Any:
     except (OSError, ValueError, TypeError, AttributeError, ImportError) as error:
         raise UserError(f"Cannot load the image processor of {model.source}: {first_line(error)}") from error
     known = processor.valid_kwargs.__annotations__
-    for key in model.image_processor.keys() - known:
+    if unknown := [key for key in model.image_processor if key not in known]:
+        key = unknown[0]
         raise UserError(f"model.image_processor.{key} is not a setting of this processor.{suggestion(key, known)}")
     return processor
 
@@ -168,8 +169,8 @@ class _Mllama(ImageProcessor):
         if not spans:
             return {}
         found = dict(self.processor([decode_all(paths[: len(spans)])], return_tensors="pt"))
-        tiles, most_tiles = found.pop("num_tiles"), self.processor.max_image_tiles
-        mask = mllama.convert_sparse_cross_attention_mask_to_dense([spans], tiles, most_tiles, len(ids))
+        tiles, max_tiles = found.pop("num_tiles"), self.processor.max_image_tiles
+        mask = mllama.convert_sparse_cross_attention_mask_to_dense([spans], tiles, max_tiles, len(ids))
         return found | {"cross_attention_mask": torch.from_numpy(mask)}
 
 

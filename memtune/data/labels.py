@@ -62,7 +62,7 @@ def _all_ids(encoder: Encoder, content: Conversation | Text, tally: RowCounts) -
         ending = [encoder.tokenizer.eos_token_id] if content.completion else texts.trailing
         return np.array([*texts.leading, *ids, *ending], np.int32)
     tally.counts["chat"] += 1
-    conversation = Conversation(encoder._with_system_prompt(content.messages), content.tools)
+    conversation = Conversation(encoder.with_system_prompt(content.messages), content.tools)
     ids, _ = texts.plain("", encoder.writer.fitter.fit(conversation).text, limit)
     return ids
 
@@ -126,6 +126,9 @@ class RewardEncoder(PairEncoder):
 class LabelPrompter(Prompter):
     """A prompt is all of the input, and the reference is its label. Of a pair, it is the chosen conversation."""
 
+    def _scored_input(self, row: dict[str, Any]) -> Conversation | Text:
+        return _take_input(row)
+
     def prompt(self, row: Row, columns: dict[str, Any], needs_answer: bool) -> Prompt:
         value = {"text": row.value} if isinstance(row.value, str) else row.value
         renamed = renamed_row(value, dataclasses.replace(self.settings, columns={})) | renamed_row(value, self.settings)
@@ -134,10 +137,20 @@ class LabelPrompter(Prompter):
             chosen, _ = read_pair(value, self.settings, sees_images=False)
             content = chosen.content
         else:
-            label, content = _take_label(renamed), _take_input(renamed)
+            label, content = _take_label(renamed), self._scored_input(renamed)
         shown = content.prompt + content.completion if isinstance(content, Text) else content.messages[-1]["content"]
         ids = _all_ids(self, content, RowCounts())[: self.trained_length].tolist()
         return Prompt(ids, None, shown, columns if label is None else columns | {"reference": label}, row.where)
+
+
+class ChatLabelPrompter(LabelPrompter):
+    """For asking a score head that trained on conversations. A plain text is sent as a user's turn."""
+
+    def _scored_input(self, row: dict[str, Any]) -> Conversation | Text:
+        content = _take_input(row)
+        if isinstance(content, Text):
+            return Conversation([{"role": "user", "content": content.prompt}])
+        return content
 
 
 def _in_order(name: str) -> tuple[float, str]:

@@ -172,27 +172,27 @@ class Data:
     def steps_per_epoch(self) -> int:
         return -(-self.rows_per_epoch // self.rows_per_step)
 
-    def _most_tokens_in(self, count: int, shares: bool = False) -> int:
-        return max(rows.most_tokens_in(count, shares) for rows in (self.training, self.held_out) if rows)
+    def _max_tokens_in(self, count: int, shares: bool = False) -> int:
+        return max(rows.max_tokens_in(count, shares) for rows in (self.training, self.held_out) if rows)
 
     @property
     def max_tokens(self) -> int:
         """The most that a micro-batch can have to compute."""
-        unshared = self._most_tokens_in(self.batch_size)
+        unshared = self._max_tokens_in(self.batch_size)
         if grpo := self.config.grpo:  # those are its prompts
             answers = self.batch_size * grpo.generations * grpo.max_new_tokens
             return answers + unshared * (1 if self.shares_prefixes else grpo.generations)
         if not self.shares_prefixes:
             return unshared
         rows = self.rows_per_step // ranks.world_size() if self.regroups else self.batch_size
-        return min(unshared, self._most_tokens_in(rows, shares=True))
+        return min(unshared, self._max_tokens_in(rows, shares=True))
 
     @property
     def longest_row(self) -> int:
         """It is above `max_seq_len` only for a sample of several sequences."""
         if grpo := self.config.grpo:
-            return grpo.generations * (self._most_tokens_in(1) + grpo.max_new_tokens)
-        return self._most_tokens_in(1)
+            return grpo.generations * (self._max_tokens_in(1) + grpo.max_new_tokens)
+        return self._max_tokens_in(1)
 
     def __len__(self) -> int:
         if self.ended:
@@ -238,6 +238,6 @@ class Data:
     def prompts(self, rows: PackedRows) -> Iterator[Prompt]:
         """What the model is to be asked, for each row behind these examples."""
         for prompt in prompts_of(rows.corpus, self.prompter, needs_answers=not self.config.grpo):
-            if name := self._name_of_label.get(prompt.row.get("reference", "")) if self.labels else None:
-                prompt.row["reference"] = name
+            if self.labels and (label := prompt.row.get("reference")) in self._name_of_label:
+                prompt.row["reference"] = self._name_of_label[label]
             yield prompt

@@ -31,7 +31,8 @@ def source_settings(dataset: DatasetConfig) -> list[tuple[DatasetConfig, float |
     sources = []
     for number, entry in enumerate(dataset.mix or [{"source": dataset.source}]):
         where = f"dataset.mix[{number}]"
-        for key in entry.keys() - _MIX_KEYS:
+        if unknown := [key for key in entry if key not in _MIX_KEYS]:
+            key = unknown[0]
             raise UserError(f"{where} has the unknown key '{key}'.{suggestion(key, _MIX_KEYS)}")
         weight = entry.get("weight")
         if not entry.get("source"):
@@ -40,7 +41,8 @@ def source_settings(dataset: DatasetConfig) -> list[tuple[DatasetConfig, float |
             raise UserError(f"{where}.weight is {weight!r}. Use a number above 0.")
         options = {key: value for key, value in entry.items() if key != "weight"}
         settings = with_options(dataset, {"mix": [], **options}, where) if dataset.mix else dataset
-        for column in settings.columns.keys() - COLUMNS:
+        if unknown := [column for column in settings.columns if column not in COLUMNS]:
+            column = unknown[0]
             raise UserError(
                 f"dataset.columns: '{column}' is not one of memtune's columns.{suggestion(column, COLUMNS)} "
                 "Put memtune's name first and yours second, as in {instruction: my_question}."

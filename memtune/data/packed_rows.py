@@ -85,7 +85,7 @@ class PackedRows:
             groups = [[sample.number for sample in group] for group in found]
         return list(map(self._batch, groups)) or [self._padding()]
 
-    def most_tokens_in(self, count: int, shares: bool = False) -> int:
+    def max_tokens_in(self, count: int, shares: bool = False) -> int:
         """In any `count` rows. With `shares`, what all the examples start with counts once."""
         common = self.corpus.common_length if shares else 0
         examples = np.add.reduceat(self.corpus.sample_sizes[self.members], self.starts[:-1])

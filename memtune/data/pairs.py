@@ -9,7 +9,19 @@ import numpy as np
 from memtune.config.schema import DatasetConfig
 from memtune.data.counts import RowCounts
 from memtune.data.examples import EncodedRow, Encoder, count_reading
-from memtune.data.forms import Conversation, Reading, Text, missing_column, read_row, rename_columns, take_answer
+from memtune.data.forms import (
+    ANSWER_COLUMNS,
+    IMAGES_NOT_READ,
+    QUESTION_COLUMNS,
+    Conversation,
+    Reading,
+    Text,
+    missing_column,
+    read_row,
+    rename_columns,
+    take_answer,
+    untrained_turns,
+)
 from memtune.data.prompts import Prompter
 from memtune.data.rows import BadRow, Row, check_nesting
 from memtune.data.tokens import Example
@@ -18,8 +30,6 @@ from memtune.data.values import as_structure, as_text, is_false, is_filled, plai
 from memtune.errors import listing
 
 _MARKS = ("label", "kto_tag")
-_PROMPTS = ("prompt", "question", "instruction", "messages", "conversations", "conversation")
-_OTHER_ANSWERS = ("text", "output", "response", "answer", "completion")
 _NO_PROMPT = "it has no prompt, apart from its answers or in both. dataset.columns.prompt names a column for that"
 
 
@@ -72,12 +82,12 @@ def _read_answer(row: dict[str, Any], answer: Any, settings: DatasetConfig, sees
         return read_row(row | {"completion": answer}, {}, "auto", sees_images)
     turns = take_answer({"answer": answer}, "answer", TurnReader(sees_images))
     if turns and turns[0]["role"] != "assistant":  # it holds its prompt
-        others = {name: value for name, value in row.items() if name not in _PROMPTS}
+        others = {name: value for name, value in row.items() if name not in QUESTION_COLUMNS}
         return read_row(others | {"messages": answer}, {}, "auto", sees_images)
-    if not any(is_filled(row.get(name)) for name in _PROMPTS):
+    if not any(is_filled(row.get(name)) for name in QUESTION_COLUMNS):
         raise BadRow(_NO_PROMPT)
     # The prompt is read as that of a row with one answer. Some data sets hold other texts beside the pair.
-    asked = {name: value for name, value in row.items() if name not in _OTHER_ANSWERS}
+    asked = {name: value for name, value in row.items() if name not in ("text", *ANSWER_COLUMNS)}
     reading = read_row(asked | {"chosen": "an answer"}, {}, "auto", sees_images)
     assert isinstance(reading.content, Conversation)
     reading.content.messages[-1:] = turns
@@ -119,17 +129,17 @@ def read_pair(value: Any, settings: DatasetConfig, sees_images: bool) -> tuple[R
     answers = [row.pop("chosen"), row.pop("rejected")]
     if None in answers:
         raise BadRow("one of its answers is null")
-    if not any(is_filled(row.get(name)) for name in _PROMPTS):
-        row = {name: value for name, value in row.items() if name not in _PROMPTS}
+    if not any(is_filled(row.get(name)) for name in QUESTION_COLUMNS):
+        row = {name: value for name, value in row.items() if name not in QUESTION_COLUMNS}
         if question := take(row, "query", "input"):
             row["question"] = question
-    if all(isinstance(answer, str) for answer in answers) and not row.keys() & set(_PROMPTS):
+    if all(isinstance(answer, str) for answer in answers) and not row.keys() & set(QUESTION_COLUMNS):
         chosen, rejected = _read_whole_texts(row, [as_text(answer, "an answer") for answer in answers])
     else:
         chosen, rejected = (_read_answer(row, answer, settings, sees_images) for answer in answers)
     if isinstance(chosen.content, Conversation) and isinstance(rejected.content, Conversation):
         if chosen.content.images or rejected.content.images:
-            raise BadRow("it has images, and only supervised training reads those")
+            raise BadRow(IMAGES_NOT_READ)
         _untrain_common_turns(chosen.content, rejected.content)
     return chosen._replace(mapped=mapped, findings=[]), rejected
 
@@ -158,7 +168,10 @@ class PairEncoder(Encoder):
         return examples[-1] if examples else (np.zeros(0, np.int32), np.zeros(0, bool))
 
     def _unless_identical(self, encoded: EncodedRow, tally: RowCounts) -> EncodedRow:
-        if encoded.examples and np.array_equal(encoded.examples[0][0], encoded.examples[1][0]):
+        if not encoded.examples:
+            return encoded
+        (chosen_ids, _), (rejected_ids, _) = encoded.examples
+        if np.array_equal(chosen_ids, rejected_ids):
             tally.counts["identical"] += 1
             return EncodedRow()
         return encoded
@@ -169,7 +182,7 @@ class PairEncoder(Encoder):
         count_reading(pair[0], tally)
         tally.add_as_one_row(found)
         tally.forms["pairs"] += 1
-        if not (chosen[1].any() and rejected[1].any()):
+        if not all(trained.any() for _, trained in (chosen, rejected)):
             tally.counts["dropped"] += 1
             return EncodedRow()
         encoded = EncodedRow(_parted_at_last_common_token(chosen, rejected), columns=[[1], [0]])
@@ -187,10 +200,10 @@ def _read_marked(value: Any, settings: DatasetConfig, sees_images: bool) -> tupl
     reading = read_row(row, {}, settings.form, sees_images)
     if isinstance(reading.content, Conversation):
         if reading.content.images:
-            raise BadRow("it has images, and only supervised training reads those")
+            raise BadRow(IMAGES_NOT_READ)
         *earlier, last = reading.content.messages
-        earlier = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in earlier]
-        reading = reading._replace(content=dataclasses.replace(reading.content, messages=[*earlier, last]))
+        messages = [*untrained_turns(earlier), last]
+        reading = reading._replace(content=dataclasses.replace(reading.content, messages=messages))
     return reading._replace(mapped=mapped, findings=[]), not is_false(mark)
 
 

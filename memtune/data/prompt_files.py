@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from memtune.config.schema import DatasetConfig
+from memtune.data.forms import ANSWER_COLUMNS
 from memtune.data.prompts import PROMPT_COLUMNS, Prompt, Prompter
 from memtune.data.readers.sources import Source
 from memtune.data.readers.tables import Columns
@@ -13,11 +14,9 @@ from memtune.data.templates import RowTemplate
 from memtune.data.values import plain_name
 from memtune.errors import UserError, notice, sentence
 
-_ANSWER_COLUMNS = ("answer", "output", "response", "completion")
-
 
 def _template_for_questions(trained: DatasetConfig) -> RowTemplate:
-    answers = {*_ANSWER_COLUMNS, *(plain_name(trained.columns.get(name, name)) for name in _ANSWER_COLUMNS)}
+    answers = {*ANSWER_COLUMNS, *(plain_name(trained.columns.get(name, name)) for name in ANSWER_COLUMNS)}
     texts = {name: text for name, text in (trained.template or {}).items() if plain_name(name) not in answers}
     return RowTemplate(DatasetConfig(columns=trained.columns, template=texts))
 
@@ -29,16 +28,18 @@ def _lines(pieces: Iterator[Row], file: Path) -> Iterator[Row]:
             yield Row(f"{file}, line {number}", {"prompt": line.rstrip("\r")})
 
 
-def _filled(value: Any, template: RowTemplate) -> Any:
-    """A row that has a prompt of its own, and none of the template's columns, is left as it is."""
-    if not (isinstance(value, dict) and template.texts):
+def _filled(value: Any, questions: RowTemplate, whole: RowTemplate) -> Any:
+    """`questions` is the part of the `whole` template that makes no answer.
+
+    A row that has a prompt of its own, and none of the columns that the questions are made of, is left as it is.
+    """
+    if not (isinstance(value, dict) and whole.texts):
         return value
     names = set(map(plain_name, value))
-    if names & set(PROMPT_COLUMNS) and not names & template.inputs:
+    if questions.texts and names & set(PROMPT_COLUMNS) and not names & questions.inputs:
         notice("Prompts that have none of the columns in the run's dataset.template are asked as they stand.")
         return value
-    made, spent = template.fill(value), template.inputs - set(map(plain_name, template.texts))
-    return {name: item for name, item in made.items() if plain_name(name) not in spent}
+    return whole.without_inputs(questions.fill(value), PROMPT_COLUMNS)
 
 
 def _with_room_for_answer(own: dict[str, Any], found: dict[str, Any]) -> dict[str, Any]:
@@ -55,8 +56,8 @@ def read_prompts(file: Path, prompter: Prompter) -> list[Prompt]:
         raise UserError(f"There is no file of prompts at '{file}' (looked from {Path.cwd()}). Check the path.")
     if trained.transform:
         notice("The run's dataset.transform is not applied to prompts. Give the rows as it would return them.")
-    template = _template_for_questions(trained)
-    known = {*PROMPT_COLUMNS, *template.inputs, *map(plain_name, trained.columns.values())}
+    questions, whole = _template_for_questions(trained), RowTemplate(trained)
+    known = {*PROMPT_COLUMNS, *questions.inputs, *map(plain_name, trained.columns.values())}
     columns = Columns(lambda cells: any(plain_name(cell) in known for cell in cells), False, trained.columns)
     rows = Source(DatasetConfig(str(file), encoding=trained.encoding), columns).rows()
     if file.name.lower().removesuffix(".gz").endswith((".txt", ".md")):
@@ -64,7 +65,7 @@ def read_prompts(file: Path, prompter: Prompter) -> list[Prompt]:
     for row in rows:
         own = row.value if isinstance(row.value, dict) else {"prompt": row.value}
         try:
-            prompt = prompter.prompt(row._replace(value=_filled(row.value, template)), {}, needs_answer=False)
+            prompt = prompter.prompt(row._replace(value=_filled(row.value, questions, whole)), {}, needs_answer=False)
             prompts.append(prompt._replace(row=_with_room_for_answer(own, prompt.row)))
         except BadRow as error:
             raise UserError(f"{sentence(f'{row.where}: {error}')} Fix the row.") from error

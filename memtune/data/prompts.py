@@ -17,7 +17,7 @@ from memtune.data.cache import TokenCache
 from memtune.data.corpus import Corpus
 from memtune.data.counts import RowCounts
 from memtune.data.examples import EncodedRow, Encoder
-from memtune.data.forms import Conversation, Text, read_row, rename_columns
+from memtune.data.forms import IMAGES_NOT_READ, QUESTION_COLUMNS, Conversation, Text, read_row, rename_columns
 from memtune.data.image_processors import ImageProcessor
 from memtune.data.rows import BadRow, Dropped, Row, check_nesting
 from memtune.data.samples import Sample
@@ -26,10 +26,9 @@ from memtune.errors import UserError, listing, notice, sentence
 from memtune.runtime.tensors import Tensors
 
 _NO_ANSWER = "\ufdd1"  # stands for the answer of a row that has none. Unicode keeps it for a program's own use.
-_ASKED = ("messages", "conversations", "conversation", "prompt", "question", "instruction")
 _ALSO_ASKED = ("query", "input", "text")
 _EXPECTED = ("reference", "answer", "solution", "ground_truth", "target")  # the answer, if no form has one
-PROMPT_COLUMNS = (*_ASKED, *_ALSO_ASKED)
+PROMPT_COLUMNS = (*QUESTION_COLUMNS, *_ALSO_ASKED)
 
 
 class Prompt(NamedTuple):
@@ -74,7 +73,7 @@ class Prompter(Encoder):
     def _content(self, value: Any) -> Conversation | Text:
         return read_row(value, self.settings.columns, self.settings.form, bool(self.processor)).content
 
-    def _unanswered_content(self, value: Any) -> Conversation | Text:
+    def unanswered_content(self, value: Any) -> Conversation | Text:
         """For a row that may have no answer. Text alone is a question. A conversation may end with one."""
         if isinstance(value, str | list):
             value = {"prompt" if isinstance(value, str) else "messages": value}
@@ -82,10 +81,10 @@ class Prompter(Encoder):
             return self._content(value)
         check_nesting(value)
         row = rename_columns(value, {}) | rename_columns(value, self.settings.columns)
-        if not row.keys() & set(_ASKED):
+        if not row.keys() & set(QUESTION_COLUMNS):
             if not (column := next((name for name in _ALSO_ASKED if name in row), None)):
                 raise BadRow(
-                    f"its columns are {listing(map(repr, value))}, and a prompt needs one of {listing(_ASKED)}"
+                    f"its columns are {listing(map(repr, value))}, and a prompt needs one of {listing(QUESTION_COLUMNS)}"
                 )
             row["question"] = row.pop(column)
         if is_filled(row.pop("text", None)):
@@ -130,7 +129,7 @@ class Prompter(Encoder):
     def prompt(self, row: Row, columns: dict[str, Any], needs_answer: bool) -> Prompt:
         """`columns` are what a metric is to be given. Raises `BadRow`."""
         value = row.value.sequences[0] if isinstance(row.value, Sample) else row.value
-        content = self._content(value) if needs_answer else self._unanswered_content(value)
+        content = self._content(value) if needs_answer else self.unanswered_content(value)
         ids, paths, question, reference = self._parts(content, row.folder)
         if not ids:
             raise BadRow("its prompt is empty")
@@ -155,10 +154,10 @@ class PromptEncoder(Encoder):
     def _encode_row(self, row: Row, tally: RowCounts) -> EncodedRow:
         prompt = self._prompter.prompt(row, {}, needs_answer=False)
         if prompt.images:
-            raise BadRow("it has images, and only supervised training reads those")
+            raise BadRow(IMAGES_NOT_READ)
         if isinstance(row.value, dict):
             tally.mapped_columns.update(rename_columns(row.value, self.settings.columns).keys() & self.settings.columns)
-        tally.count_if("chat", isinstance(self._prompter._unanswered_content(row.value), Conversation))
+        tally.count_if("chat", isinstance(self._prompter.unanswered_content(row.value), Conversation))
         tally.forms["prompts"] += 1
         if len(prompt.ids) > self.settings.max_seq_len:
             tally.counts["long prompt"] += 1

@@ -36,11 +36,12 @@ _LOSSES = {
     "unchosen": "had a chosen and a rejected answer, and neither is trained: only the other columns are",
     "false label": (
         "had a false label, and are trained as good answers all the same. To leave them out, name a dataset.transform "
-        "that returns None for them"
+        "that returns None for them. To learn from them as bad answers, run the dpo recipe with preference.loss=kto"
     ),
     "labelled text": (
-        "had a label, which is not trained: the model learns only to continue the text. To train it to answer with the "
-        "label, set dataset.columns='{question: text, answer: label}'"
+        "had a label, which is not trained: the model learns only to continue the text. The classification recipe "
+        "trains a classifier on it. To train the model to answer with the label, set "
+        "dataset.columns='{question: text, answer: label}'"
     ),
 }
 

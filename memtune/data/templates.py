@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Collection
 from typing import Any
 
 from memtune.config.schema import DatasetConfig
@@ -38,6 +39,8 @@ class RowTemplate:
                     f"dataset.template.{column} has a brace around no column's name. Write {{{{ or }}}} for one that is text."
                 )
         self.inputs = {plain_name(name) for text in self.texts.values() for name in _FIELD.findall(text) if name}
+        # An input that is also a new column, or that dataset.columns maps, has a use of its own.
+        self._spent = self.inputs - set(map(plain_name, [*self.texts, *settings.columns.values()]))
 
     def fill(self, row: dict[str, Any]) -> dict[str, Any]:
         """The row with the new columns. Each is made of the row as it came, and not of another new column."""
@@ -57,9 +60,10 @@ class RowTemplate:
         replaced = set(map(plain_name, made))
         return {name: value for name, value in row.items() if plain_name(name) not in replaced} | made
 
-    def without_inputs(self, row: dict[str, Any]) -> dict[str, Any]:
+    def without_inputs(self, row: dict[str, Any], asked_columns: Collection[str] = ()) -> dict[str, Any]:
         """A filled row less the columns that went into the new ones, so that none is read twice. If it cannot be read
-        without them, they stay."""
-        spent = self.inputs - set(map(plain_name, [*self.texts, *self.settings.columns.values()]))
-        rest = {name: value for name, value in row.items() if plain_name(name) not in spent}
-        return rest if detect_form(rename_columns(rest, self.settings.columns), self.settings.form) else row
+        without them, they stay. A row that needs no answer can be read if it has one of `asked_columns`."""
+        rest = {name: value for name, value in row.items() if plain_name(name) not in self._spent}
+        renamed = rename_columns(rest, self.settings.columns)
+        is_readable = renamed.keys() & asked_columns or detect_form(renamed, self.settings.form)
+        return rest if is_readable else row

@@ -48,8 +48,8 @@ class ChatTemplate:
     ) -> None:
         self.variables = dict(variables or {})
         reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters} - {"documents"}
-        for name in self.variables.keys() & reserved:
-            raise UserError(f"dataset.chat_template_kwargs.{name} is not a template's own variable. Remove it.")
+        if taken := sorted(self.variables.keys() & reserved):
+            raise UserError(f"dataset.chat_template_kwargs.{taken[0]} is not a template's own variable. Remove it.")
         self.tokenizer, self.image_token = tokenizer, image_token
         self.source = tokenizer.chat_template or DEFAULT_TEMPLATE
         self.takes_parts = self.takes_argument_text = False
