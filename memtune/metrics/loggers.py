@@ -12,6 +12,11 @@ from memtune.errors import UserError, first_line
 from memtune.runtime.seeds import derive_seed
 
 
+def _numeric(figures: dict[str, Any]) -> dict[str, float]:
+    """A recipe may also log texts and lists, which TensorBoard and MLflow do not take."""
+    return {name: float(value) for name, value in figures.items() if isinstance(value, numbers.Real)}
+
+
 class Logger:
     """`started` is the time of the run's first start. A resume has the same, and so finds its earlier figures."""
 
@@ -33,12 +38,11 @@ class TensorBoard(Logger):
     def __init__(self, config: Config, steps_done: int, started: str) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        self.writer = SummaryWriter(
-            str(Path(config.output_dir) / "tensorboard"), purge_step=steps_done and steps_done + 1
-        )
+        first_step = steps_done + 1 if steps_done else 0  # an earlier attempt's figures are hidden from this step on
+        self.writer = SummaryWriter(str(Path(config.output_dir) / "tensorboard"), purge_step=first_step)
 
     def write(self, step: int, figures: dict[str, Any]) -> None:
-        for name, value in figures.items():
+        for name, value in _numeric(figures).items():
             self.writer.add_scalar(name, value, step)
 
     def close(self, failed: bool) -> None:
@@ -58,7 +62,7 @@ class WeightsAndBiases(Logger):
         self.run.log(figures, step=step)
 
     def close(self, failed: bool) -> None:
-        self.run.finish()
+        self.run.finish(exit_code=1 if failed else 0)
 
 
 class MLflow(Logger):
@@ -87,8 +91,7 @@ class MLflow(Logger):
             raise UserError(f"MLflow cannot be reached: {first_line(error)} Set MLFLOW_TRACKING_URI.") from error
 
     def write(self, step: int, figures: dict[str, Any]) -> None:
-        numeric = {name: float(value) for name, value in figures.items() if isinstance(value, numbers.Real)}
-        self.mlflow.log_metrics(numeric, step=step, run_id=self.run_id, synchronous=False)
+        self.mlflow.log_metrics(_numeric(figures), step=step, run_id=self.run_id, synchronous=False)
 
     def close(self, failed: bool) -> None:
         self.mlflow.flush_async_logging()
