@@ -23,7 +23,7 @@ _FIXED = (
     "the optimizer of param_groups", "the method", "classification.", "preference.reference", "grpo.iterations",
 )  # fmt: skip
 # These take effect, and change the result from here on.
-_TELLING = (
+_CHANGES_RESULT = (
     "optimizer.",
     "param_groups",
     "lr_scheduler",
@@ -72,11 +72,11 @@ def check_settings(checkpoint: Checkpoint, config: Config, ranks: int) -> None:
     }
     if fixed := [text for key, text in changed.items() if key.startswith(_FIXED)]:
         raise UserError(f"Cannot resume from {checkpoint.folder}: {'; '.join(fixed)}. Set it back, or start a new run.")
-    telling = [text for key, text in changed.items() if key.startswith(_TELLING)]
+    changes = [text for key, text in changed.items() if key.startswith(_CHANGES_RESULT)]
     if (before := old["rows in a step"]) != (now := new["rows in a step"]):
-        telling.append(f"a step (batch_size x gradient_accumulation_steps x devices) had {before} rows and has {now}")
-    if telling:
-        notice(f"From here on the new settings hold: {'; '.join(telling)}.")
+        changes.append(f"a step (batch_size x gradient_accumulation_steps x devices) had {before} rows and has {now}")
+    if changes:
+        notice(f"From here on the new settings hold: {'; '.join(changes)}.")
 
 
 def ignored_images(checkpoint: Checkpoint, config: Config) -> bool:

@@ -15,7 +15,7 @@ def run(arguments: argparse.Namespace) -> None:
     from memtune.data.mixing import source_settings
     from memtune.engine.savers import step_device
     from memtune.errors import notice
-    from memtune.evaluation.metrics import Metrics
+    from memtune.evaluation.metrics import Metrics, validation_metrics
     from memtune.hub.download import is_hub_id
     from memtune.loading.model import Model
     from memtune.optim.groups import Optimizers
@@ -24,7 +24,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     config = config_from(arguments)
     source_settings(config.dataset)
-    Metrics(config.validation.metrics if config.validation else [], "validation.metrics")
+    validation_metrics(config)
     Metrics(config.grpo.rewards if config.grpo else [], "grpo.rewards")
     source, device = config.model.source, parse_device(config.device)
     # A torchtune config names the folder that a download will fill.

@@ -2,6 +2,7 @@
 
 import glob
 import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,23 +21,53 @@ def _if_on_disk(name: Any) -> Any:
     return _absolute(name) if Path(str(name)).expanduser().exists() or glob.has_magic(str(name)) else name
 
 
+def _if_a_file(text: str) -> str:
+    """A chat template may be Jinja text or a hub id instead."""
+    return os.path.abspath(text) if os.path.exists(text) else text
+
+
+# The settings that name something which a run reads, each with the function that makes it absolute.
+_INPUTS: dict[str, dict[str, Callable[[str], str]]] = {
+    "model": {"source": _if_on_disk},
+    "lora": {"init_from": _if_on_disk},
+    "dataset": {
+        "source": _if_on_disk,
+        "image_dir": _absolute,
+        "transform": with_absolute_path,
+        "chat_template": _if_a_file,
+    },
+    "validation": {"source": _if_on_disk, "metrics": with_absolute_path},
+    "preference": {"reference": _if_on_disk},
+    "distillation": {"teacher": _if_on_disk},
+    "grpo": {"rewards": with_absolute_path},
+}
+
+
+def _input_settings(config: Config) -> Iterator[tuple[dict[str, Any], str, Callable[[str], str]]]:
+    """For each of those settings that has a value: its section's values, its key, and its function."""
+    sections = [(name, vars(getattr(config, name))) for name in _INPUTS if getattr(config, name)]
+    sections += [("dataset", entry) for entry in config.dataset.mix]
+    for name, values in sections:
+        for key, anchor in _INPUTS[name].items():
+            if values.get(key):
+                yield values, key, anchor
+
+
 def anchor_paths(config: Config) -> None:
     config.output_dir, config.offload_dir = _absolute(config.output_dir), _absolute(config.offload_dir)
-    config.model.source = _if_on_disk(config.model.source)
-    for source in (vars(config.dataset), *config.dataset.mix):
-        for key, anchored in (("source", _if_on_disk), ("image_dir", _absolute), ("transform", with_absolute_path)):
-            if source.get(key):
-                source[key] = anchored(str(source[key]))
-    if (template := config.dataset.chat_template) and os.path.exists(template):
-        config.dataset.chat_template = os.path.abspath(template)
-    if config.validation:
-        config.validation.source = _if_on_disk(config.validation.source)
-        config.validation.metrics = list(map(with_absolute_path, config.validation.metrics))
-    if config.preference:
-        config.preference.reference = _if_on_disk(config.preference.reference)
-    if config.distillation:
-        config.distillation.teacher = _if_on_disk(config.distillation.teacher)
-    if config.grpo:
-        config.grpo.rewards = list(map(with_absolute_path, config.grpo.rewards))
-    if config.lora:
-        config.lora.init_from = _if_on_disk(config.lora.init_from)
+    for values, key, anchor in _input_settings(config):
+        if isinstance(values[key], list):
+            values[key] = [anchor(str(name)) for name in values[key]]
+        else:
+            values[key] = anchor(str(values[key]))
+
+
+def input_paths(config: Config) -> list[str]:
+    """The files and folders that a run reads. `anchor_paths` must have been called."""
+    paths: list[str] = []
+    for values, key, anchor in _input_settings(config):
+        names = values[key] if isinstance(values[key], list) else [values[key]]
+        if anchor is with_absolute_path:  # a function's name follows that of its file
+            names = [name.rpartition(":")[0] for name in names]
+        paths += filter(os.path.isabs, names)
+    return paths

@@ -12,7 +12,8 @@ from decimal import Decimal
 from typing import Any
 
 from memtune.config.functions import function_name, load_function
-from memtune.config.schema import GrpoConfig
+from memtune.config.methods import refuse_taken_names
+from memtune.config.schema import Config, GrpoConfig
 from memtune.data.prompts import Prompt
 from memtune.errors import RunFailed, UserError, first_line, listing, suggestion
 from memtune.runtime import ranks
@@ -121,12 +122,15 @@ class Metrics:
     """`references` are built-in names, or functions as `file.py:function`. `setting` is where the user gave them."""
 
     def __init__(self, references: Sequence[str], setting: str) -> None:
-        self.setting = setting
         self.functions: dict[str, Metric] = {}
+        self.settings: dict[str, str] = {}  # by the metric's name
+        self.add(references, setting)
+
+    def add(self, references: Sequence[str], setting: str) -> None:
         for reference in dict.fromkeys(references):
-            if (name := function_name(reference)) in (*_TAKEN_NAMES, *self.functions):
-                raise UserError(f"{setting}: another figure is called '{name}'. Give {reference} another name.")
-            self.functions[name] = _load(reference, setting)
+            refuse_taken_names([reference], (*_TAKEN_NAMES, *self.functions), setting)
+            name = function_name(reference)
+            self.functions[name], self.settings[name] = _load(reference, setting), setting
 
     def check(self, prompts: Sequence[Prompt]) -> None:
         """Refuse rows that a built-in metric cannot score, before any answer is written."""
@@ -140,19 +144,19 @@ class Metrics:
             score = self.functions[name](answer, dict(prompt.row))
         except _BadReference as error:
             raise UserError(
-                f"{self.setting}: {name} cannot score {prompt.where}: {error}. Fix the row, or use another metric."
+                f"{self.settings[name]}: {name} cannot score {prompt.where}: {error}. Fix the row, or use another metric."
             ) from None
         except (Exception, SystemExit) as error:  # a reward may run the code that the model wrote
             frame = traceback.extract_tb(error.__traceback__)[-1]
             raise MetricFailed(
-                f"{self.setting}: on {prompt.where}, {name} raised {type(error).__name__}: {first_line(error)} "
+                f"{self.settings[name]}: on {prompt.where}, {name} raised {type(error).__name__}: {first_line(error)} "
                 f"({frame.filename}, line {frame.lineno})."
             ) from error
         if getattr(score, "shape", None) in ((), (1,)):  # NumPy's, or a tensor
             score = score.item()
         if not (isinstance(score, numbers.Real) and math.isfinite(score)):
             raise MetricFailed(
-                f"{self.setting}: on {prompt.where}, {name} returned {score!r:.40}. It must return a number."
+                f"{self.settings[name]}: on {prompt.where}, {name} returned {score!r:.40}. It must return a number."
             )
         return float(score)
 
@@ -160,6 +164,15 @@ class Metrics:
         """By the metrics' names, with a score for each answer."""
         pairs = list(zip(answers, prompts, strict=True))
         return {name: [self._score(name, *pair) for pair in pairs] for name in self.functions}
+
+
+def validation_metrics(config: Config) -> Metrics:
+    """What a run scores its held-out rows with. Under GRPO that includes the rewards."""
+    references = config.validation.metrics if config.validation else []
+    metrics = Metrics(references, "validation.metrics")
+    if config.validation and config.grpo:
+        metrics.add([reward for reward in config.grpo.rewards if reward not in references], "grpo.rewards")
+    return metrics
 
 
 def trial_answer(prompt: Prompt) -> str:
@@ -175,8 +188,8 @@ def on_all_ranks(score: Callable[[], Any]) -> list[Any]:
     except MetricFailed as error:
         failure = error
     results, messages = zip(*ranks.all_gather((result, failure and str(failure))), strict=True)
-    for message in filter(None, messages):
-        raise failure or MetricFailed(message)
+    if failures := [message for message in messages if message]:
+        raise failure or MetricFailed(failures[0])
     return list(results)
 
 

@@ -28,7 +28,14 @@ class StepClock:
             if self.profiler:
                 self.profiler.stop()
                 self.profiler.export_chrome_trace(str(self.trace))
+                self.profiler = None
         return self.seconds
+
+    def discard_profile(self) -> None:
+        """Stop the profiler with no trace, if the run ends before this step does."""
+        if self.profiler:
+            self.profiler.stop()
+            self.profiler = None
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:

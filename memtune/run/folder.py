@@ -11,24 +11,23 @@ from pathlib import Path
 import filelock
 
 from memtune.checkpoint.damage import open_checkpoint
-from memtune.checkpoint.runs import FORMAT_VERSION, RUN_FILE, check_version, finished_step, list_checkpoints
+from memtune.checkpoint.runs import (
+    FORMAT_VERSION,
+    RESULT_FOLDERS,
+    RUN_FILE,
+    check_version,
+    finished_step,
+    list_checkpoints,
+    written_paths,
+)
 from memtune.checkpoint.saved import Checkpoint, Progress
 from memtune.config import Config, to_yaml
+from memtune.config.paths import input_paths
 from memtune.errors import UserError, notice
-from memtune.methods.reference import FILE as REFERENCE_FILE
 from memtune.metrics.log import ROLLOUTS_FILE, SAMPLES_FILE, read_metrics, training_steps
 from memtune.runtime.files import discard, replace_text
 
-_RESULTS, _ASIDE = ("model", "adapter"), ".replaced"
-# What a run leaves in its folder.
-_WRITTEN = (
-    *_RESULTS, "checkpoints/step-*", "tensorboard", "config.yaml", "metrics.jsonl", SAMPLES_FILE, "report.html", "trace-step-*.json",
-    ROLLOUTS_FILE, REFERENCE_FILE, RUN_FILE,
-)  # fmt: skip
-
-
-def _written(folder: Path) -> list[Path]:
-    return [path for pattern in _WRITTEN for path in folder.glob(pattern)]
+_ASIDE = ".replaced"
 
 
 def _refuse_to_write_over_inputs(config: Config, folder: Path) -> None:
@@ -36,18 +35,11 @@ def _refuse_to_write_over_inputs(config: Config, folder: Path) -> None:
     models += [config.preference.reference] if config.preference else []
     models += [config.distillation.teacher] if config.distillation else []
     for source in (Path(name).resolve() for name in models if name and Path(name).is_dir()):
-        if source in (folder.resolve(), *((folder / name).resolve() for name in _RESULTS)):
+        if source in (folder.resolve(), *((folder / name).resolve() for name in RESULT_FOLDERS)):
             raise UserError(f"output_dir {folder} is where one of the run's models is read from. Choose another.")
     if config.overwrite:
-        inputs = [*models, config.dataset.chat_template, config.validation.source if config.validation else None]
-        for settings in (vars(config.dataset), *config.dataset.mix):
-            inputs += [
-                settings.get("source"),
-                settings.get("image_dir"),
-                (settings.get("transform") or "").rpartition(":")[0],
-            ]
-        for name in filter(os.path.isabs, filter(None, inputs)):  # a path has been made absolute
-            if any(Path(name).resolve().is_relative_to(path.resolve()) for path in _written(folder)):
+        for name in input_paths(config):
+            if any(Path(name).resolve().is_relative_to(path.resolve()) for path in written_paths(folder)):
                 raise UserError(f"overwrite=true would remove {name}, which this run reads. Choose another output_dir.")
 
 
@@ -66,7 +58,7 @@ def find_start(config: Config) -> Checkpoint | None:
     checkpoints = list_checkpoints(folder)
     if config.overwrite and is_a_run and not (config.resume_from_checkpoint and checkpoints):
         return None
-    has_result = any((folder / name).exists() for name in _RESULTS)
+    has_result = any((folder / name).exists() for name in RESULT_FOLDERS)
     ways_out = (
         "Choose another output_dir, or replace it with overwrite=true" if is_a_run else "Choose another output_dir"
     )
@@ -115,7 +107,7 @@ def set_run_aside(folder: Path) -> None:
     """Make room for a new run. The old one stays until `discard_old_run`, and `put_run_back` restores it."""
     if (folder / RUN_FILE).is_file():
         discard_old_run(folder)
-        _move(_written(folder), folder, folder / _ASIDE)
+        _move(written_paths(folder), folder, folder / _ASIDE)
         notice(f"overwrite=true: the run that was in {folder} is replaced.")
 
 
@@ -126,8 +118,8 @@ def discard_old_run(folder: Path) -> None:
 def put_run_back(folder: Path) -> None:
     if (folder / _ASIDE).is_dir():
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            _move(_written(folder), folder, Path(scratch))
-        _move(_written(folder / _ASIDE), folder / _ASIDE, folder)
+            _move(written_paths(folder), folder, Path(scratch))
+        _move(written_paths(folder / _ASIDE), folder / _ASIDE, folder)
 
 
 def record(config: Config) -> str:

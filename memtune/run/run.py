@@ -120,8 +120,8 @@ class Run:
     ) -> Engine:
         """Check that the run fits, load the weights, and put the engine and the data where a resumed run left off.
 
-        The check counts the workspace of `loss`, and `validate` takes it. It defaults to the cross-entropy. `targets` is
-        a method's `Reference`, `Teacher` or `Rollouts`, which is made ready too.
+        The check counts the workspace of `loss`, and `validate` takes it. It defaults to the built-in loss for the
+        config's method. `targets` is a method's `Reference`, `Teacher` or `Rollouts`, which is made ready too.
         """
         self._setup = setup = Setup(self.config, self._device, model, data, loss, self._checkpoint)
         self.config, self._data, self._progress = setup.config, data, setup.progress
@@ -145,6 +145,7 @@ class Run:
         self._stops = self._exits.enter_context(contextlib.closing(StopRequests()))
         self._bar = self._exits.enter_context(progress_bar(total=len(data), initial=steps_done, unit="step"))
         self._clock = StepClock(self.config, steps_done + 1)
+        self._exits.callback(lambda: self._clock.discard_profile())  # each step has a new clock
         return self._engine
 
     def _held_out_figures(self) -> dict[str, float]:
@@ -159,14 +160,15 @@ class Run:
 
     def _validate_at_start(self) -> None:
         """Step 0 is never the best, since there is nothing of it to keep."""
-        figures = self._held_out_figures() | self._scorer.score(self._engine, 0)
+        figures = self._held_out_figures()
+        figures |= self._scorer.score(self._engine, 0, figures)
         show_validation(self._progress, figures)
         if self._is_first_rank:
             self._metrics.write({"step": 0, **figures})
 
     def _finish_validation(self, figures: dict[str, float]) -> None:
         """The run was saved when a metric failed at this step."""
-        scores = self._scorer.score(self._engine, self._progress.step)
+        scores = self._scorer.score(self._engine, self._progress.step, figures)
         self._progress.unscored = None
         note_validation(self._progress, figures | scores)
         show_validation(self._progress, figures | scores)
@@ -194,7 +196,7 @@ class Run:
         }
         try:
             if self.validation_due(step):
-                validation |= self._scorer.score(self._engine, step.number)
+                validation |= self._scorer.score(self._engine, step.number, validation)
         except MetricFailed:
             progress.unscored = validation
             self._write_line(step, result, seconds, extra)
@@ -210,8 +212,8 @@ class Run:
         line["tokens_per_second"] = result.tokens / seconds
         line |= {name: ranks.all_max(size) for name, size in peak_memory(self._device).items()}
         metrics = getattr(result, "metrics", {})  # a recipe may have made the result itself
-        for name in metrics.keys() & {*line, "grad_norm", "val_loss"}:
-            raise UserError(f"The loss has a metric named '{name}', and so has the run. Give it another name.")
+        if taken := sorted(metrics.keys() & {*line, "grad_norm", "val_loss"}):
+            raise UserError(f"The loss has a metric named '{taken[0]}', and so has the run. Give it another name.")
         figures = {"grad_norm": result.grad_norm, **metrics, **extra}
         line |= {name: value for name, value in figures.items() if value is not None}
         if self._is_first_rank:
@@ -249,6 +251,7 @@ class Run:
 
     def finish(self) -> None:
         """Export the model or adapter, and print the summary."""
+        self._clock.discard_profile()
         self._bar.close()
         self._let_go_of_old_run()
         progress = self._progress

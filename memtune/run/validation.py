@@ -12,7 +12,7 @@ from memtune.data.prompts import Prompt
 from memtune.engine.engine import Engine
 from memtune.engine.sampling import Sampling
 from memtune.evaluation.answering import answer_all
-from memtune.evaluation.metrics import Metrics, on_all_ranks, trial_answer, weighted_rewards
+from memtune.evaluation.metrics import MetricFailed, on_all_ranks, trial_answer, validation_metrics, weighted_rewards
 from memtune.metrics.log import SAMPLES_FILE, add_lines
 from memtune.runtime import ranks
 from memtune.runtime.progress import show
@@ -23,13 +23,12 @@ class Scorer:
 
     def __init__(self, config: Config, data: Data) -> None:
         self.folder, self.tokenizer, held = Path(config.output_dir), data.tokenizer, config.validation
-        self.grpo, references = config.grpo, list(held.metrics) if held else []
-        references += config.grpo.rewards if config.grpo and held else []
-        self.metrics = Metrics(references, "grpo.rewards" if config.grpo else "validation.metrics")
+        self.grpo, self.metrics = config.grpo, validation_metrics(config)
         self.prompts: list[Prompt] = []
-        if not (held and data.held_out and (references or held.samples)):
+        has_metrics = bool(self.metrics.functions)
+        if not (held and data.held_out and (has_metrics or held.samples)):
             return
-        self.prompts = list(itertools.islice(data.prompts(data.held_out), None if references else held.samples))
+        self.prompts = list(itertools.islice(data.prompts(data.held_out), None if has_metrics else held.samples))
         usual_limit = config.grpo.max_new_tokens if config.grpo else Sampling.max_new_tokens
         self.sampling, self.samples = Sampling(held.max_new_tokens or usual_limit), held.samples
         self.metrics.check(self.prompts)
@@ -42,10 +41,16 @@ class Scorer:
             scores["reward"] = weighted_rewards(self.grpo, scores)
         return {name: statistics.fmean(values) for name, values in scores.items()}
 
-    def score(self, engine: Engine, step: int) -> dict[str, float]:
-        """Each metric's mean, as `val_` and its name. All ranks must call this together."""
+    def score(self, engine: Engine, step: int, figures: dict[str, float]) -> dict[str, float]:
+        """Each metric's mean, as `val_` and its name. All ranks must call this together.
+
+        `figures` are the step's other validation figures. The names of a recipe's own are not known before now.
+        """
         if not self.prompts:
             return {}
+        for name, setting in self.metrics.settings.items():
+            if f"val_{name}" in figures:
+                raise MetricFailed(f"{setting}: the recipe also logs 'val_{name}'. Give the metric another name.")
         answers = answer_all(engine, self.tokenizer, self.prompts, self.sampling, "validation.max_new_tokens")
         samples = [
             {"step": step, "question": prompt.question, "reference": prompt.row.get("reference", ""), "answer": answer}

@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 from transformers import AutoTokenizer
 
-from memtune import Data, UserError
+from memtune import Data, Run, UserError
 from memtune.checkpoint.runs import list_checkpoints
 from memtune.errors import RunFailed
+from memtune.evaluation.metrics import validation_metrics
 from memtune.metrics.log import SAMPLES_FILE, read_lines
 from tests.support import on_ranks as checks
 from tests.support.answers import greedy_answer
@@ -291,3 +292,16 @@ def test_generate_loses_no_column_and_says_when_a_run_trained_on_plain_text(benc
     first, second = read_lines(tmp_path / "out")
     assert (first["reference"], second["old_answer"], second["reference"]) == (7, "gold", "page 3")
     assert any("--raw asks as it trained" in said for said in notices)
+
+
+def test_a_metric_that_is_named_like_a_recipes_own_figure_stops_the_run(bench, tmp_path, monkeypatch):
+    log = Run.log
+    monkeypatch.setattr(Run, "log", lambda run, step, result, **extra: log(run, step, result, val_mine=0.5, **extra))
+    with pytest.raises(RunFailed, match=r"also logs 'val_mine'.*Step 1 is saved"):
+        bench.train(*SCORED, f"validation.metrics=[{metric_file(tmp_path, 'return 1')}]")
+
+
+def test_a_bad_metric_is_named_by_its_own_setting_under_grpo(bench):
+    for setting in ("validation.metrics", "grpo.rewards"):
+        with pytest.raises(UserError, match=f"{setting}: there is no metric"):
+            validation_metrics(bench.config(*SCORED, "grpo.generations=2", f"{setting}=[exact]"))

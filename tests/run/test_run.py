@@ -12,6 +12,7 @@ from memtune import Data, Engine, Model, Run, UserError, load_config
 from memtune.checkpoint.runs import list_checkpoints
 from memtune.checkpoint.saved import Checkpoint
 from memtune.errors import RunFailed
+from memtune.metrics.loggers import TensorBoard, WeightsAndBiases
 from tests.support.libraries import Optional
 from tests.support.training import SGD, exported, metrics, recipe
 
@@ -88,7 +89,7 @@ def test_loggers_get_every_step_and_the_profiler_writes_a_trace(bench, monkeypat
     wandb = types.ModuleType("wandb")
     wandb.__spec__ = types.SimpleNamespace()
     wandb.init = lambda **_: types.SimpleNamespace(
-        log=lambda figures, step: logged.append((step, figures["loss"])), finish=lambda: None
+        log=lambda figures, step: logged.append((step, figures["loss"])), finish=lambda exit_code: None
     )
     monkeypatch.setitem(sys.modules, "wandb", wandb)
     config = bench.train("log_to=[tensorboard,wandb]", "profile_step=2")
@@ -177,3 +178,40 @@ def test_an_adapter_is_continued_from_its_runs_folder(bench):
     torch.testing.assert_close(by_run, by_adapter, atol=0, rtol=0)
     with pytest.raises(UserError, match="holds no adapter"):
         bench.train(f"lora.init_from={bench.assets / 'untied'}")
+
+
+def test_tensorboard_gets_only_the_numbers(bench):
+    config = bench.config()
+    logger = TensorBoard(config, steps_done=0, started="")
+    logger.write(1, {"note": "a text", "sizes": [1, 2], "loss": 0.5})
+    logger.close(failed=False)
+    board = tensorboard_events.EventAccumulator(f"{config.output_dir}/tensorboard").Reload()
+    assert board.Tags()["scalars"] == ["loss"]
+
+
+def test_wandb_is_told_whether_the_run_failed(bench, monkeypatch):
+    codes = []
+    run = types.SimpleNamespace(finish=lambda exit_code: codes.append(exit_code))
+    monkeypatch.setitem(sys.modules, "wandb", types.SimpleNamespace(init=lambda **_: run))
+    for failed in (False, True):
+        WeightsAndBiases(bench.config(), steps_done=0, started="").close(failed)
+    assert codes == [0, 1]
+
+
+def test_the_profiler_stops_when_the_run_ends_before_its_step_does(bench, monkeypatch):
+    calls = []
+    profiler = types.SimpleNamespace(start=lambda: calls.append("start"), stop=lambda: calls.append("stop"))
+    monkeypatch.setattr(torch.profiler, "profile", lambda: profiler)
+    bench.train("max_steps=1", "profile_step=2")
+    monkeypatch.setattr(Engine, "train_step", lambda *_, **__: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        bench.train("profile_step=1")
+    assert calls == ["start", "stop"] * 2
+
+
+@pytest.mark.parametrize("setting", ["validation.metrics", "grpo.rewards"])
+def test_overwrite_does_not_remove_the_file_of_a_metric(bench, tmp_path, setting):
+    (tmp_path / "old/model").mkdir(parents=True)
+    job = [f"output_dir={tmp_path}/old", "overwrite=true", "validation.share=0.2"]
+    with pytest.raises(UserError, match=r"would remove .*mine\.py, which"):
+        bench.train(*job, f"{setting}=[{tmp_path}/old/model/mine.py:mine]")
