@@ -1,21 +1,17 @@
 """Having an engine answer many prompts, as text."""
 
-import json
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
-from memtune.checkpoint.runs import RUN_FILE
 from memtune.data.batch import PackedBatch
 from memtune.data.prompts import Prompt
 from memtune.engine.answers import Answer
 from memtune.engine.engine import Engine
 from memtune.engine.generation import write_answers
 from memtune.engine.sampling import Sampling
-from memtune.errors import UserError, notice
+from memtune.errors import notice
 from memtune.loading.score_head import head_labels
 from memtune.losses.classification import scores
-from memtune.metrics.log import FILE
 from memtune.runtime import ranks
 from memtune.runtime.progress import progress_bar
 
@@ -69,25 +65,3 @@ def answer_all(
             f"cut off. {limit_setting} sets that limit."
         )
     return [answer_text(tokens, engine, tokenizer) for tokens in answers]
-
-
-def check_writable(path: Path, flag: str, inputs: Iterable[Path]) -> None:
-    """Before the work that it is to hold."""
-    if path.resolve() in {file.resolve() for file in inputs}:
-        raise UserError(f"{flag} is {path}, which is being read. Name another file.")
-    if path.name in (FILE, RUN_FILE, "config.yaml") and path.with_name(RUN_FILE).exists():
-        raise UserError(f"{flag} is {path}, which belongs to a run. Name another file.")
-    try:
-        is_new = not path.exists()
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.open("a").close()
-        if is_new:
-            path.unlink()
-    except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}. Name another file with {flag}.") from error
-
-
-def write_lines(path: Path, lines: Iterable[dict[str, Any]]) -> None:
-    """A value that JSON has no form for, such as a date, is written as text."""
-    text = "".join(json.dumps(line, ensure_ascii=False, default=str) + "\n" for line in lines)
-    path.write_text(text, "utf-8", "backslashreplace")

@@ -8,6 +8,7 @@ from typing import Any
 
 from memtune.config import Config
 from memtune.data.image_processors import open_processor
+from memtune.data.labels import ChatLabelPrompter
 from memtune.data.methods import readers_for
 from memtune.data.prompt_files import read_prompts
 from memtune.data.prompts import Prompt
@@ -18,9 +19,10 @@ from memtune.engine.engine import Engine
 from memtune.engine.generation import write_answers
 from memtune.engine.sampling import Sampling
 from memtune.errors import UserError, notice, sentence
-from memtune.evaluation.answering import answer_all, answer_text, check_writable, classify, write_lines
+from memtune.evaluation.answering import answer_all, answer_text, classify
 from memtune.results.inference import open_engine, weight_bytes, with_weights_where_they_fit
 from memtune.results.opening import Result
+from memtune.results.output_files import check_writable, write_lines
 from memtune.runtime.device import claim_device, has_native_bf16
 from memtune.runtime.memory import host_capacity
 
@@ -40,7 +42,7 @@ class Chat:
         if self.tokenizer is None:
             raise UserError(f"{trained.model.source} has no tokenizer, so there is nothing to ask it with.")
         self.processor = open_processor(config.model)
-        if self.processor and not (result.checkpoint or config.lora):  # those have the template that was trained
+        if self.processor and result.is_whole_model:  # the others have the template that was trained
             self.tokenizer.chat_template = self.processor.chat_template() or self.tokenizer.chat_template
         raw = raw or not self.tokenizer.chat_template
         if result.trained_on_chat is False and not (raw or config.classification):
@@ -50,24 +52,37 @@ class Chat:
         if system and raw:
             raise UserError("--system needs a chat template. Put that text in the prompt instead.")
         settings = dataclasses.replace(trained.dataset, system_prompt=system or trained.dataset.system_prompt)
-        self.prompter = readers_for(config).prompter(self.tokenizer, settings, self.processor, (), raw)
+        prompter = readers_for(config).prompter
+        if config.classification:
+            if system and result.trained_on_chat is False:
+                raise UserError(
+                    "This classifier trained on plain text, which has no system prompt. Leave out --system."
+                )
+            if (result.trained_on_chat or system) and not raw:
+                prompter = ChatLabelPrompter
+        self.prompter = prompter(self.tokenizer, settings, self.processor, (), raw)
 
     def open(self, with_images: bool, shares_prefixes: bool = False) -> contextlib.AbstractContextManager[Engine]:
+        if with_images and self.result.config.classification:
+            raise UserError("A classifier or a reward model reads no images. Leave out --image.")
         if with_images and not self.processor:
             raise UserError("memtune cannot show this model images. Leave out --image.")
-        config, model = self.result.config, self.result.model(with_images)
-        config.share_prefixes = shares_prefixes and model.decoder.why_no_sharing() is None
+        model = self.result.model(with_images)
+        shares_prefixes = shares_prefixes and model.decoder.why_no_sharing() is None
+        config = dataclasses.replace(self.result.config, share_prefixes=shares_prefixes)
         # A token at a time cannot hide the cost of converting weights, so they are converted once if there is room.
         device = claim_device(config.device)
         if device.type == "cpu" and not has_native_bf16(device) and 4 * weight_bytes(model) < host_capacity():
-            config.dtype = "fp32"
-            model = self.result.model(with_images)
+            config = dataclasses.replace(config, dtype="fp32")
+            model = dataclasses.replace(self.result, config=config).model(with_images)
         return open_engine(model, with_weights_where_they_fit(config, model), self.vocabulary.stop_ids(model))
 
     def prompt(self, messages: list[Message], images: Sequence[str] = ()) -> Prompt:
         row: dict[str, Any] = {"messages": messages, "images": list(images)}
-        if self.result.config.classification:
+        if classification := self.result.config.classification:  # each question is scored by itself
             row = {"text": messages[-1]["content"]}
+            if classification.task == "reward" and isinstance(self.prompter, ChatLabelPrompter):
+                notice("This scores a question with no answer. To score an answer, give rows of `messages` to --input.")
         try:
             return self.prompter.prompt(Row("", row), {}, needs_answer=False)
         except BadRow as error:

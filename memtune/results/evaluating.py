@@ -12,14 +12,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from memtune.config import Config, load_config
-from memtune.config.methods import method_of, supervised
-from memtune.config.schema import PYTHON_ROWS
+from memtune.config import Config, load_config, syntax
+from memtune.config.methods import loss_figures, method_of, needs_reference, refuse_taken_names, supervised
+from memtune.config.schema import PYTHON_ROWS, SUBSET_KEYS
 from memtune.data import summary
 from memtune.data.loader import Data
 from memtune.engine.sampling import Sampling
 from memtune.errors import UserError, notice
-from memtune.evaluation.answering import answer_all, check_writable, write_lines
+from memtune.evaluation.answering import answer_all
 from memtune.evaluation.metrics import Metrics, interval, weighted_rewards
 from memtune.loading.model import Model
 from memtune.losses import Loss
@@ -30,6 +30,7 @@ from memtune.plan.budget import within_budget
 from memtune.plan.estimate import Planner
 from memtune.results.inference import open_engine, with_output_dir, with_weights_where_they_fit
 from memtune.results.opening import UNRECORDED, Result, open_result
+from memtune.results.output_files import check_writable, write_lines
 from memtune.runtime.device import claim_device
 from memtune.runtime.progress import progress_bar
 
@@ -37,6 +38,7 @@ _OWN_FLAGS = {
     "model.trust_remote_code": "Use --trust-remote-code.",
     "model.source": "If its base has moved, use --base.",
 }
+_FLAGS_FOR_VALIDATION_KEYS = {"metrics": "--metric", "max_new_tokens": "--max-new-tokens"}
 
 
 @dataclass
@@ -52,8 +54,8 @@ class Request:
     max_new_tokens: int | None
 
     @property
-    def generates(self) -> bool:
-        return bool(self.metrics or self.predictions)
+    def names_other_data(self) -> bool:
+        return any(override.startswith("dataset.source=") for override in self.overrides)
 
 
 @dataclass
@@ -76,14 +78,13 @@ class _Outcome:
 def _config(result: Result | None, request: Request) -> Config:
     """The named config, or else the one that the result was trained with. The model is always the result's."""
     config_name, overrides = request.config_name, request.overrides
-    if any(override.startswith("dataset.source=") for override in overrides):  # that data, not a share of it
-        overrides = ["validation=null", "~dataset.max_rows", "~dataset.split", "~dataset.name", *overrides]
+    if request.names_other_data:  # all of that data, not a share of it
+        resets = [f"~dataset.{key}" for key in ("max_rows", "split", *SUBSET_KEYS)]
+        overrides = ["validation=null", *resets, *overrides]
     if result is None:
         return load_config(str(config_name), overrides)
     # The run's optimizer may be missing here, and its budget has chosen its savers already.
     untrained = dataclasses.replace(result.config, optimizer=Config().optimizer, param_groups=[], memory_budget=None)
-    if request.generates:  # weights that had to be streamed for training may well fit now
-        untrained = dataclasses.replace(untrained, offload_weights=None, fsdp_cpu_offload=False)
     config = load_config(config_name or untrained, ["matmul_dtype=auto", *overrides])  # as its export will run
     if config.dataset.source == PYTHON_ROWS and (held := config.validation) and held.source:  # which needs no rows
         dataset = dataclasses.replace(config.dataset, source=held.source, split=held.split or "train")
@@ -96,13 +97,41 @@ def _config(result: Result | None, request: Request) -> Config:
     return dataclasses.replace(config, model=result.config.model, lora=result.config.lora)
 
 
+def _metric_references(config: Config, request: Request) -> tuple[list[str], str]:
+    """The metrics that score the answers, and the setting that names them. GRPO's rewards are the default."""
+    references = [name for name in request.metrics if not (name == "accuracy" and config.classification)]
+    if config.grpo and not references:
+        return config.grpo.rewards, "grpo.rewards"
+    return references, "--metric"
+
+
+def _generates(config: Config, request: Request) -> bool:
+    references, _ = _metric_references(config, request)
+    return bool(references or request.predictions)
+
+
+def _refuse_idle_overrides(request: Request) -> None:
+    for override in request.overrides:
+        key, _, value = override.partition("=")
+        if request.source and re.match(r"~?(model|lora)\b", key):
+            fix = _OWN_FLAGS.get(key, "Leave it out.")
+            raise UserError(f"{override} cannot change {request.source}, which is evaluated as it is. {fix}")
+        section = syntax.parse(value, f"The override {key}") if key == "validation" else None
+        for name, flag in _FLAGS_FOR_VALIDATION_KEYS.items():
+            if key == f"validation.{name}" or (isinstance(section, dict) and name in section):
+                raise UserError(f"validation.{name} is for a run's own validation. With eval, use {flag}.")
+
+
 def _open(request: Request) -> tuple[Result | None, Config]:
-    source = request.source
-    if source and (idle := [text for text in request.overrides if re.match(r"~?(model|lora)\b", text)]):
-        fix = _OWN_FLAGS.get(idle[0].partition("=")[0], "Leave it out.")
-        raise UserError(f"{idle[0]} cannot change {source}, which is evaluated as it is. {fix}")
-    result = open_result(source, request.trust_remote_code, request.base, request.against_base) if source else None
+    _refuse_idle_overrides(request)
+    result = None
+    if request.source:
+        result = open_result(request.source, request.trust_remote_code, request.base, may_load_start=True)
     config = _config(result, request)
+    if result and _generates(config, request):
+        # Weights that had to be streamed for training may well fit now. The overrides still have the last word.
+        result.config = dataclasses.replace(result.config, offload_weights=None, fsdp_cpu_offload=False)
+        config = _config(result, request)
     if request.trust_remote_code:
         config.model.trust_remote_code = True
     if config.dataset.source == UNRECORDED:
@@ -143,26 +172,37 @@ def _model(config: Config, data: Data) -> Model:
     return model.seeing() if data.has_images else model
 
 
+def _start(result: Result, config: Config, request: Request) -> Config | None:
+    """The model that training began with, which is also the usual reference of a preference loss."""
+    is_reference = needs_reference(config) and not (config.preference and config.preference.reference)
+    if request.against_base or (is_reference and result.start):
+        return result.before_tuning()
+    if request.base and result.is_whole_model:
+        notice(f"--base does nothing here: {request.source} is a whole model, and --against-base is not given.")
+    return result.start
+
+
 class Evaluation:
     """On the validation data if there is any, and else on the data. All is checked before any weight is loaded."""
 
     def __init__(self, request: Request) -> None:
-        self.request, self.sampling = request, Sampling(request.max_new_tokens or 256)
+        self.request = request
         result, config = _open(request)
-        references = [name for name in request.metrics if not (name == "accuracy" and config.classification)]
-        if config.validation and any(text.startswith("validation.metrics=") for text in request.overrides):
-            references += config.validation.metrics
-        self.grpo = None if references else config.grpo  # with no other metric, its rewards are scored
-        if self.grpo:
-            references, self.sampling = self.grpo.rewards, Sampling(request.max_new_tokens or self.grpo.max_new_tokens)
-        self.metrics = Metrics(references, "--metric")
-        is_other_data = any(text.startswith("dataset.source=") for text in request.overrides)
-        self.data = data = _open_data(config, result.vocabulary().tokenizer if result else None, is_other_data)
-        config, self.start = data.config, result.start if result else config
+        references, setting = _metric_references(config, request)
+        self.metrics, generates = Metrics(references, setting), _generates(config, request)
+        self.grpo = None if request.metrics else config.grpo
+        usual_limit = self.grpo.max_new_tokens if self.grpo else Sampling.max_new_tokens
+        self.sampling = Sampling(request.max_new_tokens or usual_limit)
+        self.data = data = _open_data(
+            config, result.vocabulary().tokenizer if result else None, request.names_other_data
+        )
+        config = data.config
+        refuse_taken_names(references, loss_figures(config), setting)
+        self.start = _start(result, config, request) if result else config
         for line in summary.losses(data):
             notice(line)
         self.rows = data.held_out or data.training
-        self.prompts = list(data.prompts(self.rows)) if references or request.predictions else []
+        self.prompts = list(data.prompts(self.rows)) if generates else []
         if request.max_new_tokens and (not self.prompts or config.classification):
             notice("--max-new-tokens does nothing here: no answer is generated.")
         self.metrics.check(self.prompts)
@@ -176,7 +216,7 @@ class Evaluation:
             return
         self.models = [dataclasses.replace(result, config=config).model(data.has_images)]
         if request.against_base:
-            start = result.before_tuning(request.base)
+            start = result.before_tuning()
             self.models.append(_model(dataclasses.replace(config, model=start.model, lora=start.lora), data))
 
     def _ask(self, model: Model) -> _Outcome:

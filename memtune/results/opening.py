@@ -33,14 +33,16 @@ class Result:
     start: Config | None = None  # describes the model that its training began with, if that is known
     trained_on_chat: bool | None = None
 
-    def before_tuning(self, base: str | None) -> Config:
-        """`base` is where that model is now."""
-        if not (self.start or base):
+    @property
+    def is_whole_model(self) -> bool:
+        return not (self.checkpoint or self.config.lora)
+
+    def before_tuning(self) -> Config:
+        """`start`, for a caller that is going to load it."""
+        if self.start is None:
             raise UserError(f"{self.config.model.source} does not say which model it was tuned from. {_NAME_THE_BASE}")
-        start = copy.deepcopy(self.start) or Config(ModelConfig(str(base)))
-        _find_base(start, base)
-        start.model.trust_remote_code = self.config.model.trust_remote_code
-        return start
+        _check_base(self.start)
+        return self.start
 
     def model(self, with_images: bool = False) -> Model:
         model = Model(self.config, self.checkpoint.progress.vocabulary if self.checkpoint else 0)
@@ -70,18 +72,29 @@ class Result:
             else None
         )
         if self.checkpoint is None:
-            return Vocabulary(tokenizer)
+            # An export's template has its run's defaults already, unless the first release wrote it. That release
+            # did not record `trained_on_chat` either.
+            return Vocabulary(tokenizer, needs_defaults=self.trained_on_chat is None)
         progress = self.checkpoint.progress
         trained_on_chat = bool(progress.end_token) if progress.trained_on_chat is None else progress.trained_on_chat
         return Vocabulary(tokenizer, progress.end_token, trained_on_chat)
 
 
-def _find_base(config: Config, base: str | None) -> None:
-    source = config.model.source
-    if base and base != source:
+def _set_base(config: Config, base: str | None) -> None:
+    if base and base != config.model.source:
         config.model.source, config.model.revision = base, None
-    elif not (Path(source).expanduser().is_dir() or download.is_hub_id(source)):
+
+
+def _check_base(config: Config) -> None:
+    source = config.model.source
+    if not (Path(source).expanduser().is_dir() or download.is_hub_id(source)):
         raise UserError(f"The base model is no longer in {source}. {_NAME_THE_BASE}")
+
+
+def _find_base(config: Config, base: str | None) -> None:
+    _set_base(config, base)
+    if not base:
+        _check_base(config)
 
 
 def _tokenizer_folder(config: Config, own: Path) -> Path | None:
@@ -110,18 +123,25 @@ def _adapter_config(source: str) -> Config:
 
 
 def open_result(
-    source: str, trust_remote_code: bool = False, base: str | None = None, compares: bool = False
+    source: str, trust_remote_code: bool = False, base: str | None = None, may_load_start: bool = False
 ) -> Result:
-    """`base` is where the base model is now, if it has moved. With `compares`, even a whole model has use for that.
+    """`base` is where the base model is now, if it has moved. A whole model needs that only with `may_load_start`.
 
     Whether a model's own code runs is the caller's decision, never that of a config.yaml found beside it.
     """
-    result = _open(source, base, compares)
+    result = _open(source, base)
+    if base and result.is_whole_model and not may_load_start:
+        notice(f"--base does nothing here: {source} is a whole model.")
+    if base and result.start is None:
+        result.start = Config(ModelConfig(base))
     result.config.model.trust_remote_code = trust_remote_code
+    if result.start:
+        _set_base(result.start, base)
+        result.start.model.trust_remote_code = trust_remote_code
     return result
 
 
-def _open(source: str, base: str | None, compares: bool) -> Result:
+def _open(source: str, base: str | None) -> Result:
     folder = download.fetch(source, download.DESCRIPTION)
     if (folder / RUN_FILE).is_file():
         saved, finished = list_checkpoints(folder), finished_step(folder)
@@ -147,8 +167,6 @@ def _open(source: str, base: str | None, compares: bool) -> Result:
         config.lora.init_from, config.model.freeze = source, []  # the adapter's tensors say which layers it has
         _find_base(config, base)
     elif (folder / "config.json").is_file():
-        if base and not compares:
-            notice(f"--base does nothing here: {source} is a whole model.")
         start, config = copy.deepcopy(of_run), of_run or Config(dataset=DatasetConfig(UNRECORDED))
         config.model, config.lora = ModelConfig(source), None
         if not of_run and (labels := stated_labels(read_json_object(folder / "config.json"))):

@@ -10,7 +10,7 @@ from tests.support import families
 from tests.support.answers import draw_prompts
 from tests.support.libraries import Optional
 from tests.support.llama_cpp import needs_llama_cpp, serving
-from tests.support.tiny import CHATML, exchange, make_model
+from tests.support.tiny import CHATML, exchange, make_model, write_rows
 from tests.support.tokenizer_kinds import TEXTS, byte_level, sentencepiece
 from tests.support.training import LORA, stock_model
 
@@ -218,3 +218,11 @@ def test_options_that_cannot_work_say_what_to_do(command, assets, tmp_path, monk
     )
     assert "is for a GGUF file" in command("export", assets / "tied", "--to", tmp_path / "a", "--quantize", "q8_0")[2]
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("source", ["", "checkpoints/step-1"])
+def test_a_system_prompt_that_no_row_was_given_is_not_written(bench, command, tmp_path, source):
+    rows = write_rows(tmp_path / "plain.jsonl", [{"text": "sky blue"}])
+    job = [f"dataset.source={rows}", "dataset.system_prompt=Never.", "max_steps=1", "save_every_n_steps=1"]
+    file = export(command, f"{bench.train(*job).output_dir}/{source}", tmp_path / "model.gguf")
+    assert gguf.GGUFReader(file).fields["tokenizer.chat_template"].contents() == CHATML

@@ -81,10 +81,8 @@ class GgufExport:
     def _read_vocabulary(self, vocabulary: Vocabulary) -> None:
         if (tokenizer := vocabulary.tokenizer) is None or not hasattr(tokenizer, "backend_tokenizer"):
             raise CannotWrite("it has no tokenizer.json")
-        # An export has these already, unless the first release wrote it.
-        tokenizer.chat_template = (
-            template_with_defaults(tokenizer, self.model.config.dataset) or tokenizer.chat_template
-        )
+        if vocabulary.needs_defaults and (template := template_with_defaults(tokenizer, self.model.config.dataset)):
+            tokenizer.chat_template = template
         stop_ids = [number for number in vocabulary.stop_ids(self.model) if number < len(tokenizer)]
         self.tokenizer, self.template, chat = tokenizer, None, None
         if tokenizer.chat_template:
