@@ -1,7 +1,7 @@
 """memtune: fine-tune language models in the least memory, without changing the training result.
 
-These are the names that a recipe is written with; every submodule but `optim` is internal. They are imported on first
-use, so that the commands which do not need torch never load it.
+These are the names that a recipe is written with; every submodule but `methods` and `optim` is internal. They are
+imported on first use, so that the commands which do not need torch never load it.
 """
 
 import importlib

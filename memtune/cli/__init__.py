@@ -18,9 +18,9 @@ COMMANDS = {
     "validate": "check a config without training",
     "download": "fetch a model ahead of time",
     "migrate": "write a torchtune config as a memtune config",
-    "export": "write a Hugging Face folder from a run, a checkpoint or an adapter",
+    "export": "write a Hugging Face folder or a GGUF file from a run, a checkpoint or an adapter",
     "generate": "ask a model or an adapter something",
-    "eval": "measure the loss and perplexity of a model or an adapter",
+    "eval": "measure the loss of a model or an adapter, and score its answers with metrics",
     "report": "write an HTML page with the curves of one or more runs",
     "doctor": "check the installation, and that every saver is exact on this device",
 }
