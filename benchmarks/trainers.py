@@ -8,11 +8,13 @@ import venv
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from benchmarks.harness import Measured, measure, train
 from benchmarks.work import Work, matmul_ceiling
+from memtune import Config
 from tests import null_gpu
 
 _PACKAGES = {
@@ -88,19 +90,18 @@ def _own_overrides(setting: Setting, work: Work) -> list[str]:
     return [*overrides, f"enable_activation_offloading={setting.checkpointing and place == 'host'}"]
 
 
+def peer_command(setting: Setting, mode: str, config: Config, folder: Path, **job: Any) -> list[str]:
+    """Describe the job in `folder`. `job` has its `steps`, and anything else that the recorder reads."""
+    job |= vars(setting) | {"8-bit": setting.eight_bit, "mode": mode, "model": config.model.source}
+    job |= {"lr": config.optimizer["lr"], "longest": config.dataset.max_seq_len}
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "job.json").write_text(json.dumps(job))
+    script = f"benchmarks.jobs.{'torchtune' if setting.trainer == 'torchtune' else 'trl'}_job"
+    return ["-m", script, str(folder.absolute())]
+
+
 def run(setting: Setting, work: Work, mode: str, folder: Path, environments: Path) -> Measured:
     if setting.trainer == "memtune":
         return train(work.config_name, [*work.overrides, *_own_overrides(setting, work)], folder)
-    config = work.config
-    job = vars(setting) | {
-        "8-bit": setting.eight_bit,
-        "mode": mode,
-        "model": config.model.source,
-        "steps": work.steps(),
-    }
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "job.json").write_text(
-        json.dumps(job | {"lr": config.optimizer["lr"], "longest": config.dataset.max_seq_len})
-    )
-    script = f"benchmarks.jobs.{'torchtune' if setting.trainer == 'torchtune' else 'trl'}_job"
-    return measure(["-m", script, str(folder.absolute())], folder, peer_python(setting.trainer, environments))
+    command = peer_command(setting, mode, work.config, folder, steps=work.steps())
+    return measure(command, folder, peer_python(setting.trainer, environments))

@@ -13,6 +13,7 @@ MODELS = {
     "qwen3_4B": "Qwen3 4B",
     "mistral_7B": "Mistral 7B",
     "llama3_8B": "Llama 3.1 8B",
+    "qwen3_5_9B": "Qwen3.5 9B",
     "gemma2_9B": "Gemma 2 9B",
     "phi4_14B": "Phi-4 14B",
     "llama3_70B": "Llama 3.3 70B",

@@ -13,7 +13,7 @@ JOBS = [
     "llama3_8B_dpo_offload gradient_accumulation_steps=2",
     "llama3_8B_distillation distillation.teacher_overrides.num_hidden_layers=4",
     "llama3_8B_reward gradient_accumulation_steps=2",
-    "llama3_8B_grpo gradient_accumulation_steps=1 max_steps=1",
+    "llama3_8B_grpo gradient_accumulation_steps=1",
 ]
 
 

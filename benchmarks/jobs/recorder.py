@@ -28,7 +28,7 @@ class Recorder:
     def _start_step(self) -> None:
         self.started = time.perf_counter()
         if null_gpu.is_loaded():
-            if len(JOB["steps"]) - self.steps_done == TRUE_INTEGER_STEPS:
+            if len(JOB["steps"]) - self.steps_done == JOB.get("true_integer_steps", TRUE_INTEGER_STEPS):
                 TrueIntegers().__enter__()  # for the rest of the process
             torch.cuda.reset_peak_memory_stats()
             self.work_before = work_so_far()

@@ -49,7 +49,9 @@ def _model() -> dict[str, Any]:
         "num_kv_heads": "num_key_value_heads", "embed_dim": "hidden_size", "intermediate_dim": "intermediate_size",
         "tie_word_embeddings": "tie_word_embeddings",
     }  # fmt: skip
-    model = {theirs: shape.get(key, False) for theirs, key in names.items()} | {"max_seq_len": 8192}
+    model = {theirs: shape.get(key, False) for theirs, key in names.items()} | {
+        "max_seq_len": max(8192, JOB["longest"])
+    }
     if JOB["mode"] == "full":
         return model | {"_component_": "torchtune.models.llama3_2.llama3_2"}
     return model | {
