@@ -2,4 +2,3 @@
 extends: llama3_8B_dpo
 offload_weights: host
 enable_activation_offloading: true
-gradient_accumulation_steps: 8

@@ -92,7 +92,7 @@ class PackedBatch:
         """The same batch with more columns, which go to the device with it."""
         sequence_columns = _columns(by_sequence, [len(self.lengths)], "sequences")
         token_columns = _columns(by_token, [self.tokens, self.trained_tokens], "tokens and trained tokens")
-        return self._with(
+        return self.with_fields(
             sequence_columns={**self.sequence_columns, **sequence_columns},
             token_columns={**self.token_columns, **token_columns},
         )
@@ -101,14 +101,14 @@ class PackedBatch:
         def sent(tensors: Mapping[str, Any]) -> dict[str, torch.Tensor]:
             return {name: send(value, device) for name, value in tensors.items() if isinstance(value, torch.Tensor)}
 
-        return self._with(
+        return self.with_fields(
             **sent(vars(self)),
             images=tuple(map(sent, self.images)),
             sequence_columns=sent(self.sequence_columns),
             token_columns=sent(self.token_columns),
         )
 
-    def _with(self, **changes: Any) -> "PackedBatch":
+    def with_fields(self, **changes: Any) -> "PackedBatch":
         """As `dataclasses.replace`, but nothing is worked out again."""
         batch = copy.copy(self)
         vars(batch).update(changes)
@@ -117,7 +117,7 @@ class PackedBatch:
 
 def with_cache(batch: PackedBatch, cache: Any, **tensors: torch.Tensor) -> PackedBatch:
     """The batch for a forward pass in generation, with any of its tensors replaced. Nothing waits for the device."""
-    return batch._with(cache=cache, **tensors)
+    return batch.with_fields(cache=cache, **tensors)
 
 
 def _columns(given: Mapping[str, Any] | None, sizes: list[int], what: str) -> dict[str, torch.Tensor]:

@@ -13,7 +13,8 @@ import torch
 from memtune.config.components import load_component
 from memtune.data.batch import PackedBatch
 from memtune.data.prefixes import prefix_tree
-from memtune.models.attention import Scores, attend
+from memtune.models.attention import attend
+from memtune.models.scores import Scores
 from memtune.optim import AdamW8bit
 from memtune.quant import nf4
 from memtune.quant.formats import DENSE, IN_EIGHT_BITS

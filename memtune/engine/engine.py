@@ -105,6 +105,7 @@ class Engine:
             self.weights = StreamedWeights(self.device, self.stores[-1])
         self.steps_taken, self._is_stepping, self._read_last = 0, False, self.units.embedding
         self._times_sampled = 0  # since the last step
+        self._step_is_unfinished = False
         self._load()
         self.shares_prefixes = shares_prefixes(config, model.decoder)  # loading may have shown that it cannot
         if config.share_prefixes and (why_not := no_sharing_notice(model.decoder)):
@@ -161,6 +162,9 @@ class Engine:
             decoder.train()
             seeds = [derive_seed(self.config.seed, self.steps_taken, ranks.rank(), i) for i in range(len(batches))]
 
+        if self._step_is_unfinished:
+            self._drop_gradients()
+        self._step_is_unfinished = True
         step = TrainingStep(self, criterion, 1 / (total_count or 1), lr_factor)
         size = len(batches) if self.savers.layer_major else 1
         with self._stepping():
@@ -170,9 +174,17 @@ class Engine:
                 passes = self._passes(micro_batches, seeds[group] if seeds else None)
                 step.run(passes, counts[group], completes=group.stop == len(batches))
         step.finish()
+        self._step_is_unfinished = False
         self.steps_taken, self._times_sampled = self.steps_taken + 1, 0
         lr = self.updates.lr
         return StepResult(step.loss, None if lr is None else lr * lr_factor, int(all_tokens), step.norm, step.metrics)
+
+    def _drop_gradients(self) -> None:
+        """A step that raised, or was interrupted, has left some. They must not be added to the next step's."""
+        for unit in self.units.all:
+            self.weights.take_gradients(unit)
+            self.weights.release(unit)
+            self.parked.take(unit.name)
 
     def _check_base_model_is_at_hand(self) -> None:
         if not trained_in_full(self.model.decoder):
@@ -207,10 +219,10 @@ class Engine:
 
         With `adapters=False`, the model is the base model. All ranks must call this together, each with its own batches.
         """
-        return self._forward(batches, function, adapters, only_trained_rows=False)
+        return self.forward_for_loss(batches, function, adapters, only_trained_rows=False)
 
     @contextlib.contextmanager
-    def _inference(self, adapters: bool) -> Iterator[None]:
+    def inference(self, adapters: bool) -> Iterator[None]:
         decoder = self.model.decoder
         if self._is_stepping:
             raise UserError(
@@ -224,27 +236,37 @@ class Engine:
         with torch.no_grad(), contextlib.nullcontext() if adapters else adapters_off(decoder):
             yield
 
-    def _forward_pass(self, batches: Sequence[MicroBatch], function: Callable[..., Result]) -> list[Result]:
+    def forward_pass(self, batches: Sequence[MicroBatch], function: Callable[..., Result]) -> list[Result]:
         passes = self._passes(batches, None)
         passes.forward(recomputed_blocks=None)
         self.finish_writes()
         return passes.apply_head(lambda hidden, head, batch, _: function(hidden, head, batch))
 
-    def _forward(
+    def forward_for_loss(
         self,
         batches: Iterable[PackedBatch],
         function: Callable[[torch.Tensor, nn.Module, PackedBatch], Result],
         adapters: bool,
         only_trained_rows: bool,
     ) -> list[Result]:
+        """As `forward`. With `only_trained_rows`, the function promises to read no other row of the hidden states."""
         batches, results = list(batches), []
         size = self.config.gradient_accumulation_steps if self.savers.layer_major else 1
-        with self._inference(adapters):
+        with self.inference(adapters):
             # A rank that has run out of batches still takes part in gathering the weights.
             for start in range(0, ranks.all_max(len(batches)), size):
                 micro_batches = self._micro_batches(batches[start : start + size], only_trained_rows)
-                results += self._forward_pass(micro_batches, function)
+                results += self.forward_pass(micro_batches, function)
         return results
+
+    @contextlib.contextmanager
+    def keeping_head(self) -> Iterator[None]:
+        """After the forward passes in this context, the head stays on the device, for a loss to apply."""
+        for unit in self.units.at_head:
+            self.weights.release(unit)
+        yield
+        if self.units.blocks:  # a model that runs as one stage has given its logits
+            self.weights.fetch(self.units.head)
 
     def generate(
         self,
@@ -268,7 +290,8 @@ class Engine:
         """
         if seed is None:
             seed = derive_seed(self.config.seed, self.steps_taken, self._times_sampled)
-            self._times_sampled += bool(temperature)
+            if temperature:
+                self._times_sampled += 1
         sampling = Sampling(max_new_tokens, temperature, top_p, top_k, seed, batch_size)
         return write_answers(self, prompts, sampling, stop_ids, adapters=adapters)
 
@@ -285,7 +308,7 @@ class Engine:
 
         for batches in steps:
             count += sum(denominator(criterion, batch) for batch in batches)
-            self._forward(batches, add, adapters=True, only_trained_rows=reads_only_trained_rows(criterion))
+            self.forward_for_loss(batches, add, adapters=True, only_trained_rows=reads_only_trained_rows(criterion))
         if not totals.rows:
             raise UserError("There is nothing to evaluate on. Set validation.share, or validation.source.")
         sums = list(map(math.fsum, torch.stack(totals.rows).T.tolist()))

@@ -60,6 +60,10 @@ def _batch(examples: Sequence[np.ndarray]) -> PackedBatch:
     return PackedBatch(torch.from_numpy(ids), torch.from_numpy(positions), lengths, last, torch.zeros_like(last))
 
 
+def _any_rank_is_decoding(this_rank_is: bool) -> bool:
+    return bool(ranks.all_max(int(this_rank_is)))
+
+
 def _last_logits(hidden: torch.Tensor, head: Head, batch: PackedBatch) -> torch.Tensor:
     return head(hidden.index_select(0, batch.trained_rows))
 
@@ -111,7 +115,8 @@ class Generation:
     def _batch_size(self, waiting: Sequence[Answer], room: int) -> int:
         decoder = self.engine.model.decoder
         per_token, per_answer = token_bytes(decoder, self.device), answer_bytes(decoder, self.sampling)
-        shared, longest, growth = waiting[0].length if waiting else 0, 0, 0
+        shared = waiting[0].length if waiting else 0
+        longest = growth = 0
         for count, answer in enumerate(waiting):
             longest, growth = max(longest, answer.length), max(growth, self._tokens_left(answer))
             shared = min(shared, _shared_length([waiting[0].prompt, answer.prompt]) if self.shares_prefixes else 0)
@@ -138,7 +143,7 @@ class Generation:
 
     def _logits(self, batches: Sequence[MicroBatch]) -> torch.Tensor:
         """[answers, vocab_size]. With no batches, this only keeps step with the other ranks."""
-        parts = self.engine._forward_pass(batches, _last_logits)
+        parts = self.engine.forward_pass(batches, _last_logits)
         return parts[0] if len(parts) == 1 else torch.cat(parts or [torch.empty(0)])
 
     def _prefill_groups(self, examples: Sequence[np.ndarray]) -> Iterator[slice]:
@@ -203,10 +208,10 @@ class Generation:
         """All ranks make the same number of forward passes."""
         if batch:
             for _ in self._steps(batch):
-                ranks.all_max(1)
+                _any_rank_is_decoding(True)
         else:
             self._logits([])
-        while ranks.all_max(0):
+        while _any_rank_is_decoding(False):
             self._logits([])
 
     def _generate_alone(self, batch: Sequence[Answer]) -> None:
@@ -250,6 +255,6 @@ def write_answers(
         ids = checked_prompt(prompt, number, decoder.vocab_size, positions)
         limit = min(sampling.max_new_tokens, positions + 1 - len(ids)) if positions else sampling.max_new_tokens
         answers.append(Answer(number, ids, limit, own_images))
-    with engine._inference(adapters), generating(decoder):
+    with engine.inference(adapters), generating(decoder):
         generation.finish(answers)
     return [answer.tokens for answer in answers]

@@ -19,7 +19,7 @@ class MicroBatch:
         if tree:
             self.rows = send(tree.trained_rows if only_trained_rows else tree.rows, device)
             if only_trained_rows:
-                batch = batch._with(trained_rows=torch.arange(batch.trained_tokens, device=batch.targets.device))
+                batch = batch.with_fields(trained_rows=torch.arange(batch.trained_tokens, device=batch.targets.device))
         self.for_loss = batch.to(device)
         self.for_model = tree.to(device) if tree else self.for_loss
 

@@ -41,6 +41,20 @@ def other_model(config: Config, source: str) -> ModelConfig:
     return ModelConfig(source, config.model.random_weights, trust_remote_code=config.model.trust_remote_code)
 
 
+def reference_config(config: Config, model: ModelConfig, lora: LoraConfig | None) -> Config:
+    """Of a reference for preferences, which has the device to itself before the model that trains is loaded."""
+    place = "host" if config.fsdp_cpu_offload else config.offload_weights
+    return dataclasses.replace(asking_config(config, model, lora, place), matmul_dtype=config.matmul_dtype)
+
+
+def named_reference_config(config: Config) -> Config | None:
+    """Of the model that `preference.reference` names, if it names one. It is quantised as the run's own model is."""
+    if not (config.preference and config.preference.reference):
+        return None
+    lora = config.lora and dataclasses.replace(config.lora, init_from=None)
+    return reference_config(config, other_model(config, config.preference.reference), lora)
+
+
 def frozen_config(config: Config, model: Model, device: torch.device) -> Config | None:
     """Of the second model that is held while `model` trains, if there is one."""
     if settings := config.distillation:

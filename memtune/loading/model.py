@@ -30,7 +30,7 @@ from memtune.loading.sources import GrownVocabulary, Overlay, RandomTensors
 from memtune.models.experts import expert_paths
 from memtune.models.stages import FileMapping, StagedModel
 from memtune.peft.format import SavedAdapter
-from memtune.peft.placement import ALL_LINEAR, add_adapters, linear_layers_in_blocks, quantize
+from memtune.peft.placement import ALL_LINEAR, add_adapters, freeze, linear_layers_in_blocks
 from memtune.quant.formats import MXFP4, NF4, WeightFormat
 from memtune.runtime.device import HOST, weight_dtype
 from memtune.runtime.tensors import Tensors, TensorSource
@@ -43,9 +43,9 @@ def _frozen_names(decoder: StagedModel, patterns: list[str]) -> set[str]:
     return select(decoder.held_names(), [*by_class, *by_name], "model.freeze")
 
 
-def _has_all_that_is_named(decoder: StagedModel, freeze: list[str], lora: LoraConfig | None) -> bool:
+def _has_all_that_is_named(decoder: StagedModel, frozen: list[str], lora: LoraConfig | None) -> bool:
     classes = {type(module).__name__ for module in decoder.modules()}
-    patterns, names = [pattern for pattern in freeze if pattern not in classes], decoder.held_names()
+    patterns, names = [pattern for pattern in frozen if pattern not in classes], decoder.held_names()
     if lora:
         patterns += [pattern for pattern in (*lora.targets, *lora.also_train) if pattern != ALL_LINEAR]
     modules = {name.rpartition(".")[0] for name in names}  # a saved adapter names hundreds, each in full
@@ -191,7 +191,7 @@ class Model:
         frozen = _frozen_names(decoder, self.config.model.freeze)
         experts_format = MXFP4 if self._quantization and file_format(self._quantization) == "MXFP4" else NF4
         if self._is_frozen and not self.adapter:
-            quantize(decoder.requires_grad_(False), self.lora or LoraConfig(), experts_format)
+            freeze(decoder, self.lora or LoraConfig(), frozen, experts_format)
         elif self.lora:
             add_adapters(decoder, self.lora, frozen, experts_format)
         else:
@@ -310,7 +310,8 @@ class Model:
         if not (classification := self.config.classification):
             return grown
         old_labels, labels = stated_labels(self._stored_settings), head_labels(classification)
-        if old_labels is None or (old_labels != labels and len(old_labels) + len(labels) > 2):
+        both_give_one_score = old_labels is not None and len(old_labels) == len(labels) == 1
+        if old_labels != labels and not both_give_one_score:
             if old_labels:
                 notice("The model's score head is for other labels, so a new one takes its place.")
             source = RandomTensors({head: self.shapes[head].shape}, self.config.seed)

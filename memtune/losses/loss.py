@@ -55,4 +55,4 @@ def as_loss(loss: LossFunction) -> Loss:
 
 def reads_only_trained_rows(loss: Loss) -> bool:
     """Whether it is known to. Any other loss, a subclass of such a one too, is given a row for each token."""
-    return "_reads_only_trained_rows" in vars(type(loss))
+    return vars(type(loss)).get("_reads_only_trained_rows", False)

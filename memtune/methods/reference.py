@@ -5,7 +5,6 @@ and kept in the run's folder. If a resumed run lacks some, it loads the starting
 """
 
 import contextlib
-import dataclasses
 import gc
 from collections.abc import Iterator
 
@@ -14,12 +13,13 @@ import xxhash
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 
+from memtune.checkpoint.runs import REFERENCE_FILE
 from memtune.config.methods import needs_reference
 from memtune.data.batch import PackedBatch
 from memtune.data.prefixes import examples_of
 from memtune.engine.engine import Engine
 from memtune.errors import UserError, notice
-from memtune.loading.frozen import asking_config, other_model
+from memtune.loading.frozen import named_reference_config, reference_config
 from memtune.loading.model import Model
 from memtune.losses.logprobs import sequence_logprobs
 from memtune.methods.mismatched import mismatched_batches
@@ -30,8 +30,6 @@ from memtune.runtime import ranks
 from memtune.runtime.files import replace_bytes
 from memtune.runtime.progress import progress_bar
 
-FILE = "reference_logprobs.safetensors"
-
 
 def _keys(batch: PackedBatch) -> list[int]:
     """A sequence is known by its tokens, and by which of them are trained."""
@@ -41,7 +39,7 @@ def _keys(batch: PackedBatch) -> list[int]:
 
 
 def _logprobs(engine: Engine, batches: Batches, adapters: bool = True) -> list[torch.Tensor]:
-    return engine._forward(batches, sequence_logprobs, adapters, only_trained_rows=True)
+    return engine.forward_for_loss(batches, sequence_logprobs, adapters, only_trained_rows=True)
 
 
 class Reference(Targets):
@@ -56,7 +54,7 @@ class Reference(Targets):
             return
         if job.folder and not job.is_untrained:
             with contextlib.suppress(OSError, SafetensorError):  # then they are found again
-                saved = load_file(job.folder / FILE)
+                saved = load_file(job.folder / REFERENCE_FILE)
                 self.known = dict(zip(saved["keys"].tolist(), saved["values"].tolist(), strict=True))
         if (self.settings.reference or not job.is_untrained) and any(map(self._lacks, self._all_batches())):
             model = self._reference_model()
@@ -73,16 +71,12 @@ class Reference(Targets):
 
     def _reference_model(self) -> Model:
         config, start = self.job.config, self.job.start
-        if self.settings.reference:
-            model, lora = other_model(config, self.settings.reference), config.lora
-            lora = lora and dataclasses.replace(lora, init_from=None)
-            check_same_tokenizer(self.job.data.tokenizer, model, "preference.reference")
+        if asking := named_reference_config(config):
+            check_same_tokenizer(self.job.data.tokenizer, asking.model, "preference.reference")
         elif start:
-            model, lora = start.model, start.lora
+            asking = reference_config(config, start.model, start.lora)
         else:
             raise UserError("The model that this was tuned from is not known. Name it with preference.reference.")
-        place = "host" if config.fsdp_cpu_offload else config.offload_weights
-        asking = dataclasses.replace(asking_config(config, model, lora, place), matmul_dtype=config.matmul_dtype)
         return Model(asking, self.job.data.vocabulary, frozen=True)
 
     def _mismatched(self, batches: Batches) -> list[PackedBatch]:
@@ -123,7 +117,7 @@ class Reference(Targets):
                 "keys": torch.tensor(list(self.known), dtype=torch.int64),
                 "values": torch.tensor(list(self.known.values())),
             }
-            replace_bytes(self.job.folder / FILE, save(tensors))
+            replace_bytes(self.job.folder / REFERENCE_FILE, save(tensors))
 
     def _of_reference(self, batches: Batches) -> list[torch.Tensor]:
         if self.uses_adapters:

@@ -156,7 +156,7 @@ class Rollouts(Targets):
 
     def _with_logprobs(self, batches: Batches, name: str, engine: Engine, adapters: bool) -> Batches:
         function = functools.partial(token_logprobs, temperature=self.settings.temperature)
-        found = engine._forward(batches, function, adapters, only_trained_rows=True)
+        found = engine.forward_for_loss(batches, function, adapters, only_trained_rows=True)
         return [batch.with_columns(by_token={name: values}) for batch, values in zip(batches, found, strict=True)]
 
     def _note_idle_step(self, figures: dict[str, float]) -> None:

@@ -37,12 +37,8 @@ class Teacher(Targets):
 
     def __call__(self, batches: Batches) -> Batches:
         assert self.frozen is not None
-        weights, at_head = self.frozen.weights, self.frozen.units.at_head
-        for unit in at_head:
-            weights.release(unit)
-        states = self.frozen._forward(batches, _trained_rows, adapters=True, only_trained_rows=True)
-        if self.frozen.units.blocks:  # a model that runs as one stage has given its logits
-            weights.fetch(self.frozen.units.head)
+        with self.frozen.keeping_head():
+            states = self.frozen.forward_for_loss(batches, _trained_rows, adapters=True, only_trained_rows=True)
         return [batch.with_columns(by_token={"teacher": hidden}) for batch, hidden in zip(batches, states, strict=True)]
 
     def head(self) -> Head:

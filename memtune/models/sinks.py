@@ -12,8 +12,8 @@ import torch
 class Sequences(NamedTuple):
     cu_queries: torch.Tensor
     cu_keys: torch.Tensor
-    most_queries: int
-    most_keys: int
+    max_seqlen_q: int
+    max_seqlen_k: int
 
 
 def flash_forward(q: Any, k: Any, v: Any, sequences: Sequences, options: dict[str, Any]) -> tuple[Any, ...]:

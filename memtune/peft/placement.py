@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from memtune.config.patterns import select
+from memtune.config.patterns import matches, select
 from memtune.config.schema import LoraConfig
 from memtune.errors import UserError, listing, notice
 from memtune.models.experts import Experts, expert_paths
@@ -58,6 +58,10 @@ def _check_experts(decoder: StagedModel, lora: LoraConfig) -> None:
         )
 
 
+def _modules_of(parameter_names: Collection[str]) -> set[str]:
+    return {name.rpartition(".")[0] for name in parameter_names}
+
+
 def _choose(decoder: StagedModel, lora: LoraConfig, frozen: Collection[str]) -> _Choice:
     modules = dict(decoder.named_modules())
     layers = [path for path, module in modules.items() if isinstance(module, Linear)]
@@ -80,7 +84,7 @@ def _choose(decoder: StagedModel, lora: LoraConfig, frozen: Collection[str]) -> 
     if ALL_LINEAR in lora.targets:
         adapted |= in_blocks - in_full
 
-    left_out = {name.rpartition(".")[0] for name in frozen}
+    left_out = _modules_of(frozen)
     if frozen and not left_out & (adapted | in_full):
         notice("model.freeze does nothing here: under LoRA, those modules are frozen already.")
     if not adapted:
@@ -107,16 +111,24 @@ def _train_in_fp32_beside_adapters(decoder: StagedModel, choice: _Choice) -> Non
                     setattr(module, name, meta_parameter(*parameter.shape))
 
 
-def quantize(
-    decoder: StagedModel, lora: LoraConfig, experts_format: WeightFormat, in_full: Collection[str] = ()
-) -> None:
+def _quantize(decoder: StagedModel, lora: LoraConfig, experts_format: WeightFormat, in_full: Collection[str]) -> None:
     modules: dict[str, Any] = dict(decoder.named_modules())
     if lora.quantize_base:
         for path in linear_layers_in_blocks(decoder).difference(in_full):
             modules[path].freeze_as(NF4)
     if lora.quantize_experts:
         for path in set(expert_paths(decoder)).difference(in_full):
-            modules[path].freeze_as(experts_format)
+            if isinstance(modules[path], Experts):
+                modules[path].freeze_as(experts_format)
+            else:
+                notice("memtune cannot quantise this model's kind of experts, so they stay in 16 bits.")
+
+
+def freeze(decoder: StagedModel, lora: LoraConfig, frozen: Collection[str], experts_format: WeightFormat) -> None:
+    """With no adapters. It quantises the same layers as `add_adapters`, so that a reference equals the policy's start."""
+    paths = {path for path, _ in decoder.requires_grad_(False).named_modules()}
+    in_full = {path for path in paths if any(matches(path, pattern) for pattern in lora.also_train)}
+    _quantize(decoder, lora, experts_format, in_full - _modules_of(frozen))
 
 
 def add_adapters(
@@ -128,7 +140,7 @@ def add_adapters(
     modules: dict[str, Any] = dict(decoder.requires_grad_(False).named_modules())
     for path in choice.in_full:
         modules[path].requires_grad_(True)
-    quantize(decoder, lora, experts_format, choice.in_full)
+    _quantize(decoder, lora, experts_format, choice.in_full)
     for path in choice.adapted:
         with_adapter = LoraExperts if isinstance(modules[path], Experts) else LoraLinear
         decoder.set_submodule(path, with_adapter(modules[path], lora))

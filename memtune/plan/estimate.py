@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import torch
 
-from memtune.config.methods import has_pairs, longest_example
+from memtune.config.methods import has_pairs, longest_example, needs_reference
 from memtune.config.schema import SYNTHETIC, Config
 from memtune.config.sizes import GiB, MiB
 from memtune.data.prefixes import MAX_GROWTH
 from memtune.engine.savers import Savers, resolve_savers, step_device
-from memtune.loading.frozen import frozen_config
+from memtune.loading.frozen import frozen_config, named_reference_config
 from memtune.loading.model import Model
 from memtune.losses.built_in import loss_for
 from memtune.losses.loss import Loss, reads_only_trained_rows
@@ -64,6 +64,8 @@ class Planner:
         self.growth = growth if reads_only_trained_rows(self.loss) and not model.config.grpo else 1
         frozen = frozen_config(model.config, model, device)
         self.frozen_sizes = Sizes(Model(frozen, shape_only=True, frozen=True), ranks) if frozen else None
+        reference = named_reference_config(model.config) if needs_reference(model.config) else None
+        self.reference_sizes = Sizes(Model(reference, shape_only=True, frozen=True), ranks) if reference else None
         self.sizes, self.can_share = Sizes(model, ranks), model.decoder.why_no_sharing() is None
         self._by_step_device: dict[torch.device, tuple[Optimizers, StateSizes]] = {}
 
@@ -135,8 +137,16 @@ class Planner:
             self.frozen_sizes, frozen, self.device, self.sharded, tokens, self._sharing(config), is_teacher
         )
 
-    def _peak(self, job: Job, besides: Besides) -> Breakdown:
-        moments = job.moments()
+    def _with_reference_alone(self, config: Config, tokens: int) -> list[Breakdown]:
+        if not (self.reference_sizes and (reference := named_reference_config(config))):
+            return []
+        alone = frozen_model(
+            self.reference_sizes, reference, self.device, self.sharded, tokens, self._sharing(config), is_teacher=False
+        )
+        return [Breakdown(alone.weights + alone.passing_weights, 0, 0, alone.passing_activations, 0)]
+
+    def _peak(self, job: Job, besides: Besides, tokens: int) -> Breakdown:
+        moments = job.moments() + self._with_reference_alone(job.config, tokens)
         if self.frozen_sizes:
             moments.append(job.between_steps().plus(besides.passing_weights, besides.passing_activations))
         if job.config.grpo:
@@ -153,7 +163,7 @@ class Planner:
         each = activations(sizes, self.loss, config, self.device, tokens, self._sharing(config), savers.keeps_graphs)
         job = Job(config, sizes, state, each, savers, self.device, self.sharded)
         besides = self._besides(config, tokens)
-        peak = self._peak(job, besides)
+        peak = self._peak(job, besides, tokens)
         workspace, process = peak.workspace, self._process(config, optimizers)
         if not savers.step_on_host:
             workspace += state.noise
@@ -172,5 +182,5 @@ class Planner:
 
     @property
     def local_ranks(self) -> int:
-        """Ranks that share this machine's memory and disk."""
+        """Ranks that share this machine's memory and disk. A plan may be for more ranks than are running."""
         return int(os.environ.get("LOCAL_WORLD_SIZE", self.ranks))

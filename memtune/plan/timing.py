@@ -24,7 +24,8 @@ def relative_time(planner: Planner, config: Config, estimate: Estimate) -> float
     """What the savers add to a step, as a share of the time that its arithmetic needs."""
     savers, sizes, total = estimate.savers, planner.sizes, planner.sizes.total
     tokens = config.batch_size * config.dataset.max_seq_len
-    flops = 6 * sizes.parameters * tokens * config.gradient_accumulation_steps
+    in_attention = sizes.blocks * sizes.hidden_size * config.dataset.max_seq_len  # as many weights would take
+    flops = 6 * (sizes.parameters + in_attention) * tokens * config.gradient_accumulation_steps
     seconds = flops / _FLOPS.get(planner.device.type, _FLOPS["other"])
     moving = (
         _state_seconds(planner.state_sizes(config).stored, savers, backward_seconds=seconds * 2 / 3)

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from memtune import PackedBatch
-from memtune.models.attention import Scores, attend
+from memtune.models.attention import attend
+from memtune.models.scores import Scores
 from memtune.runtime.compiler import why_uncompiled
 from memtune.runtime.device import claim_device
 from tests import null_gpu

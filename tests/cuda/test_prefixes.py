@@ -8,7 +8,8 @@ import torch
 from memtune import CrossEntropy, Engine, PackedBatch, load_config
 from memtune.data.prefixes import prefix_tree
 from memtune.doctor.speed import ThrowawayModel
-from memtune.models.attention import Scores, attend
+from memtune.models.attention import attend
+from memtune.models.scores import Scores
 from memtune.plan.estimate import Planner
 from memtune.runtime.compiler import why_uncompiled
 from memtune.runtime.device import claim_device

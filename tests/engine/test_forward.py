@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from memtune import CrossEntropy, Data, Engine, Model, PackedBatch, UserError
+from memtune.errors import RunFailed
 from memtune.runtime import ranks
 from tests.support.processes import on_ranks
 from tests.support.training import LORA, SGD, stock_model
@@ -67,3 +68,27 @@ def forward_with_uneven_shares(config):
 @pytest.mark.slow
 def test_ranks_may_have_different_numbers_of_batches(bench):
     on_ranks(2, forward_with_uneven_shares, bench.config("max_steps=1"))
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        [],
+        ["optimizer_in_bwd=true"],
+        ["optimizer_in_bwd=true", "offload_weights=disk", "offload_optimizer=disk", "clip_grad_norm=1"],
+    ],
+)
+def test_a_step_that_raised_leaves_no_gradient_for_the_next(bench, job):
+    config = bench.config(*SGD, *job)
+    loss, disturbed, plain = CrossEntropy(config), Engine(Model(config), config), Engine(Model(config), config)
+    with pytest.raises(RunFailed, match="is nan"):
+        disturbed.train_step(BATCHES, lambda hidden, head, batch: head(hidden).sum() * torch.nan)
+    for engine in (disturbed, plain):
+        engine.train_step(BATCHES, loss)
+    assert all(torch.equal(disturbed.tensor(name), plain.tensor(name)) for name in plain.model.shapes)
+
+
+def test_a_frozen_model_is_quantised_as_the_one_that_trains(bench):
+    config = bench.config(*LORA, "lora.quantize_base=true", "lora.also_train=[down_proj]")
+    policy, reference = (Engine(Model(config, frozen=frozen), config) for frozen in (False, True))
+    torch.testing.assert_close(reference.forward(BATCHES, logits), policy.forward(BATCHES, logits))

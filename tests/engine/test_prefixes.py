@@ -12,9 +12,11 @@ from hypothesis import strategies as st
 
 from memtune import CrossEntropy, Data, Engine, Model, PackedBatch, Run
 from memtune.data import prefixes
-from memtune.models import attention
-from memtune.models.attention import Scores, attend
+from memtune.models import attention, example_attention
+from memtune.models.attention import attend
 from memtune.models.bridge import verification
+from memtune.models.example_attention import attend_to_suffix
+from memtune.models.scores import Scores
 from tests.support.compiled import traced_only
 from tests.support.processes import on_ranks
 from tests.support.tiny import make_model, write_rows
@@ -41,7 +43,7 @@ def test_attention_on_a_tree_has_the_values_and_gradients_of_its_examples(exampl
     assert torch.equal(tree.key_rows[tree.run_rows], torch.arange(tree.tokens))
     inputs = [torch.randn(tree.tokens, heads, 8, requires_grad=True) for heads in (4, 2, 2)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(attention, "WINDOW_QUERIES", 6)
+        patch.setattr(example_attention, "WINDOW_QUERIES", 6)
         results = [
             attend(*inputs, tree, scores)[tree.rows],
             attend(*(part[tree.rows] for part in inputs), batch, scores),
@@ -70,9 +72,7 @@ def test_the_gpus_call_is_right_for_a_kernel_that_aligns_to_the_last_key_and_kee
 
     def by_sequence(q, k, v, cu_q, cu_k, scores):
         parts = (t.transpose(0, 1)[None].split(cu.diff().tolist(), 2) for t, cu in ((q, cu_q), (k, cu_k), (v, cu_k)))
-        return torch.cat([attention.attend_to_suffix(*one, scores) for one in zip(*parts, strict=True)], 2)[
-            0
-        ].transpose(0, 1)
+        return torch.cat([attend_to_suffix(*one, scores) for one in zip(*parts, strict=True)], 2)[0].transpose(0, 1)
 
     def kernel(q, k, v, cu_q, cu_k, longest_q, longest_k, window_size, scale, enable_gqa):
         assert (longest_q, longest_k) == (cu_q.diff().max(), cu_k.diff().max()) and window_size[1] == 0

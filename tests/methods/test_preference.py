@@ -4,10 +4,11 @@ import json
 import pytest
 import torch
 
-from memtune import Data, UserError
+from memtune import Data, Model, UserError, load_config
 from memtune.data import summary
 from memtune.losses.preference import _log_odds
 from memtune.methods.mismatched import mismatched_batches
+from memtune.plan.estimate import Planner
 from tests.support.tiny import exchange
 from tests.support.training import LORA, examples_of, metrics
 
@@ -147,3 +148,9 @@ def test_answers_that_look_like_flags_or_numbers_are_answers(bench):
 def test_compiled_in_bf16_a_new_adapter_has_no_margin_over_its_reference(bench, jobs):
     config = bench.train(*jobs["dpo"], *LORA, "dtype=bf16", "compile=true", "max_steps=1", "batch_size=4")
     assert metrics(config)[0]["margin"] == 0
+
+
+def test_the_plan_has_room_for_a_reference_that_is_larger_than_the_model():
+    config = load_config("smollm2_135M_dpo", ["model.random_weights=true", "dataset.source=synthetic"])
+    config.preference.reference = "meta-llama/Llama-3.1-8B-Instruct"
+    assert Planner(Model(config), torch.device("cuda")).estimate(config).device.weights == 2 * 8_030_261_248

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from memtune import Data, Engine, Model, PackedBatch, UserError, load_config
 from memtune.hub.description import can_see
-from memtune.models import attention, delta_rule
+from memtune.models import delta_rule, example_attention
 from memtune.models.native import families
 from tests.models.test_bridge import IDS, JOB, SAVERS, reloaded
 from tests.support import on_ranks as checks
@@ -50,7 +50,7 @@ def own_logits(bench, *overrides):
 
 @pytest.mark.parametrize("name", NEWER_FAMILIES)
 def test_packed_examples_and_generation_give_what_transformers_gives(bench, tmp_path, name, device, monkeypatch):
-    monkeypatch.setattr(attention, "WINDOW_QUERIES", 16)
+    monkeypatch.setattr(example_attention, "WINDOW_QUERIES", 16)
     monkeypatch.setitem(delta_rule.CHUNK_TOKENS, "cpu", 8)
     config = bench.config(make_family(tmp_path, name), f"device={device}")
     engine, reference = Engine(Model(config), config), stock_model(tmp_path / name)

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 
 from memtune import PackedBatch
 from memtune.models import attention, delta_rule, sinks
-from memtune.models.attention import Scores
 from memtune.models.delta_rule import DeltaInputs, chunked_delta_rule
+from memtune.models.scores import Scores
 
 
 def token_by_token(inputs, lengths):

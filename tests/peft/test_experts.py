@@ -103,3 +103,8 @@ def test_plan_offers_the_settings_that_a_released_config_lacks(command):
     assert offers[IN_4_BITS] < answer["peak_memory_bytes"] / 3 and offers[ON_EXPERTS] > answer["peak_memory_bytes"]
     assert json.loads(command(*job, IN_4_BITS, "--json")[1])["peak_memory_bytes"] == offers[IN_4_BITS]
     assert IN_4_BITS in command(*job)[1]
+
+
+def test_a_frozen_models_unusual_experts_stay_as_they_are(bench, tmp_path, notices):
+    Model(bench.config(make_family(tmp_path, "gpt_oss", attention_dropout=0.1), IN_4_BITS), frozen=True)
+    assert any("so they stay in 16 bits" in notice for notice in notices)

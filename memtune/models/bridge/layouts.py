@@ -8,7 +8,8 @@ from torch import nn
 
 from memtune.data.batch import PackedBatch
 from memtune.data.prefixes import PrefixTree
-from memtune.models.attention import Scores, attend
+from memtune.models.attention import attend
+from memtune.models.scores import Scores
 from memtune.runtime.device import send
 
 PACKED, BY_LENGTH, ALONE = "packed", "by length", "alone"

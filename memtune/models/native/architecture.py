@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from memtune.errors import UserError
-from memtune.models.attention import Scores
 from memtune.models.native.families import FAMILIES, TEXT_TOWERS, Family
 from memtune.models.native.rope import ROPE_TYPES, Rope, read_rope, rope_settings
+from memtune.models.scores import Scores
 
 _LAYER_TYPES = {"full_attention", "sliding_attention", "linear_attention"}
 _ABSENT = ("attention_dropout", "resid_pdrop")

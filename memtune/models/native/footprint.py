@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from memtune.models import delta_rule
-from memtune.models.attention import WINDOW_QUERIES, fits_flash, gathered_bytes
+from memtune.models.attention import fits_flash, gathered_bytes
+from memtune.models.example_attention import WINDOW_QUERIES
 from memtune.models.experts import Experts
 from memtune.models.native.architecture import Architecture, AttentionShape, DeltaNetShape, ExpertsShape, Layer
 from memtune.models.native.block import Block
@@ -26,6 +27,9 @@ class _BlockFormulas:
         self.keeps_less = work.compiled and work.keeps_graphs  # norms' results and gated products are computed again
         # Uncompiled, a norm keeps its input in fp32. If its weight trains, it also keeps the value before that weight.
         self.norm_input, self.before_weight = itemsize if work.compiled else 4, 0
+        self.trains_in_full = any(
+            module.weight.requires_grad for module in block.mlp.modules() if isinstance(module, Linear)
+        )
         if not work.compiled and block.input_layernorm.weight.requires_grad:
             self.before_weight = itemsize if architecture.family.norm_gain == "weight" else 4
         self.norm = self.norm_input + self.before_weight
@@ -63,6 +67,8 @@ class _BlockFormulas:
         saved, gradients = itemsize * size * (3 if compiled else 4), itemsize * size * (2 if compiled else 4)
         if self.keeps_less:
             return _Part(saved - itemsize * size, gradients + itemsize * size)
+        if compiled and not self.trains_in_full:  # no weight's gradient holds on to the gated product
+            return _Part(saved, itemsize * size)
         return _Part(saved, gradients)
 
     def _experts(self, shape: ExpertsShape, experts: Experts) -> _Part:
