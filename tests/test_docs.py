@@ -1,42 +1,142 @@
+"""Every command in the manual is run or validated, and every link leads somewhere."""
+
 import argparse
+import ast
 import importlib
+import json
 import re
 import runpy
 import shlex
+import shutil
+import tomllib
 from pathlib import Path
 
 import pytest
 
 from memtune import load_config
 from memtune.config import catalog
+from memtune.config.methods import method_of
+from tests import null_gpu
+from tests.support.llama_cpp import needs_llama_cpp, serving
+from tests.support.tiny import make_model
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-COMMANDS = [
-    line
-    for page in PAGES
-    for line in re.findall(r"(?m)^memtune .*$", "".join(re.findall(r"(?s)```sh\n(.*?)```", page.read_text())))
-]
+TUTORIAL = ROOT / "docs/tutorial.md"
 
 
-@pytest.mark.parametrize("line", COMMANDS)
-def test_each_command_in_the_docs_parses_and_its_config_loads(line, monkeypatch):
-    monkeypatch.chdir(ROOT)
-    _, name, *words = shlex.split(line, comments=True)
+def blocks(language, pages=PAGES):
+    return [block for page in pages for block in re.findall(rf"(?s)```{language}\n(.*?)```", page.read_text())]
+
+
+def commands(pages=PAGES):
+    lines = "".join(blocks("sh", pages)).replace("\\\n", "").splitlines()
+    return [line for line in lines if shlex.split(line, comments=True)]
+
+
+def check_memtune(name, *words):
     parser = argparse.ArgumentParser()
     importlib.import_module(f"memtune.cli.{name}").add_arguments(parser)
     arguments = vars(parser.parse_intermixed_args(words))
     if config := arguments.get("config") or arguments.get("file"):
-        recipe, loaded = catalog.RECIPES.get(arguments.get("recipe")), load_config(config, arguments["overrides"])
-        assert recipe is None or recipe.lora in (None, bool(loaded.lora))
+        loaded = load_config(config, arguments["overrides"])
+        if name == "run" and not arguments["recipe"].endswith(".py"):
+            recipe = catalog.RECIPES[arguments["recipe"]]
+            assert recipe.lora in (None, bool(loaded.lora)) and recipe.method == method_of(loaded)
+
+
+class Parsed(Exception):
+    pass
+
+
+def check_python(flag, module, *words):
+    assert flag == "-m"
+    if module == "memtune":
+        return check_memtune(*words)
+    if module == "tests.null_gpu":
+        return check_python(*words)
+    parse = argparse.ArgumentParser.parse_args
+
+    def parse_and_stop(parser):
+        parse(parser, words)
+        raise Parsed
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Parsed):
+        patch.setattr(argparse.ArgumentParser, "parse_args", parse_and_stop)
+        importlib.import_module(module).main()
+
+
+def check_make(target):
+    assert f"\n{target}:" in (ROOT / "Makefile").read_text()
+
+
+def check_pip(verb, requirement):
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert verb == "install" and requirement in (".", *(f".[{extra}]" for extra in extras))
+
+
+CHECKS = {"memtune": check_memtune, "python": check_python, "make": check_make, "pip": check_pip}
+
+
+@pytest.mark.parametrize("line", sorted(set(commands())))
+def test_each_command_is_valid(line, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    words = shlex.split(line, comments=True)
+    while "=" in words[0]:
+        assert words.pop(0).partition("=")[0] in null_gpu.__doc__.split()
+    program = Path(words[0]).name
+    if program in CHECKS:
+        CHECKS[program](*words[1:])
+    else:
+        assert program in ("llama-server", "curl") and line in commands([TUTORIAL])  # the next test has these
+
+
+@needs_llama_cpp
+@pytest.mark.slow
+def test_the_tutorial_runs_from_its_first_command_to_an_answer(command, assets, tmp_path, monkeypatch):
+    for folder in ("docs/tickets", "memtune/data/demos"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    monkeypatch.chdir(tmp_path)
+    small = [f"model.source={make_model(tmp_path / 'tiny')}", "dataset.max_seq_len=256", "max_steps=2", "compile=false"]
+    steps = [shlex.split(line) for line in commands([TUTORIAL]) if "my.csv" not in line]
+    for program, *words in steps:
+        if program == "memtune":
+            status, _, error = command(*words, *(small if "--config" in words else []))
+            assert status == 0, error
+    (_, flag, file), (_, address, _, body) = (words for words in steps if words[0] in ("llama-server", "curl"))
+    assert flag == "-m"
+    with serving(Path(file)) as server:
+        reply = server.ask(address.partition("/")[2], **json.loads(body), max_tokens=1, logit_bias=[["a", 100]])
+    assert reply["choices"][0]["message"]["content"] == "a"
+
+
+@pytest.mark.parametrize("text", blocks("yaml"))
+def test_each_piece_of_a_config_loads(text, tmp_path):
+    parent = "" if text.startswith("extends") else "extends: smollm2_135M_lora\n"
+    (tmp_path / "piece.yaml").write_text(parent + text)
+    assert load_config(tmp_path / "piece.yaml").model.source
+
+
+def test_the_python_examples_import_names_that_exist():
+    nodes = [node for text in blocks("python") for node in ast.walk(ast.parse(text))]
+    imports = [node for node in nodes if isinstance(node, ast.ImportFrom) and node.module.startswith("memtune")]
+    assert imports
+    for node in imports:
+        assert {alias.name for alias in node.names} <= set(importlib.import_module(node.module).__all__)
 
 
 def test_the_table_of_keys_follows_the_schema():
     assert runpy.run_path(str(ROOT / "docs/config_reference.py"))["page"]() == (ROOT / "docs/config.md").read_text()
 
 
-def test_links_lead_somewhere():
-    links = [
-        page.parent / link for page in PAGES for link in re.findall(r"\]\(([\w./-]+)(?:#.*?)?\)", page.read_text())
-    ]
-    assert links and [link for link in links if not link.exists()] == []
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)$", page.read_text())
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
