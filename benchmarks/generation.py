@@ -7,6 +7,7 @@ only the tokens up to there count. The two take turns, in one process, after a s
 import argparse
 import json
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -75,6 +76,7 @@ def main() -> None:
                 start = time.perf_counter()
                 tokens = sum(map(len, generate(prompts, arguments.new_tokens)))
                 speeds[name].append(tokens / (time.perf_counter() - start))
+                print(f"{job}, {name}: {speeds[name][-1]:.0f} tokens/s", file=sys.stderr)
         ours, theirs = (statistics.median(found) for found in speeds.values())
         shown = [f"{statistics.median(found):.0f} ({min(found):.0f} to {max(found):.0f})" for found in speeds.values()]
         table.append([job, f"{min(map(len, prompts))} to {max(map(len, prompts))}", *shown, f"{ours / theirs:.2f}x"])

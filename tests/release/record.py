@@ -157,7 +157,11 @@ def record_run(name, scratch):
     shutil.copy(result_of(unbroken), expected / "last_step.safetensors")
     write_json(expected / "losses.json", [line["loss"] for line in read_metrics(unbroken)])
     write_json(expected / "export.json", summary(scratch / f"{name}-export/model.safetensors"))
-    # A run records absolute paths. They become relative to this folder, so that it can be opened anywhere.
+    make_paths_relative(run)
+
+
+def make_paths_relative(run):
+    """A run records absolute paths. They become relative to this folder, so that it can be opened anywhere."""
     for path in [*run.rglob("*.yaml"), *run.rglob("*.json"), *run.rglob("*.md")]:
         path.write_text(path.read_text().replace(os.getcwd() + os.sep, ""))
 

@@ -1,4 +1,5 @@
-"""What was released keeps working. `record.py` wrote the folder beside this file with the release's own code."""
+"""What was released keeps working. `record.py` and `record_methods.py` wrote the folders beside this file, each with
+the code of the commit that the folder is named after."""
 
 import functools
 import json
@@ -12,18 +13,21 @@ from safetensors.torch import load_file
 import memtune
 from memtune.config import catalog
 from memtune.metrics.log import read_metrics
-from tests.release import record
+from tests.release import record, record_methods
 from tests.support.training import LORA, SGD, assert_matches
 
 RELEASE = Path(__file__).with_name("1ece2de")
 RELEASED = json.loads((RELEASE / "interface.json").read_text())
-RUNS = sorted(path.name for path in (RELEASE / "runs").iterdir())
+METHODS_RELEASE = Path(__file__).with_name("c7c94be")
+# Each stored run's folder, its copy of a recipe, and its number of ranks.
+RUNS = {name: (RELEASE, record.recipe_for(ranks), ranks) for name, (_, ranks, _) in record.RUNS.items()}
+RUNS |= {name: (METHODS_RELEASE, f"{recipe}.py", 1) for name, (recipe, _) in record_methods.RUNS.items()}
 
 
 @pytest.fixture
-def release(assets, tmp_path, monkeypatch):
-    """A copy of the release's folder, as the working folder."""
-    monkeypatch.chdir(shutil.copytree(RELEASE, tmp_path / "release"))
+def release(name, assets, tmp_path, monkeypatch):
+    """A copy of the folder that holds the run, as the working folder."""
+    monkeypatch.chdir(shutil.copytree(RUNS[name][0], tmp_path / "release"))
 
 
 def test_released_names_recipes_and_configs_still_exist():
@@ -86,10 +90,10 @@ def test_a_copy_of_the_released_recipe_matches_the_plain_loop(bench, mode):
 
 @pytest.mark.parametrize("name", RUNS)
 def test_a_released_run_resumes_to_where_the_release_would_have_ended(release, name, notices):
-    run, ranks = Path("runs", name), record.RUNS[name][1]
+    run, (_, recipe, ranks) = Path("runs", name), RUNS[name]
     saved = load_file(record.result_of(run))
     resume = ["--config", run / "config.yaml", "resume_from_checkpoint=true", f"max_steps={record.LAST_STEP}"]
-    record.train(record.recipe_for(ranks), ranks, *resume)
+    record.train(recipe, ranks, *resume)
     # In bf16, a last-bit difference between processors changes some of the roundings. Lost state would be 50% or more.
     tolerance = 0.1 if name == "full_8bit" else 0.01
     ours, expected = load_file(record.result_of(run)), load_file(f"expected/{name}/last_step.safetensors")
