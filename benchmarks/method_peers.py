@@ -12,7 +12,7 @@ from typing import Any
 from benchmarks.harness import GiB, Measured, hardware, measure, print_table, timed
 from benchmarks.trainers import peer_python
 from memtune import Config, Data, load_config
-from memtune.hub.download import fetch
+from memtune.hub.download import DESCRIPTION, WEIGHTS, fetch
 from memtune.runtime.device import claim_device, has_native_bf16
 from tests.support.training import examples_of
 
@@ -63,7 +63,7 @@ def _compare(method: str, mode: str, data: str, arguments: argparse.Namespace) -
     overrides += ["export=false", "optimizer.lr=1e-5", "overwrite=true", "batch_size=1"]
     if method == "dpo":
         overrides += ["preference.loss=dpo", "gradient_accumulation_steps=4"]
-        command, sizes = ["-m", "benchmarks.jobs.memtune_dpo_job"], (1, 4)
+        command, sizes = ["-m", "benchmarks.jobs.memtune_dpo_job"], arguments.pairs_at_once
         job = {"steps": pair_rows(load_config(name, overrides))}
     else:
         overrides += ["grpo.rewards=[benchmarks/jobs/rewards.py:brevity]", "grpo.max_new_tokens=64", "shuffle=false"]
@@ -71,7 +71,13 @@ def _compare(method: str, mode: str, data: str, arguments: argparse.Namespace) -
         command, sizes = ["-m", "memtune", "run", "grpo_single_device"], (8, 16)
         job = {"steps": _prompt_rows(load_config(name, overrides)), "generations": 8, "max_new_tokens": 64}
     dtype = "bf16" if has_native_bf16(claim_device("auto")) else "fp32"  # TRL's faster choice
-    job |= {"method": method, "mode": mode, "model": str(fetch(MODEL, ["*.json"])), "dtype": dtype, "lr": 1e-5}
+    job |= {
+        "method": method,
+        "mode": mode,
+        "model": str(fetch(MODEL, (*DESCRIPTION, *WEIGHTS))),
+        "dtype": dtype,
+        "lr": 1e-5,
+    }
 
     def run(size: int | None, turn: int) -> tuple[float, int]:
         place = folder / f"{size or 'memtune'}-{turn}"
@@ -106,6 +112,7 @@ def _compare(method: str, mode: str, data: str, arguments: argparse.Namespace) -
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pairs", help="a file of pairs, for DPO")
+    parser.add_argument("--pairs-at-once", nargs="+", type=int, default=[1, 4], help="TRL's micro-batch sizes for DPO")
     parser.add_argument("--prompts", help="a file of questions, for GRPO")
     parser.add_argument("--modes", nargs="+", choices=("full", "lora"), default=["lora", "full"])
     parser.add_argument("--steps", type=int, default=5)
