@@ -1,6 +1,7 @@
 """DPO and GRPO against TRL, on SmolLM2-135M: speed and memory on the same rows in the same steps.
 
-Each of TRL's micro-batch sizes runs once. Then memtune and TRL's fastest take turns.
+Each of TRL's micro-batch sizes runs once. Then memtune and TRL's fastest take turns. Speed is against that one,
+and memory is against the one with the lowest peak.
 """
 
 import argparse
@@ -95,6 +96,7 @@ def _compare(method: str, mode: str, data: str, arguments: argparse.Namespace) -
         for size in (None, fastest):
             runs[size].append(run(size, turn))
     medians = {size: [statistics.median(values) for values in zip(*found, strict=True)] for size, found in runs.items()}
+    lowest_peak = min(medians[size][1] for size in sizes)
     return [
         [
             f"{method.upper()}, {mode}",
@@ -103,7 +105,7 @@ def _compare(method: str, mode: str, data: str, arguments: argparse.Namespace) -
             f"{seconds:.1f} ({min(runs[size])[0]:.1f} to {max(runs[size])[0]:.1f})",
             f"{peak / GiB:.2f}",
             f"{medians[fastest][0] / seconds:.2f}x",
-            f"{peak / medians[fastest][1]:.0%}",
+            f"{peak / lowest_peak:.0%}",
         ]
         for size, (seconds, peak) in medians.items()
     ]
