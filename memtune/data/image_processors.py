@@ -44,8 +44,12 @@ class ImageProcessor:
 
     token = feature_token = ""
     type_ids_name: str | None = None  # the input that tells the model which tokens are features, if it has one
+    fixed_settings: tuple[str, ...] = ()  # of the processor. The vision tower was built for their values.
 
     def __init__(self, model: ModelConfig, settings: dict[str, Any]) -> None:
+        for key in self.fixed_settings:
+            if key in model.image_processor:
+                raise UserError(f"model.image_processor.{key} is fixed by the model's vision encoder. Remove it.")
         self.model, self.settings = model, settings
         self.feature_id: Any = settings.get("image_token_id", settings.get("image_token_index"))
 
@@ -114,6 +118,7 @@ class ImageProcessor:
 class _Qwen(ImageProcessor):
     token = feature_token = "<|image_pad|>"
     type_ids_name = "mm_token_type_ids"
+    fixed_settings = ("patch_size", "temporal_patch_size", "merge_size")
 
     def _process(self, images: list[Any]) -> tuple[dict[str, Any], list[str]]:
         found = dict(self.processor(images, return_tensors="np"))
@@ -122,6 +127,7 @@ class _Qwen(ImageProcessor):
 
 class _Gemma3(ImageProcessor):
     token, feature_token, type_ids_name = "<start_of_image>", "<image_soft_token>", "token_type_ids"
+    fixed_settings = ("size",)
 
     def _process(self, images: list[Any]) -> tuple[dict[str, Any], list[str]]:
         if self.processor.do_pan_and_scan:
@@ -137,6 +143,7 @@ class _SmolVlm(ImageProcessor):
     """An image is a grid of tiles, and then one tile that shows all of it."""
 
     token = feature_token = "<image>"
+    fixed_settings = ("max_image_size",)
     _BORDER = "<fake_token_around_image>"
 
     def _text(self, rows: int, columns: int) -> str:
@@ -158,6 +165,7 @@ class _Mllama(ImageProcessor):
     """Llama 3.2 Vision's: an image is one token, and the text after it attends to the image's tiles."""
 
     token = feature_token = "<|image|>"
+    fixed_settings = ("size", "max_image_tiles")
 
     def texts(self, paths: Sequence[Path]) -> list[str]:
         return [self.token] * len(paths)

@@ -46,6 +46,6 @@ class Piece:
 
     def parts(self) -> list["Piece"]:
         """The pieces that a checkpoint holds for this one. They are all the same size."""
-        each = self.size // self.joins
-        starts = range(self.start, self.stop, each)
-        return [dataclasses.replace(self, start=start, stop=start + each, joins=1) for start in starts]
+        length = self.size // self.joins
+        starts = range(self.start, self.stop, length)
+        return [dataclasses.replace(self, start=start, stop=start + length, joins=1) for start in starts]

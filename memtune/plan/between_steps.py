@@ -14,8 +14,8 @@ from memtune.plan.activations import Sharing, activations
 from memtune.plan.sizes import Sizes
 
 
-class Besides(NamedTuple):
-    """Bytes on each rank."""
+class FrozenMemory(NamedTuple):
+    """What a frozen model takes, in bytes on each rank."""
 
     weights: int = 0  # on the device all the time
     activations: int = 0  # likewise
@@ -27,13 +27,13 @@ class Besides(NamedTuple):
 
 def _forward_pass(sizes: Sizes, config: Config, device: torch.device, tokens: int, sharing: Sharing) -> tuple[int, int]:
     """What a block takes with no backward pass to follow, and what a micro-batch holds between blocks."""
-    each = activations(sizes, CrossEntropy(config), config, device, tokens, sharing, keeps_graphs=False)
-    return each.saved + each.conversion + each.hidden, each.hidden + each.context
+    per_batch = activations(sizes, CrossEntropy(config), config, device, tokens, sharing, keeps_graphs=False)
+    return per_batch.saved + per_batch.conversion + per_batch.hidden, per_batch.hidden + per_batch.context
 
 
 def frozen_model(
     sizes: Sizes, config: Config, device: torch.device, sharded: bool, tokens: int, sharing: Sharing, is_teacher: bool
-) -> Besides:
+) -> FrozenMemory:
     """`config` is the frozen model's own."""
     place = config.offload_weights or "none"
     if place == "host" and device.type == "cpu":
@@ -50,7 +50,7 @@ def frozen_model(
         if is_fetched:
             weights, passing = weights + sizes.head.weights, passing - sizes.head.weights
     offloaded = 0 if place == "none" else sizes.total.shard_weights
-    return Besides(weights, held, passing, block + between * (count if is_fetched else 1), place, offloaded)
+    return FrozenMemory(weights, held, passing, block + between * (count if is_fetched else 1), place, offloaded)
 
 
 def rollouts(sizes: Sizes, decoder: StagedModel, config: Config, device: torch.device) -> int:

@@ -17,7 +17,7 @@ from memtune.losses.built_in import loss_for
 from memtune.losses.loss import Loss, reads_only_trained_rows
 from memtune.optim.groups import Optimizers
 from memtune.plan.activations import Sharing, activations
-from memtune.plan.between_steps import Besides, frozen_model, rollouts
+from memtune.plan.between_steps import FrozenMemory, frozen_model, rollouts
 from memtune.plan.moments import Breakdown, Job
 from memtune.plan.sizes import Sizes, StateSizes
 
@@ -129,9 +129,9 @@ class Planner:
             return round(config.batch_size * 1.5 * config.dataset.max_seq_len)  # half of a pair's tokens are its prompt
         return config.batch_size * round(max(config.dataset.max_seq_len, self._row_tokens(config)))
 
-    def _besides(self, config: Config, tokens: int) -> Besides:
+    def _frozen_memory(self, config: Config, tokens: int) -> FrozenMemory:
         if not (self.frozen_sizes and (frozen := frozen_config(config, self.model, self.device))):
-            return Besides()
+            return FrozenMemory()
         is_teacher = config.distillation is not None
         return frozen_model(
             self.frozen_sizes, frozen, self.device, self.sharded, tokens, self._sharing(config), is_teacher
@@ -145,35 +145,37 @@ class Planner:
         )
         return [Breakdown(alone.weights + alone.passing_weights, 0, 0, alone.passing_activations, 0)]
 
-    def _peak(self, job: Job, besides: Besides, tokens: int) -> Breakdown:
+    def _peak(self, job: Job, frozen: FrozenMemory, tokens: int) -> Breakdown:
         moments = job.moments() + self._with_reference_alone(job.config, tokens)
         if self.frozen_sizes:
-            moments.append(job.between_steps().plus(besides.passing_weights, besides.passing_activations))
+            moments.append(job.between_steps().plus(frozen.passing_weights, frozen.passing_activations))
         if job.config.grpo:
             moments.append(
                 job.in_forward_pass().plus(0, rollouts(self.sizes, self.model.decoder, job.config, self.device))
             )
-        return max(moments, key=lambda moment: moment.total).plus(besides.weights, besides.activations)
+        return max(moments, key=lambda moment: moment.total).plus(frozen.weights, frozen.activations)
 
     def estimate(self, config: Config, tokens: int | None = None) -> Estimate:
         """`tokens` is the most that a micro-batch computes. By default the rows are full."""
         sizes, (optimizers, state) = self.sizes, self._optimizers(config)
         savers = resolve_savers(config, self.device, self.model.decoder, optimizers, self.sharded)
         tokens = tokens or self._full_micro_batch(config)
-        each = activations(sizes, self.loss, config, self.device, tokens, self._sharing(config), savers.keeps_graphs)
-        job = Job(config, sizes, state, each, savers, self.device, self.sharded)
-        besides = self._besides(config, tokens)
-        peak = self._peak(job, besides, tokens)
+        per_batch = activations(
+            sizes, self.loss, config, self.device, tokens, self._sharing(config), savers.keeps_graphs
+        )
+        job = Job(config, sizes, state, per_batch, savers, self.device, self.sharded)
+        frozen = self._frozen_memory(config, tokens)
+        peak = self._peak(job, frozen, tokens)
         workspace, process = peak.workspace, self._process(config, optimizers)
         if not savers.step_on_host:
             workspace += state.noise
-        disk = sum(job.resting("disk").values()) + (besides.offloaded if besides.place == "disk" else 0)
+        disk = sum(job.resting("disk").values()) + (frozen.offloaded if frozen.place == "disk" else 0)
         if self.device.type == "cpu":
             peak = dataclasses.replace(peak, workspace=workspace + process)
             return Estimate(peak, {}, peak.total, disk, savers)
         if self.device.type == "cuda":
             workspace += _CUDA_WORKSPACE
-        offloaded = job.resting("host") | ({"frozen_model": besides.offloaded} if besides.place == "host" else {})
+        offloaded = job.resting("host") | ({"frozen_model": frozen.offloaded} if frozen.place == "host" else {})
         passing = max(sizes.head.weights, sizes.embedding.weights)  # a tensor on its way from or to a file
         host = sum(offloaded.values()) + process + _CUDA_PROCESS + passing
         if savers.step_on_host:

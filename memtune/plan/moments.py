@@ -33,17 +33,17 @@ class Job:
         config: Config,
         sizes: Sizes,
         state: StateSizes,
-        each: Activations,
+        per_batch: Activations,
         savers: Savers,
         device: torch.device,
         sharded: bool,
     ) -> None:
-        self.config, self.sizes, self.state, self.each, self.savers = config, sizes, state, each, savers
+        self.config, self.sizes, self.state, self.per_batch, self.savers = config, sizes, state, per_batch, savers
         self.device, self.sharded = device, sharded
         self.accumulating = config.gradient_accumulation_steps > 1
         self.group = config.gradient_accumulation_steps if savers.layer_major else 1
         # Hidden states, or their gradients, between two stages.
-        self.between_stages = self.group * (each.hidden + each.context)
+        self.between_stages = self.group * (per_batch.hidden + per_batch.context)
         self.revisits = self.accumulating and not savers.layer_major  # all gradients exist from the second visit on
         self.shards_away = self.sharded and savers.weights == "host" and self.device.type != "cpu"
         self.streamed, self.at_once = savers.streamed, savers.at_once
@@ -58,7 +58,7 @@ class Job:
             "weights": (savers.weights, int(total.shard_weights * growth)),
             "gradients": (gradients_place, int(total.shard_gradients * growth)),
             "optimizer_state": (self.state_place, self.state.stored),
-            "activations": (savers.inputs, savers.recomputed_blocks * self.group * self.each.hidden),
+            "activations": (savers.inputs, savers.recomputed_blocks * self.group * self.per_batch.hidden),
         }
         resting = {name: size for name, (where, size) in amounts.items() if where == place}
         if place == "host" and self.state.paged:
@@ -92,8 +92,8 @@ class Job:
     def _saved(self, blocks: int) -> int:
         """What the first `blocks` blocks hold for the backward pass, and what passes between stages."""
         recomputed = min(blocks, self.savers.recomputed_blocks)
-        inputs = recomputed * self.each.hidden if self.savers.inputs == "none" else 0
-        return self.group * (inputs + (blocks - recomputed) * self.each.saved) + self.between_stages
+        inputs = recomputed * self.per_batch.hidden if self.savers.inputs == "none" else 0
+        return self.group * (inputs + (blocks - recomputed) * self.per_batch.saved) + self.between_stages
 
     def _finished_gradients(self, blocks_done: int) -> int:
         """Gradients on the device while a block runs backward, besides that block's own."""
@@ -142,14 +142,14 @@ class Job:
             gradients += sizes.total.gradients
         elif self.accumulating:
             gradients += head.gradients
-        yield Breakdown(weights, gradients, state, saved, self.each.loss + self.each.conversion)
+        yield Breakdown(weights, gradients, state, saved, self.per_batch.loss + self.per_batch.conversion)
         if self.sharded:  # gathering and reducing each pass a unit through one more buffer of its size
             passing = head.weights if sizes.tied or not head.gradients else 2 * head.gradients
             yield Breakdown(weights, 0, state, saved, passing)
 
     def _in_block(self, index: int) -> Iterator[Breakdown]:
         """At the fullest point of the block's backward pass, and when its gradient is complete."""
-        sizes, each, savers, block = self.sizes, self.each, self.savers, self.sizes.block
+        sizes, per_batch, savers, block = self.sizes, self.per_batch, self.savers, self.sizes.block
         done = sizes.blocks - 1 - index
         previous = block if done or sizes.tied else sizes.head
         present = [block]
@@ -161,15 +161,15 @@ class Job:
         state, finished = self._state_in_backward(self.state.at_blocks[index]), self._finished_gradients(done)
         reducing = self._still_reducing(previous)
 
-        saved = self._saved(index + 1) + each.hidden
+        saved = self._saved(index + 1) + per_batch.hidden
         if index < savers.recomputed_blocks:
-            saved += each.saved - each.hidden
+            saved += per_batch.saved - per_batch.hidden
             if savers.inputs != "none":  # its own input, and the next one that is on its way
-                saved += 2 * each.hidden
-        gradients = int(block.gradients * each.early_gradients)
+                saved += 2 * per_batch.hidden
+        gradients = int(block.gradients * per_batch.early_gradients)
         if self.group > 1:
             gradients += block.gradients
-        workspace = each.backward + each.conversion + reducing
+        workspace = per_batch.backward + per_batch.conversion + reducing
         if self.sharded:
             workspace += block.weights
         yield Breakdown(weights, finished + gradients, state, saved, workspace)
@@ -188,7 +188,7 @@ class Job:
         gradients = self._finished_gradients(sizes.blocks)
         if not (sizes.tied or self.revisits):
             gradients += embedding.gradients
-        workspace = self.each.embedding
+        workspace = self.per_batch.embedding
         if sizes.tied or self.accumulating:
             workspace += sizes.lookup_gradient
         if self.sharded:  # a reduce-scatter has an input and an output. gloo, on a CPU, also copies the input.

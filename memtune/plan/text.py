@@ -14,17 +14,17 @@ def _row(label: str, size: float) -> str:
 
 
 def breakdown(planner: Planner, estimate: Estimate) -> list[str]:
-    each = f", each of {planner.ranks} ranks" if planner.ranks > 1 else ""
-    lines = [f"Predicted peak on {planner.device.type}{each}: {format_size(estimate.device.total)}"]
+    for_each_rank = f", each of {planner.ranks} ranks" if planner.ranks > 1 else ""
+    lines = [f"Predicted peak on {planner.device.type}{for_each_rank}: {format_size(estimate.device.total)}"]
     lines += [_row(name, size) for name, size in dataclasses.asdict(estimate.device).items()]
     if planner.device.type != "cpu":
         lines.append(
             f"It takes a card of {format_size(estimate.device_needs(planner.device))}, with fragmentation and the CUDA context."
         )
-        lines.append(f"Host memory{each}: {format_size(estimate.host)}")
+        lines.append(f"Host memory{for_each_rank}: {format_size(estimate.host)}")
         lines += [_row(name, size) for name, size in estimate.offloaded.items()]
     if estimate.disk:
-        lines.append(f"Disk for offload{each}: {format_size(estimate.disk)}")
+        lines.append(f"Disk for offload{for_each_rank}: {format_size(estimate.disk)}")
     return lines
 
 

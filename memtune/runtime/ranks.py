@@ -98,9 +98,9 @@ def barrier() -> None:
 
 def shard_rows(rows: int, of_rank: int | None = None, of_count: int | None = None) -> range:
     """The rows of a tensor that a rank holds, as FSDP2 divides them. Late ranks may hold none."""
-    each = -(-rows // (of_count or world_size()))
-    start = each * (rank() if of_rank is None else of_rank)
-    return range(min(start, rows), min(start + each, rows))
+    rows_per_rank = -(-rows // (of_count or world_size()))
+    start = rows_per_rank * (rank() if of_rank is None else of_rank)
+    return range(min(start, rows), min(start + rows_per_rank, rows))
 
 
 def largest_shard_bytes(tensor: torch.Tensor, of_count: int) -> int:

@@ -155,6 +155,15 @@ def test_settings_of_the_image_processor_take_effect_and_are_exported(bench, tmp
 
 
 @pytest.mark.parametrize(
+    ("family", "setting"),
+    [("idefics3", "max_image_size.longest_edge=16"), ("gemma3", "size.height=16"), ("qwen3_vl", "patch_size=2")],
+)
+def test_a_setting_that_the_vision_tower_was_built_for_is_refused(bench, tmp_path, data, family, setting):
+    with pytest.raises(UserError, match="is fixed by the model's vision encoder"):
+        first_batch(bench, vision.make_seeing_model(tmp_path, family)[0], data, f"model.image_processor.{setting}")
+
+
+@pytest.mark.parametrize(
     "row",
     [
         {"messages": exchange([{"type": "video", "video": "a.mp4"}], "blue")},
