@@ -10,7 +10,7 @@ from memtune.data.batch import PackedBatch
 from memtune.data.prefixes import PrefixTree
 from memtune.models.cached_attention import key_weights
 from memtune.models.scores import Scores
-from memtune.runtime.device import has_native_bf16
+from memtune.runtime.device import has_amx, has_native_bf16
 
 WINDOW_QUERIES = 512  # masks and capped scores cover this many queries at a time, so they never grow with the square
 
@@ -44,7 +44,7 @@ def _spans(batch: PackedBatch, scores: Scores, on_cpu: bool, has_sinks: bool) ->
 
 
 def _heads_first(tensor: torch.Tensor, rows: Rows) -> torch.Tensor:
-    """In fp32 unless bf16 is fast: the CPU's kernel is slower in bf16 even where matmuls are not."""
+    """In fp32 unless bf16 is fast: the CPU's kernels are mostly slower in bf16, even where matmuls are not."""
     part = tensor[rows].transpose(0, 1)[None]
     return part if tensor.device.type != "cpu" and has_native_bf16(tensor.device) else part.float()
 
@@ -70,12 +70,19 @@ def attend_to_suffix(
 
 def _fused_forward(q: Any, k: Any, v: Any, span: _Span) -> tuple[torch.Tensor, torch.Tensor]:
     """The result, and each query's log-sum of scores. The parts of the keys are attended apart, and then weighted."""
-    kernel, queries = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu, _heads_first(q, span.queries)
+
+    def attend(keys: Rows, is_causal: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        parts = [tensor[rows].transpose(0, 1)[None] for tensor, rows in ((q, span.queries), (k, keys), (v, keys))]
+        if not has_amx():  # AMX makes this kernel twice as fast in bf16, though not its backward pass
+            parts = [part.float() for part in parts]
+        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        return kernel(*parts, is_causal=is_causal, scale=span.scores.scale)
+
     *earlier, own = span.keys
-    out, log_sum = kernel(queries, _heads_first(k, own), _heads_first(v, own), is_causal=True, scale=span.scores.scale)
+    out, log_sum = attend(own, is_causal=True)
     for keys in earlier:
-        part, part_log_sum = kernel(queries, _heads_first(k, keys), _heads_first(v, keys), scale=span.scores.scale)
-        out.lerp_(part, (part_log_sum - log_sum).sigmoid()[..., None])
+        part, part_log_sum = attend(keys, is_causal=False)
+        out = out.float().lerp_(part.float(), (part_log_sum - log_sum).sigmoid()[..., None])
         log_sum.copy_(torch.logaddexp(log_sum, part_log_sum))
     return out, log_sum
 

@@ -99,22 +99,32 @@ def weight_dtype(name: str) -> torch.dtype:
 
 
 @functools.cache
+def _cpu_flags() -> set[str]:
+    try:
+        with open("/proc/cpuinfo") as file:
+            return set(file.read(1 << 14).split())
+    except OSError:
+        return set()
+
+
+@functools.cache
 def _native_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return bool(torch.version.hip) or torch.cuda.get_device_capability(device) >= (8, 0)
     if device.type != "cpu":
         return True
-    try:
-        with open("/proc/cpuinfo") as file:
-            return bool({"avx512_bf16", "amx_bf16", "bf16"} & set(file.read(1 << 14).split()))
-    except OSError:
-        return False
+    return bool({"avx512_bf16", "amx_bf16", "bf16"} & _cpu_flags())
 
 
 @torch.compiler.assume_constant_result
 def has_native_bf16(device: torch.device) -> bool:
     """Whether bf16 matmuls run in hardware. Emulated ones are 10 to 100 times slower than fp32."""
     return _native_bf16(device)
+
+
+def has_amx() -> bool:
+    """Whether the CPU has Intel's matrix units for bf16."""
+    return "amx_bf16" in _cpu_flags()
 
 
 @torch.compiler.assume_constant_result

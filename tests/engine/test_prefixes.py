@@ -53,6 +53,22 @@ def test_attention_on_a_tree_has_the_values_and_gradients_of_its_examples(exampl
     torch.testing.assert_close(ours, expected, atol=2e-5, rtol=1e-4)
 
 
+@pytest.mark.parametrize("has_amx", [False, True])
+def test_attention_in_bf16_is_as_close_to_fp32_as_its_rounding_allows(has_amx, monkeypatch):
+    monkeypatch.setattr(example_attention, "has_amx", lambda: has_amx)
+    tree = prefixes.prefix_tree(batch_of([[9] * 40 + [10] * 30, [9] * 40 + [11] * 50]))
+    torch.manual_seed(0)
+    *inputs, weights = (torch.randn(tree.tokens, heads, 16).bfloat16() for heads in (4, 2, 2, 4))
+
+    def values_and_gradients(dtype):
+        leaves = [part.detach().to(dtype).requires_grad_() for part in inputs]
+        out = attend(*leaves, tree, Scores())
+        return out, *torch.autograd.grad(out, leaves, weights.to(dtype))
+
+    for ours, exact in zip(values_and_gradients(torch.bfloat16), values_and_gradients(torch.float32), strict=True):
+        assert ours.dtype == torch.bfloat16 and (ours - exact).norm() < 2**-8 * exact.norm()
+
+
 @pytest.mark.parametrize("window", [None, 5])
 def test_the_gpus_call_is_right_for_a_kernel_that_aligns_to_the_last_key_and_keeps_no_gathered_keys(
     window, monkeypatch
