@@ -39,6 +39,11 @@ class Prompt(NamedTuple):
     where: str
 
 
+def random_prompt(ids: list[int]) -> Prompt:
+    """For synthetic data. Its reference is there so that any built-in reward can run."""
+    return Prompt(ids, None, "", {"reference": "0"}, "random tokens")
+
+
 def _last_answer(content: Conversation) -> int:
     answers = [i for i, turn in enumerate(content.messages) if turn["role"] == "assistant" and "weight" not in turn]
     if not answers or answers == [0]:
@@ -171,12 +176,13 @@ def prompts_of(
     """One for each of its rows, in the order of their files. Of a whole source, that includes the rows which were too
     long to train on, or a score would leave out the hardest."""
     for number, source in enumerate(corpus.sources):
+        examples = corpus.index_of[corpus.source_of == number]
         if not isinstance(source, TokenCache):
-            raise UserError("Random tokens have no questions to answer. Name other data with dataset.source.")
-        settings, chosen = (
-            source.inputs.source.settings,
-            set(source.row_of[corpus.index_of[corpus.source_of == number]]),
-        )
+            if needs_answers:
+                raise UserError("Random tokens have no questions to answer. Name other data with dataset.source.")
+            yield from (random_prompt(source.example(int(index))[0].tolist()) for index in examples)
+            continue
+        settings, chosen = source.inputs.source.settings, set(source.row_of[examples])
         prompter, is_whole = prompter_for(settings), len(chosen) == len(set(source.row_of))
         for index, (row, columns) in enumerate(source.inputs.with_columns()):
             if isinstance(row.value, Dropped) or not (is_whole or index in chosen):

@@ -14,7 +14,7 @@ from memtune.data.batch import IGNORED, PackedBatch
 from memtune.data.cache import TokenCache
 from memtune.data.loader import Step
 from memtune.data.prefixes import examples_of
-from memtune.data.prompts import Prompt
+from memtune.data.prompts import Prompt, random_prompt
 from memtune.engine.engine import Engine
 from memtune.errors import UserError, notice
 from memtune.evaluation.answering import answer_text
@@ -95,7 +95,7 @@ class Rollouts(Targets):
         for number, source in enumerate(self.job.data.training.corpus.sources):
             used = set(source.row_of.tolist())
             if not isinstance(source, TokenCache):
-                yield from (((number, row), Prompt([], None, "", {"reference": "0"}, "random tokens")) for row in used)
+                yield from (((number, row), random_prompt([])) for row in used)
                 continue
             prompter = self.job.data.prompter(source.inputs.source.settings)
             for index, (row, columns) in enumerate(source.inputs.with_columns()):

@@ -86,8 +86,9 @@ def test_a_full_fine_tune_with_images_matches_the_plain_loop(bench, tmp_path, da
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "more"), [*((name, []) for name in SEEING), ("qwen3_5_moe", [ON_EXPERTS])])
 def test_adapters_match_peft_and_the_export_answers_as_stock_transformers_does(
-    bench, tmp_path, data, command, name, more
+    bench, tmp_path, data, command, name, more, monkeypatch
 ):
+    monkeypatch.setattr("memtune.results.chat.has_native_bf16", lambda device: False)  # so the export answers in fp32
     model, processor = vision.make_seeing_model(tmp_path, name)
     config = bench.train(model, data, *JOB, *LORA, *more, *SAVERS)
     assert_matches(load_config(Path(config.output_dir) / "config.yaml"))
