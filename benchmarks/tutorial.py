@@ -34,6 +34,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--train", type=Path, default=Path("memtune/data/demos/demo_tickets.csv"))
     parser.add_argument("--test", type=Path, default=Path("docs/tickets/test.csv"))
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="score only every Nth test row")
     parser.add_argument("--folder", type=Path, default=Path("runs/benchmark-tutorial"))
     parser.add_argument("overrides", nargs="*", help="for the run")
     arguments = parser.parse_args()
@@ -42,10 +43,12 @@ def main() -> None:
         settings = [f"dataset.source={arguments.train}", f"output_dir={run}", "overwrite=true", *arguments.overrides]
         print(_memtune("run", "lora_finetune_single_device", "--config", "docs/tickets/tickets.yaml", *settings))
         _memtune("export", run, "--to", model, "--quantize", "q8_0")
-    options = ["--metric", "exact_match", "--max-new-tokens", 16, "--against-base", "--json"]
-    figures = json.loads(_memtune("eval", run, f"dataset.source={arguments.test}", *options))
     with arguments.test.open(newline="", encoding="utf-8") as file:
-        rows = list(csv.DictReader(file))
+        rows = list(csv.DictReader(file))[:: arguments.every]
+    test = arguments.folder / "test.jsonl"
+    test.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    options = ["--metric", "exact_match", "--max-new-tokens", 16, "--against-base", "--json"]
+    figures = json.loads(_memtune("eval", run, f"dataset.source={test}", *options))
     answers = _served_answers(model, [row["text"] for row in rows])
     served = statistics.fmean(answer == row["category"] for answer, row in zip(answers, rows, strict=True))
     low, high = figures["intervals"]["exact_match"]

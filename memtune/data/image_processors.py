@@ -4,6 +4,7 @@
 writes out each image's tokens itself.
 """
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from pathlib import Path
@@ -47,14 +48,15 @@ class ImageProcessor:
     fixed_settings: tuple[str, ...] = ()  # of the processor. The vision tower was built for their values.
 
     def __init__(self, model: ModelConfig, settings: dict[str, Any]) -> None:
-        for key in self.fixed_settings:
-            if key in model.image_processor:
-                raise UserError(f"model.image_processor.{key} is fixed by the model's vision encoder. Remove it.")
         self.model, self.settings = model, settings
         self.feature_id: Any = settings.get("image_token_id", settings.get("image_token_index"))
 
     @functools.cached_property
     def processor(self) -> Any:
+        for key in sorted(self.model.image_processor.keys() & set(self.fixed_settings)):
+            own = load_image_processor(dataclasses.replace(self.model, image_processor={})).to_dict()[key]
+            if self.model.image_processor[key] != own:
+                raise UserError(f"The model's vision encoder needs model.image_processor.{key} to be {own}. Remove it.")
         return load_image_processor(self.model)
 
     def description(self) -> list[Any]:

@@ -156,12 +156,18 @@ def test_settings_of_the_image_processor_take_effect_and_are_exported(bench, tmp
 
 
 @pytest.mark.parametrize(
-    ("family", "setting"),
-    [("idefics3", "max_image_size.longest_edge=16"), ("gemma3", "size.height=16"), ("qwen3_vl", "patch_size=2")],
+    ("family", "key", "own", "other"),
+    [
+        ("idefics3", "max_image_size", "{longest_edge: 32}", "{longest_edge: 16}"),
+        ("gemma3", "size", "{height: 32, width: 32}", "{height: 16, width: 16}"),
+        ("qwen3_vl", "patch_size", 4, 2),
+    ],
 )
-def test_a_setting_that_the_vision_tower_was_built_for_is_refused(bench, tmp_path, data, family, setting):
-    with pytest.raises(UserError, match="is fixed by the model's vision encoder"):
-        first_batch(bench, vision.make_seeing_model(tmp_path, family)[0], data, f"model.image_processor.{setting}")
+def test_a_setting_that_the_vision_tower_was_built_for_cannot_change(bench, tmp_path, data, family, key, own, other):
+    job = [vision.make_seeing_model(tmp_path, family)[0], data]
+    assert first_batch(bench, *job, f"model.image_processor.{key}={own}").tokens
+    with pytest.raises(UserError, match=f"vision encoder needs model.image_processor.{key} to be"):
+        first_batch(bench, *job, f"model.image_processor.{key}={other}")
 
 
 @pytest.mark.parametrize(
