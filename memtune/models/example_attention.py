@@ -1,5 +1,6 @@
 """Attention with a kernel call for each example, where FlashAttention's kernel for a whole batch cannot run."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -43,10 +44,12 @@ def _spans(batch: PackedBatch, scores: Scores, on_cpu: bool, has_sinks: bool) ->
         start, key_start = start + length, key_start + key_length
 
 
-def _heads_first(tensor: torch.Tensor, rows: Rows) -> torch.Tensor:
+def _heads_first(tensor: torch.Tensor, rows: Rows, keeps_dtype: bool = False) -> torch.Tensor:
     """In fp32 unless bf16 is fast: the CPU's kernels are mostly slower in bf16, even where matmuls are not."""
     part = tensor[rows].transpose(0, 1)[None]
-    return part if tensor.device.type != "cpu" and has_native_bf16(tensor.device) else part.float()
+    if keeps_dtype or (tensor.device.type != "cpu" and has_native_bf16(tensor.device)):
+        return part
+    return part.float()
 
 
 def attend_to_suffix(
@@ -70,18 +73,13 @@ def attend_to_suffix(
 
 def _fused_forward(q: Any, k: Any, v: Any, span: _Span) -> tuple[torch.Tensor, torch.Tensor]:
     """The result, and each query's log-sum of scores. The parts of the keys are attended apart, and then weighted."""
-
-    def attend(keys: Rows, is_causal: bool) -> tuple[torch.Tensor, torch.Tensor]:
-        parts = [tensor[rows].transpose(0, 1)[None] for tensor, rows in ((q, span.queries), (k, keys), (v, keys))]
-        if not has_amx():  # AMX makes this kernel twice as fast in bf16, though not its backward pass
-            parts = [part.float() for part in parts]
-        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-        return kernel(*parts, is_causal=is_causal, scale=span.scores.scale)
-
+    # AMX makes this kernel twice as fast in bf16, though not its backward pass.
+    select = functools.partial(_heads_first, keeps_dtype=has_amx())
+    kernel, queries = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu, select(q, span.queries)
     *earlier, own = span.keys
-    out, log_sum = attend(own, is_causal=True)
+    out, log_sum = kernel(queries, select(k, own), select(v, own), is_causal=True, scale=span.scores.scale)
     for keys in earlier:
-        part, part_log_sum = attend(keys, is_causal=False)
+        part, part_log_sum = kernel(queries, select(k, keys), select(v, keys), scale=span.scores.scale)
         out = out.float().lerp_(part.float(), (part_log_sum - log_sum).sigmoid()[..., None])
         log_sum.copy_(torch.logaddexp(log_sum, part_log_sum))
     return out, log_sum
