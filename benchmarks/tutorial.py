@@ -11,6 +11,7 @@ from pathlib import Path
 
 from benchmarks.harness import hardware, print_table
 from tests.support.llama_cpp import serving
+from tests.support.tiny import write_rows
 
 
 def _memtune(*arguments: object) -> str:
@@ -45,8 +46,7 @@ def main() -> None:
         _memtune("export", run, "--to", model, "--quantize", "q8_0")
     with arguments.test.open(newline="", encoding="utf-8") as file:
         rows = list(csv.DictReader(file))[:: arguments.every]
-    test = arguments.folder / "test.jsonl"
-    test.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    test = write_rows(arguments.folder / "test.jsonl", rows)
     options = ["--metric", "exact_match", "--max-new-tokens", 16, "--against-base", "--json"]
     figures = json.loads(_memtune("eval", run, f"dataset.source={test}", *options))
     answers = _served_answers(model, [row["text"] for row in rows])
