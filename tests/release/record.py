@@ -26,6 +26,7 @@ import memtune
 from memtune.cli import COMMANDS, main
 from memtune.config import catalog, fields
 from memtune.metrics.log import read_metrics
+from memtune.runtime import checksums
 from tests.support import tiny
 
 SAVED_STEP, LAST_STEP = 2, 4
@@ -146,12 +147,11 @@ def summary(path):
     return found
 
 
-def record_run(name, scratch):
-    family, ranks, settings = RUNS[name]
+def record_run(name, recipe, ranks, family, settings, scratch):
     job = ["--config", "base.yaml", f"model.source=models/{family}", "save_every_n_steps=2", *settings]
     run, unbroken, expected = Path("runs", name), scratch / name, Path("expected", name)
-    train(recipe_for(ranks), ranks, *job, f"max_steps={SAVED_STEP}", f"output_dir={run}")
-    train(recipe_for(ranks), ranks, *job, f"max_steps={LAST_STEP}", f"output_dir={unbroken}")
+    train(recipe, ranks, *job, f"max_steps={SAVED_STEP}", f"output_dir={run}")
+    train(recipe, ranks, *job, f"max_steps={LAST_STEP}", f"output_dir={unbroken}")
     main(["export", str(run), "--to", str(scratch / f"{name}-export")])
     expected.mkdir(parents=True)
     shutil.copy(result_of(unbroken), expected / "last_step.safetensors")
@@ -164,6 +164,9 @@ def make_paths_relative(run):
     """A run records absolute paths. They become relative to this folder, so that it can be opened anywhere."""
     for path in [*run.rglob("*.yaml"), *run.rglob("*.json"), *run.rglob("*.md")]:
         path.write_text(path.read_text().replace(os.getcwd() + os.sep, ""))
+    checkpoint = run / f"checkpoints/step-{SAVED_STEP}"  # its config has just changed, so it needs new checksums
+    checked = json.loads((checkpoint / checksums.FILE).read_text())
+    checksums.write_checksums(checkpoint, [checkpoint / file for file, _ in checked])
 
 
 def write_json(path, values):
@@ -179,8 +182,8 @@ def record():
     for family, settings in MODELS.items():
         tiny.make_model(Path("models", family), family, **SHAPE | settings)
     with tempfile.TemporaryDirectory() as scratch:
-        for name in RUNS:
-            record_run(name, Path(scratch))
+        for name, (family, ranks, settings) in RUNS.items():
+            record_run(name, recipe_for(ranks), ranks, family, settings, Path(scratch))
 
 
 if __name__ == "__main__":

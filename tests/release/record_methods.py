@@ -7,15 +7,12 @@ From an empty folder named after the commit, with that commit's checkout first o
 What it writes is never edited afterwards. `test_release.py` holds the present code to it.
 """
 
-import json
 import shutil
 import tempfile
 from pathlib import Path
 
 from memtune.cli import main
-from memtune.metrics.log import read_metrics
-from memtune.runtime import checksums
-from tests.release.record import make_paths_relative, BASE, LAST_STEP, SAVED_STEP, SHAPE, result_of, summary, train, write_json
+from tests.release.record import BASE, SHAPE, record_run
 from tests.support import methods, tiny
 
 LORA = "lora={rank: 4, alpha: 12}"
@@ -32,24 +29,6 @@ RUNS = {
 }
 
 
-def record_run(name, scratch):
-    recipe, settings = RUNS[name]
-    job = ["--config", "base.yaml", "model.source=models/llama", "save_every_n_steps=2", *settings]
-    job += ["dataset.packed=false", "batch_size=3"]
-    run, unbroken, expected = Path("runs", name), scratch / name, Path("expected", name)
-    train(f"{recipe}.py", 1, *job, f"max_steps={SAVED_STEP}", f"output_dir={run}")
-    train(f"{recipe}.py", 1, *job, f"max_steps={LAST_STEP}", f"output_dir={unbroken}")
-    main(["export", str(run), "--to", str(scratch / f"{name}-export")])
-    expected.mkdir(parents=True)
-    shutil.copy(result_of(unbroken), expected / "last_step.safetensors")
-    write_json(expected / "losses.json", [line["loss"] for line in read_metrics(unbroken)])
-    write_json(expected / "export.json", summary(scratch / f"{name}-export/model.safetensors"))
-    make_paths_relative(run)
-    checkpoint = run / f"checkpoints/step-{SAVED_STEP}"  # its config has just changed, so it needs new checksums
-    checked = json.loads((checkpoint / checksums.FILE).read_text())
-    checksums.write_checksums(checkpoint, [checkpoint / file for file, _ in checked])
-
-
 def record():
     for recipe in {recipe for recipe, _ in RUNS.values()}:
         main(["cp", f"{recipe}_single_device", f"{recipe}.py"])
@@ -61,8 +40,9 @@ def record():
         methods.make_assets(Path(scratch))
         for name in ("pairs.jsonl", "marked.jsonl", "labels.jsonl", "prompts.jsonl", "rewards.py"):
             shutil.copy(Path(scratch, name), name)
-        for name in RUNS:
-            record_run(name, Path(scratch))
+        for name, (recipe, settings) in RUNS.items():
+            unpacked = [*settings, "dataset.packed=false", "batch_size=3"]
+            record_run(name, f"{recipe}.py", 1, "llama", unpacked, Path(scratch))
 
 
 if __name__ == "__main__":
