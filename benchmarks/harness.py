@@ -66,6 +66,12 @@ def train(config: str, overrides: list[str], folder: Path, ranks: int = 1) -> Me
     return measure(["-m", "memtune", "run", *recipe, "--config", config, *overrides, f"output_dir={folder}"], folder)
 
 
+def run_memtune(*arguments: object) -> str:
+    """Run one of memtune's commands, and return what it printed."""
+    command = [sys.executable, "-m", "memtune", *map(str, arguments)]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
 def hardware() -> str:
     import torch
 

@@ -3,13 +3,11 @@ they are. The classifier trains on two CSV files that you name, with the columns
 
 import argparse
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks.harness import hardware, print_table
+from benchmarks.harness import hardware, print_table, run_memtune
 from memtune.config.methods import RECIPE_NAMES
 from memtune.metrics.log import read_metrics
 
@@ -22,11 +20,6 @@ DEMOS = {
 }
 
 
-def _memtune(*arguments: object) -> str:
-    command = [sys.executable, "-m", "memtune", *map(str, arguments)]
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-
-
 def _train(name: str, arguments: argparse.Namespace) -> Path:
     """A run that has finished is read, and not run again."""
     folder, (method, _, _) = arguments.folder / name, DEMOS[name]
@@ -37,7 +30,7 @@ def _train(name: str, arguments: argparse.Namespace) -> Path:
     if name == "distillation" and arguments.teacher:
         overrides.append(f"distillation.teacher={arguments.teacher}")
     if not (folder / "adapter").is_dir():
-        _memtune("run", f"{RECIPE_NAMES[method]}_single_device", "--config", f"smollm2_135M_{name}", *overrides)
+        run_memtune("run", f"{RECIPE_NAMES[method]}_single_device", "--config", f"smollm2_135M_{name}", *overrides)
     return folder
 
 
@@ -62,7 +55,7 @@ def main() -> None:
         minutes = sum(line["tokens"] / line["tokens_per_second"] for line in lines if line["step"]) / 60
         rows.append([title, steps[-1], f"{minutes:.1f}", f"{values[0]:.3f}", f"{values[-1]:.3f}"])
         if name == "classification":
-            figures = json.loads(_memtune("eval", folder, f"dataset.source={arguments.test}", "--json"))
+            figures = json.loads(run_memtune("eval", folder, f"dataset.source={arguments.test}", "--json"))
             rows.append([f"Classifier: {figures['examples']:,} test rows", "", "", "", f"{figures['accuracy']:.3f}"])
     figure.savefig(arguments.folder / "methods.png", dpi=90)
     print(hardware())

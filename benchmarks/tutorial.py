@@ -5,18 +5,11 @@ import argparse
 import csv
 import json
 import statistics
-import subprocess
-import sys
 from pathlib import Path
 
-from benchmarks.harness import hardware, print_table
+from benchmarks.harness import hardware, print_table, run_memtune
 from tests.support.llama_cpp import serving
 from tests.support.tiny import write_rows
-
-
-def _memtune(*arguments: object) -> str:
-    command = [sys.executable, "-m", "memtune", *map(str, arguments)]
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
 def _served_answers(model: Path, questions: list[str]) -> list[str]:
@@ -42,13 +35,13 @@ def main() -> None:
     run, model = arguments.folder / "run", arguments.folder / "tickets.gguf"
     if not model.exists():
         settings = [f"dataset.source={arguments.train}", f"output_dir={run}", "overwrite=true", *arguments.overrides]
-        print(_memtune("run", "lora_finetune_single_device", "--config", "docs/tickets/tickets.yaml", *settings))
-        _memtune("export", run, "--to", model, "--quantize", "q8_0")
+        print(run_memtune("run", "lora_finetune_single_device", "--config", "docs/tickets/tickets.yaml", *settings))
+        run_memtune("export", run, "--to", model, "--quantize", "q8_0")
     with arguments.test.open(newline="", encoding="utf-8") as file:
         rows = list(csv.DictReader(file))[:: arguments.every]
     test = write_rows(arguments.folder / "test.jsonl", rows)
     options = ["--metric", "exact_match", "--max-new-tokens", 16, "--against-base", "--json"]
-    figures = json.loads(_memtune("eval", run, f"dataset.source={test}", *options))
+    figures = json.loads(run_memtune("eval", run, f"dataset.source={test}", *options))
     answers = _served_answers(model, [row["text"] for row in rows])
     served = statistics.fmean(answer == row["category"] for answer, row in zip(answers, rows, strict=True))
     low, high = figures["intervals"]["exact_match"]

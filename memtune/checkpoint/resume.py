@@ -95,7 +95,7 @@ def check_base(checkpoint: Checkpoint, model: Model) -> None:
     """The base model may have moved, and must be the same."""
     old, new, recorded = checkpoint.config.model.source, model.config.model.source, checkpoint.progress.base
     has_moved = _place(old) != _place(new)
-    if recorded and (has_moved or model.needs_base_weights) and (difference := model.difference_from(recorded)):
+    if recorded and (has_moved or model.needs_base_weights) and (difference := model.base.difference_from(recorded)):
         raise UserError(
             f"Cannot resume from {checkpoint.folder}: {difference}. Name that model with model.source (and "
             "model.revision, on the hub), or start a new run."

@@ -74,10 +74,13 @@ class Engine:
     """Loads a model and trains it as the config says. After `Run(config, distributed=True)`, the model is sharded.
 
     `max_tokens` is the most that a micro-batch is expected to have. By default that is `batch_size` full rows.
+    `stop_ids` are the tokens that end an answer. By default they are those that the model's files name.
     """
 
-    def __init__(self, model: Model, config: Config, *, max_tokens: int | None = None) -> None:
-        self.model, self.config = model, config
+    def __init__(
+        self, model: Model, config: Config, *, max_tokens: int | None = None, stop_ids: list[int] | None = None
+    ) -> None:
+        self.model, self.config, self._stop_ids = model, config, stop_ids
         self.device, sharded = claim_device(config.device), ranks.is_distributed()
         self.max_tokens = max_tokens or config.batch_size * config.dataset.max_seq_len
         self.units = Units(model.decoder)
@@ -113,8 +116,7 @@ class Engine:
 
     @functools.cached_property
     def stop_ids(self) -> list[int]:
-        """The tokens that end an answer. A run adds the one that its data ends answers with."""
-        return self.model.stop_ids()
+        return self.model.stop_ids() if self._stop_ids is None else self._stop_ids
 
     def _checked_offload_folder(self) -> Path:
         folder = offload_folder(self.config)

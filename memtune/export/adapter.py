@@ -25,8 +25,8 @@ def write_adapter(folder: Path, model: Model, vocabulary: Vocabulary, read: Read
         trained_on["image_processor"] = json.dumps(model.config.model.image_processor)
     if model.config.classification:
         trained_on["labels"] = json.dumps(head_labels(model.config.classification))
-    if model.identity:
-        trained_on["base"] = " ".join(model.identity)
+    if model.base.identity:
+        trained_on["base"] = " ".join(model.base.identity)
     write_safetensors(folder / WEIGHTS_FILE, shapes, map(read, names.values()), **trained_on)
     write_json(folder / CONFIG_FILE, peft.adapter_settings(model.decoder, model.lora, model.config.model))
     write_description(folder, model, vocabulary, "peft")

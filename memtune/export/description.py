@@ -48,7 +48,7 @@ def padding_token(tokenizer: Any) -> str:
 
 
 def _write_tokenizer(folder: Path, model: Model, vocabulary: Vocabulary) -> None:
-    files = tokenizer_files(vocabulary.tokenizer, model.folder, model.config.model.trust_remote_code)
+    files = tokenizer_files(vocabulary.tokenizer, model.base.folder, model.config.model.trust_remote_code)
     if vocabulary.needs_defaults and (template := template_with_defaults(vocabulary.tokenizer, model.config.dataset)):
         files = with_template(files, template)
     if model.decoder.has_score_head:
@@ -88,7 +88,7 @@ def write_description(folder: Path, model: Model, vocabulary: Vocabulary, librar
     if vocabulary.tokenizer is not None:
         _write_tokenizer(folder, model, vocabulary)
     patterns = (*_COPIED, *download.CODE) if model.config.model.trust_remote_code else _COPIED
-    if source := model.folder:
+    if source := model.base.folder:
         for path in (path for pattern in patterns for path in source.glob(pattern) if path.is_file()):
             shutil.copyfile(path, folder / path.name)
     if model.sees and model.config.model.image_processor:

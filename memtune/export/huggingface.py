@@ -57,7 +57,7 @@ def write_model(
 
     shards: list[list[FileMapping]] = []
     room = 0
-    for part in model.export_mappings(plain):
+    for part in model.base.export_mappings(plain):
         if (size := sum(tensor.nbytes for _, tensor in saved([part], None))) > room or not shards:
             shards.append([])
             room = SHARD_BYTES

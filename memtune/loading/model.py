@@ -2,17 +2,13 @@
 
 import copy
 import dataclasses
-import functools
-from collections.abc import Collection, Sequence
-from pathlib import Path
+from collections.abc import Collection
 from typing import Any
 
 import torch
 
-from memtune.config.patterns import matches, select
-from memtune.config.schema import ClassificationConfig, Config, LoraConfig
+from memtune.config.schema import Config, LoraConfig
 from memtune.errors import UserError, listing, notice
-from memtune.hub import download
 from memtune.hub.description import (
     has_vision_tower,
     read_generation_settings,
@@ -20,36 +16,20 @@ from memtune.hub.description import (
     stop_ids,
     with_text_setting,
 )
-from memtune.hub.identity import Identity, identify
 from memtune.loading.adapted import AdaptedTensors
+from memtune.loading.base import Base
 from memtune.loading.factory import Builder
-from memtune.loading.files import ModelFiles, score_mapping
-from memtune.loading.quantized import file_format
+from memtune.loading.quantized import expansion_notice, file_format
 from memtune.loading.score_head import as_classifier, head_labels, stated_labels
 from memtune.loading.sources import GrownVocabulary, Overlay, RandomTensors
+from memtune.loading.trainable import effective_lora, frozen_names, has_all_that_is_named, with_saved_labels
 from memtune.models.experts import expert_paths
-from memtune.models.stages import FileMapping, StagedModel
+from memtune.models.stages import StagedModel
 from memtune.peft.format import SavedAdapter
-from memtune.peft.placement import ALL_LINEAR, add_adapters, freeze, linear_layers_in_blocks
-from memtune.quant.formats import MXFP4, NF4, WeightFormat
+from memtune.peft.placement import add_adapters, freeze, linear_layers_in_blocks
+from memtune.quant.formats import MXFP4, NF4
 from memtune.runtime.device import HOST, weight_dtype
 from memtune.runtime.tensors import Tensors, TensorSource
-
-
-def _frozen_names(decoder: StagedModel, patterns: list[str]) -> set[str]:
-    classes = {type(module).__name__ for module in decoder.modules()}
-    by_class = [path for path, module in decoder.named_modules() if type(module).__name__ in patterns]
-    by_name = [pattern for pattern in patterns if pattern not in classes]
-    return select(decoder.held_names(), [*by_class, *by_name], "model.freeze")
-
-
-def _has_all_that_is_named(decoder: StagedModel, frozen: list[str], lora: LoraConfig | None) -> bool:
-    classes = {type(module).__name__ for module in decoder.modules()}
-    patterns, names = [pattern for pattern in frozen if pattern not in classes], decoder.held_names()
-    if lora:
-        patterns += [pattern for pattern in (*lora.targets, *lora.also_train) if pattern != ALL_LINEAR]
-    modules = {name.rpartition(".")[0] for name in names}  # a saved adapter names hundreds, each in full
-    return all(pattern in modules or any(matches(name, pattern) for name in names) for pattern in patterns)
 
 
 def _multiply_in(decoder: StagedModel, matmul_dtype: str) -> None:
@@ -75,7 +55,9 @@ class Model:
         self.config, self._vocabulary, self._is_frozen = config, vocabulary, frozen
         self._stored_settings = read_settings(config.model, shape_only)
         self.trained: TensorSource | None = None  # see `with_trained`
-        self._check_quantization()
+        self._quantization = self._stored_settings.get("quantization_config") or {}
+        if self._quantization and (message := expansion_notice(self._quantization, config.lora or LoraConfig())):
+            notice(message)
         self._build(Builder(config))
 
     def _choose_builder(self, first: Builder) -> tuple[Builder, StagedModel, SavedAdapter | None]:
@@ -86,7 +68,7 @@ class Model:
             stored = builder.build(self._stored_settings, dtype)
             adapter = SavedAdapter(lora.init_from, stored) if lora and lora.init_from else None
             tried.append((builder, stored, adapter))
-            if _has_all_that_is_named(
+            if has_all_that_is_named(
                 stored, self.config.model.freeze, adapter.lora(lora) if adapter and lora else lora
             ):
                 return tried[-1]
@@ -96,18 +78,20 @@ class Model:
 
     def _build(self, first: Builder) -> None:
         self.builder, self.stored, self.adapter = self._choose_builder(first)  # `stored` is as its files have it
-        vars(self).pop("_files", None)  # how they map to tensors depends on the route
+        self.base = Base(self.config.model, self.stored, self._quantization)
         if self.stored.route_notice:
             notice(self.stored.route_notice)
         if self.stored.router_loss_weight and not self.stored.has_router_loss:
             notice(
                 "The model's config.json leaves its router loss off. model.overrides.output_router_logits=true adds it."
             )
-        self.lora = self._effective_lora(self.config.lora) if self.config.lora else None
+        self.lora = effective_lora(self.config, self.stored, self.adapter)
+        if self.lora and self.config.dataset.special_tokens and not (self.adapter or self._is_frozen):
+            notice("dataset.special_tokens: the embedding and the head train in full, so that the new rows can learn.")
         self.settings = self._with_room_for(self._vocabulary)
         if classification := self.config.classification:
             self.settings = as_classifier(
-                self.settings, self.builder.parse(self.settings), self._with_saved_labels(classification)
+                self.settings, self.builder.parse(self.settings), with_saved_labels(classification, self.adapter)
             )
         elif self.stored.has_score_head or (self.adapter and self.adapter.labels):
             raise UserError(
@@ -120,56 +104,6 @@ class Model:
         }
         if not (self.trained_names or self._is_frozen):
             raise UserError("model.freeze leaves nothing to train. Remove a pattern.")
-
-    def _with_saved_labels(self, classification: ClassificationConfig) -> ClassificationConfig:
-        """A saved adapter's head has its own, in its own order."""
-        saved = self.adapter.labels if self.adapter else None
-        if classification.task != "single_label" or not saved or saved[0] == "LABEL_0":
-            return classification
-        if classification.labels and classification.labels != saved:
-            raise UserError(
-                f"The adapter in lora.init_from has other labels, or another order of them. Set classification.labels to "
-                f"{saved}, or merge it with `memtune export` and train that."
-            )
-        return dataclasses.replace(classification, labels=saved)
-
-    @property
-    def _quantization(self) -> dict[str, Any]:
-        return self._stored_settings.get("quantization_config") or {}
-
-    def _check_quantization(self) -> None:
-        if not self._quantization:
-            return
-        kind, lora = file_format(self._quantization), self.config.lora or LoraConfig()
-        if kind == "NF4" and not lora.quantize_base:
-            notice("The model is stored in NF4 and is expanded to 16 bits. lora.quantize_base=true keeps it in 4.")
-        elif kind == "MXFP4" and not lora.quantize_experts:
-            notice(
-                "The experts are stored in MXFP4 and are expanded to 16 bits. lora.quantize_experts=true keeps them in 4."
-            )
-        elif kind == "FP8" and not lora.quantize_base:
-            notice("The model is stored in FP8 and is expanded to 16 bits.")
-
-    def _effective_lora(self, asked: LoraConfig) -> LoraConfig:
-        """The config's settings, with those that a saved adapter or new tokens decide."""
-        for_new_tokens = []
-        if self.config.dataset.special_tokens:
-            for_new_tokens = [self.stored.embedding_path, self.stored.head_path]
-        needed = [*asked.also_train, *for_new_tokens, *([self.stored.head_path] if self.config.classification else [])]
-        if self.adapter is None:
-            if for_new_tokens and not self._is_frozen:
-                notice(
-                    "dataset.special_tokens: the embedding and the head train in full, so that the new rows can learn."
-                )
-            return dataclasses.replace(asked, also_train=needed)
-        lora = self.adapter.lora(asked)
-        if frozen := [pattern for pattern in needed if not any(matches(name, pattern) for name in lora.also_train)]:
-            raise UserError(
-                f"lora.also_train or dataset.special_tokens needs {listing(frozen)} to train, and the adapter in "
-                "lora.init_from does not hold that. Merge it with `memtune export`, and start a new adapter there."
-            )
-        notice(f"The adapter in {self.adapter.folder} sets the rank ({lora.rank}), alpha, targets, rsLoRA and DoRA.")
-        return lora
 
     def _with_room_for(self, vocabulary: int) -> dict[str, Any]:
         """The model's config.json, with an embedding that is large enough for the tokenizer and for a saved adapter."""
@@ -188,7 +122,7 @@ class Model:
 
     def _build_decoder(self) -> StagedModel:
         decoder = self.builder.build(self.settings, self.stored.dtype)
-        frozen = _frozen_names(decoder, self.config.model.freeze)
+        frozen = frozen_names(decoder, self.config.model.freeze)
         experts_format = MXFP4 if self._quantization and file_format(self._quantization) == "MXFP4" else NF4
         if self._is_frozen and not self.adapter:
             freeze(decoder, self.lora or LoraConfig(), frozen, experts_format)
@@ -249,15 +183,8 @@ class Model:
         model.config = config
         return model
 
-    @property
-    def folder(self) -> Path | None:
-        """Where the model's description is, unless it is only a shape."""
-        if self.config.model.random_weights:
-            return None
-        return download.fetch_model(self.config.model)
-
     def generation_settings(self) -> dict[str, Any]:
-        for folder in (self.adapter.folder if self.adapter else None, self.folder):
+        for folder in (self.adapter.folder if self.adapter else None, self.base.folder):
             if folder and (settings := read_generation_settings(folder)):
                 return settings
         return {}
@@ -269,43 +196,14 @@ class Model:
             ids += tokenizer.convert_tokens_to_ids(list(filter(None, (tokenizer.eos_token, end_token))))
         return list(dict.fromkeys(ids))
 
-    @functools.cached_property
-    def _files(self) -> ModelFiles | None:
-        if self.config.model.random_weights:
-            return None
-        folder = download.fetch_model(self.config.model, (*download.DESCRIPTION, *download.WEIGHTS))
-        return ModelFiles(folder, self.stored, self._quantization)
-
-    @functools.cached_property
-    def identity(self) -> Identity | None:
-        """That of the base model's files. Random weights have none."""
-        return identify(self.folder, self._files.files.paths.values()) if self.folder and self._files else None
-
     @property
     def needs_base_weights(self) -> bool:
         return not (self.trained and all(shape.requires_grad for shape in self.shapes.values()))
 
-    def has_weights_of(self, recorded: Sequence[str] | None) -> bool:
-        return bool(recorded and self.identity and self.identity.weights == Identity(*recorded).weights)
-
-    def difference_from(self, recorded: Sequence[str] | None) -> str | None:
-        """Words for how the base model differs from the one with this identity, if it does."""
-        if not (recorded and self.identity):
-            return None
-        source, expected = self.config.model.source, Identity(*recorded)
-        if not self.has_weights_of(recorded):
-            return f"the weight files in {source} are not those of the base model that it was trained on"
-        if self.identity.settings != expected.settings:
-            return f"the config.json in {source} is not that of the base model that it was trained on"
-        return None
-
-    def _already_quantized(self, name: str, weight_format: WeightFormat) -> torch.Tensor | None:
-        return self._files.packed(name, weight_format) if self._files else None
-
     def base_tensors(self) -> TensorSource:
         """The tensors of the model that training starts from, before any adapter or checkpoint."""
         shapes = {name: parameter.shape for name, parameter in self.stored.named_parameters()}
-        source = self._files or RandomTensors(shapes, self.config.seed)
+        source = self.base.files or RandomTensors(shapes, self.config.seed)
         grown, head = GrownVocabulary(source, self.stored), self.stored.head_weight
         if not (classification := self.config.classification):
             return grown
@@ -324,20 +222,5 @@ class Model:
         base = self.base_tensors()
         if self.lora:
             saved = self.trained or self.adapter
-            return AdaptedTensors(self.decoder, base, self._already_quantized, saved, self.config.seed, device)
+            return AdaptedTensors(self.decoder, base, self.base.already_quantized, saved, self.config.seed, device)
         return Overlay(self.trained, self.trained_names, base) if self.trained else base
-
-    def export_mappings(self, plain: StagedModel) -> list[FileMapping]:
-        """How to save the tensors of `plain`, which is this model without adapters: as the source model's files do."""
-        order = {name: number for number, (name, _) in enumerate(plain.named_parameters())}
-        mappings: list[FileMapping] = []
-        unloaded: list[FileMapping] = []
-        if plain.converts_files and self._files:
-            mappings = [
-                mapping for name, mapping in self._files.mappings.items() if name == mapping.names[0] and name in order
-            ]
-            unloaded = self._files.unloaded
-        if plain.has_score_head:
-            mappings = [*(other for other in mappings if plain.head_weight not in other.names), score_mapping(plain)]
-        mappings += plain.default_mappings(order.keys() - {name for mapping in mappings for name in mapping.names})
-        return [*sorted(mappings, key=lambda mapping: order[mapping.names[0]]), *unloaded]

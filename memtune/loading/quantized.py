@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from memtune.config.schema import LoraConfig
 from memtune.errors import UserError
 from memtune.hub.tensor_files import SafetensorsFiles
 from memtune.quant import mxfp4, nf4
@@ -25,6 +26,20 @@ def file_format(settings: dict[str, Any]) -> str:
         f"This model is quantised with {method or 'an unnamed method'}. Of quantised models, memtune loads bitsandbytes "
         "NF4, MXFP4 and FP8. Use the 16-bit model."
     )
+
+
+def expansion_notice(settings: dict[str, Any], lora: LoraConfig) -> str | None:
+    """What to tell the user, if a model with this `quantization_config` will take more memory than its files do."""
+    kind = file_format(settings)
+    if kind == "NF4" and not lora.quantize_base:
+        return "The model is stored in NF4 and is expanded to 16 bits. lora.quantize_base=true keeps it in 4."
+    if kind == "MXFP4" and not lora.quantize_experts:
+        return (
+            "The experts are stored in MXFP4 and are expanded to 16 bits. lora.quantize_experts=true keeps them in 4."
+        )
+    if kind == "FP8" and not lora.quantize_base:
+        return "The model is stored in FP8 and is expanded to 16 bits."
+    return None
 
 
 class QuantizedWeight:

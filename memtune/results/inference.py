@@ -43,6 +43,5 @@ def with_output_dir(config: Config) -> Iterator[Config]:
 
 @contextlib.contextmanager
 def open_engine(model: Model, config: Config, stop_ids: list[int]) -> Iterator[Engine]:
-    with with_output_dir(config) as config, contextlib.closing(Engine(model, config)) as engine:
-        engine.stop_ids = stop_ids
+    with with_output_dir(config) as config, contextlib.closing(Engine(model, config, stop_ids=stop_ids)) as engine:
         yield engine

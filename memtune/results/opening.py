@@ -58,8 +58,8 @@ class Result:
         recorded = model.adapter.base_identity if model.adapter else None
         if self.checkpoint:
             recorded = self.checkpoint.progress.base
-        if model.needs_base_weights and (difference := model.difference_from(recorded)):
-            if model.has_weights_of(recorded):  # a longer context, say, may be what the user wants
+        if model.needs_base_weights and (difference := model.base.difference_from(recorded)):
+            if model.base.has_weights_of(recorded):  # a longer context, say, may be what the user wants
                 notice(f"This result may differ from what was trained: {difference}.")
             else:
                 raise UserError(f"Cannot use this result: {difference}. {_NAME_THE_BASE}")

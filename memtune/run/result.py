@@ -36,7 +36,7 @@ def _exported_names(model: Model) -> list[str]:
     if model.lora:
         return list(model.trained_names.values())
     _, plain = plain_model(model, model.decoder.dtype)
-    return [name for mapping in model.export_mappings(plain) for name in mapping.names]
+    return [name for mapping in model.base.export_mappings(plain) for name in mapping.names]
 
 
 def export_result(engine: Engine, data: Data, progress: Progress) -> Path:
@@ -52,8 +52,8 @@ def export_result(engine: Engine, data: Data, progress: Progress) -> Path:
             reason = "its checkpoint is not there" if held and held.keep_best else "validation.keep_best is not set"
             notice(f"Exporting the last step, {progress.step}. Step {progress.best_step} was better, but {reason}.")
     tokenizer = data.tokenizer
-    if tokenizer is None and model.folder and has_tokenizer(model.folder):
-        tokenizer = open_tokenizer(str(model.folder), engine.config.model.trust_remote_code)
+    if tokenizer is None and model.base.folder and has_tokenizer(model.base.folder):
+        tokenizer = open_tokenizer(str(model.base.folder), engine.config.model.trust_remote_code)
     vocabulary = Vocabulary(tokenizer, data.end_token, bool(progress.trained_on_chat))
     target = folder / ("adapter" if model.lora else "model")
     with whole_folder(target) as partial:

@@ -243,7 +243,9 @@ class Run:
     def _tokenizer_files(self) -> dict[str, bytes]:
         if self._data.tokenizer is None or not self._is_first_rank:
             return {}
-        return tokenizer_files(self._data.tokenizer, self._engine.model.folder, self.config.model.trust_remote_code)
+        return tokenizer_files(
+            self._data.tokenizer, self._engine.model.base.folder, self.config.model.trust_remote_code
+        )
 
     def should_stop(self) -> bool:
         """Whether a signal asked for it, or validation has run out of patience."""

@@ -111,9 +111,13 @@ class Setup:
 
     def _record_base(self) -> None:
         model = self.model
-        if not self.progress.base and model.needs_base_weights and model.identity:
-            self.progress.base = list(model.identity)
-        if model.adapter and not self.checkpoint and (difference := model.difference_from(model.adapter.base_identity)):
+        if not self.progress.base and model.needs_base_weights and model.base.identity:
+            self.progress.base = list(model.base.identity)
+        if (
+            model.adapter
+            and not self.checkpoint
+            and (difference := model.base.difference_from(model.adapter.base_identity))
+        ):
             notice(f"The adapter in lora.init_from may not fit: {difference}.")
 
     def _check(self) -> None:
@@ -138,8 +142,8 @@ class Setup:
         return Job(self.config, self.model, data, steps, self.config, is_untrained, Path(self.config.output_dir))
 
     def load_engine(self) -> Engine:
-        engine = Engine(self.model, self.config, max_tokens=self.data.max_tokens)
-        engine.stop_ids = self.model.stop_ids(self.data.tokenizer, self.data.end_token)
+        stop_ids = self.model.stop_ids(self.data.tokenizer, self.data.end_token)
+        engine = Engine(self.model, self.config, max_tokens=self.data.max_tokens, stop_ids=stop_ids)
         if self.data.shares_prefixes and not engine.shares_prefixes:  # the model's check with its weights said no
             self.data.set_sharing(False, False)
             engine.max_tokens = self.data.max_tokens

@@ -1,0 +1,63 @@
+"""Which of a model's tensors train, as the config and a saved adapter decide together."""
+
+import dataclasses
+
+from memtune.config.patterns import matches, select
+from memtune.config.schema import ClassificationConfig, Config, LoraConfig
+from memtune.errors import UserError, listing, notice
+from memtune.models.stages import StagedModel
+from memtune.peft.format import SavedAdapter
+from memtune.peft.placement import ALL_LINEAR
+
+
+def _name_patterns(decoder: StagedModel, patterns: list[str]) -> list[str]:
+    """Those patterns of `model.freeze` that do not name a class of module."""
+    classes = {type(module).__name__ for module in decoder.modules()}
+    return [pattern for pattern in patterns if pattern not in classes]
+
+
+def frozen_names(decoder: StagedModel, patterns: list[str]) -> set[str]:
+    by_class = [path for path, module in decoder.named_modules() if type(module).__name__ in patterns]
+    return select(decoder.held_names(), [*by_class, *_name_patterns(decoder, patterns)], "model.freeze")
+
+
+def has_all_that_is_named(decoder: StagedModel, frozen: list[str], lora: LoraConfig | None) -> bool:
+    patterns, names = _name_patterns(decoder, frozen), decoder.held_names()
+    if lora:
+        patterns += [pattern for pattern in (*lora.targets, *lora.also_train) if pattern != ALL_LINEAR]
+    modules = {name.rpartition(".")[0] for name in names}  # a saved adapter names hundreds, each in full
+    return all(pattern in modules or any(matches(name, pattern) for name in names) for pattern in patterns)
+
+
+def effective_lora(config: Config, stored: StagedModel, adapter: SavedAdapter | None) -> LoraConfig | None:
+    """The config's settings, with those that a saved adapter, new tokens or a score head decide."""
+    if config.lora is None:
+        return None
+    needed = list(config.lora.also_train)
+    if config.dataset.special_tokens:
+        needed += [stored.embedding_path, stored.head_path]
+    if config.classification:
+        needed.append(stored.head_path)
+    if adapter is None:
+        return dataclasses.replace(config.lora, also_train=needed)
+    lora = adapter.lora(config.lora)
+    if frozen := [pattern for pattern in needed if not any(matches(name, pattern) for name in lora.also_train)]:
+        raise UserError(
+            f"lora.also_train or dataset.special_tokens needs {listing(frozen)} to train, and the adapter in "
+            "lora.init_from does not hold that. Merge it with `memtune export`, and start a new adapter there."
+        )
+    notice(f"The adapter in {adapter.folder} sets the rank ({lora.rank}), alpha, targets, rsLoRA and DoRA.")
+    return lora
+
+
+def with_saved_labels(classification: ClassificationConfig, adapter: SavedAdapter | None) -> ClassificationConfig:
+    """A saved adapter's head has its own labels, in its own order."""
+    saved = adapter.labels if adapter else None
+    if classification.task != "single_label" or not saved or saved[0] == "LABEL_0":
+        return classification
+    if classification.labels and classification.labels != saved:
+        raise UserError(
+            f"The adapter in lora.init_from has other labels, or another order of them. Set classification.labels to "
+            f"{saved}, or merge it with `memtune export` and train that."
+        )
+    return dataclasses.replace(classification, labels=saved)
