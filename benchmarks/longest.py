@@ -3,7 +3,7 @@
     NULLGPU_GIB=23 .venv-cuda/bin/python -m tests.null_gpu -m benchmarks.longest
 
 The card's other GiB is left for the CUDA context. Each trainer takes a step on one sequence, and then on longer and longer
-ones, until it runs out of memory. The lengths are at most an eighth apart.
+ones, until it runs out of memory. The lengths are at most an eighth apart. memtune and Unsloth tile their MLPs.
 """
 
 import argparse
@@ -44,7 +44,7 @@ def _peer_command(peer: str, mode: str, folder: Path, scratch: Path) -> list[str
     source = hollow_model_folder("8B", scratch)
     config = load_config(f"llama3_8B_{mode}", [f"model.source={source}", f"dataset.max_seq_len={LENGTHS[-1]}"])
     setting = Setting(peer, "bf16", "padded", peer == "torchtune", checkpointing=True, eight_bit=mode == "full")
-    return peer_command(setting, mode, config, folder, steps=_steps(), true_integer_steps=len(LENGTHS))
+    return peer_command(setting, mode, config, folder, steps=_steps(), true_integer_steps=len(LENGTHS), tiled_mlp=True)
 
 
 def _longest(command: list[str], folder: Path, python: str) -> list[str]:

@@ -25,6 +25,7 @@ def _unsloth_model() -> tuple[Any, None]:
         load_in_4bit=JOB["mode"] == "qlora",
         full_finetuning=JOB["mode"] == "full",
         use_gradient_checkpointing=checkpointing,
+        unsloth_tiled_mlp=JOB.get("tiled_mlp", False),
     )
     if JOB["mode"] != "full":
         model = FastLanguageModel.get_peft_model(model, r=8, lora_alpha=16, use_gradient_checkpointing=checkpointing)

@@ -81,7 +81,7 @@ def run(arguments: argparse.Namespace) -> None:
             f"Fastest settings for {limits}:\n  {' '.join(search.as_overrides(changes)) or 'the config as it is'}"
         )
     elif searching:
-        lines += [f"Nothing that keeps this result fits {limits}.", *(f"  This would: {other}" for other in others)]
+        lines += text.nothing_fits(limits, others)
     elif fits is not None:
         lines.append(f"It {'fits' if fits else 'does not fit'} what is free here: {limits}.")
     if longest:

@@ -144,7 +144,7 @@ def check_method(config: Config) -> None:
     if sections and sections != ["distillation"] and config.dataset.train_on_input:
         raise UserError(f"dataset.train_on_input has no meaning beside a {sections[0]} section. Set it to false.")
     if (has_pairs(config) or config.classification) and config.dataset.form not in ("auto", "prompt_completion"):
-        notice(f"dataset.form does nothing beside a {sections[0]} section: the form of each row is recognised.")
+        notice("dataset.form does nothing for pairs of answers or for texts to classify: their form is recognised.")
     if preference := config.preference:
         for key, losses in _READ_BY.items():
             if preference.loss not in losses and getattr(preference, key) != getattr(PreferenceConfig(), key):

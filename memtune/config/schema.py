@@ -43,7 +43,9 @@ class LoraConfig:
     use_dora: bool = setting(False, "Also train each output's magnitude (DoRA).")
     quantize_base: bool = setting(False, "Hold the blocks' frozen linear weights in NF4 (QLoRA).")
     also_train: list[str] = setting([], "Modules trained in full, such as `embed_tokens` or `norm`.")
-    init_from: str | None = setting(None, "A run, or a PEFT adapter (folder or hub id), to continue in its shape.")
+    init_from: str | None = setting(
+        None, "A run, or a PEFT adapter (folder or hub id), to train further with its own rank and targets."
+    )
     use_rslora: bool = setting(False, "Scale by alpha / sqrt(rank) instead (rank-stabilised LoRA).")
     quantize_experts: bool = setting(False, "Hold the frozen experts in 4 bits: NF4, or MXFP4 if their files do.")
 
@@ -88,7 +90,9 @@ class ValidationConfig:
     samples: int = setting(0, "How many of its answers to show and keep at each validation.", least=0)
     at_start: bool = setting(False, "Also validate before the first step, as step 0.")
     best_by: str | None = setting(None, "`loss`, or the name of another figure. null: the first metric, if any.")
-    max_new_tokens: int | None = setting(None, "An answer is cut off there. null: 256, or as for GRPO.", least=1)
+    max_new_tokens: int | None = setting(
+        None, "The most tokens in an answer. null: grpo.max_new_tokens, or else 256.", least=1
+    )
 
 
 @dataclass
@@ -112,7 +116,9 @@ class PreferenceConfig:
         0.0, "For DPO and SimPO: the share of pairs taken to be mislabelled.", least=0, below=0.5
     )
     gamma: float = setting(0.5, "SimPO's target margin.", least=0)
-    sft_weight: float | None = setting(None, "Of the chosen answer's own loss. null: 1 for ORPO, and else 0.", least=0)
+    sft_weight: float | None = setting(
+        None, "The weight of the chosen answer's cross-entropy. null: 1 for ORPO, and else 0.", least=0
+    )
     desirable_weight: float = setting(1.0, "KTO's weight for a good answer.", least=0)
     undesirable_weight: float = setting(1.0, "KTO's weight for a bad answer.", least=0)
     reference: str | None = setting(
@@ -143,7 +149,7 @@ class ClassificationConfig:
 class GrpoConfig:
     rewards: list[str] = setting(["exact_match"], "Metrics as for `eval`: built-in names, or `file.py:function`.")
     generations: int = setting(8, "Answers to each prompt.", least=2)
-    max_new_tokens: int = setting(256, "An answer is cut off there.", least=1)
+    max_new_tokens: int = setting(256, "The most tokens in an answer.", least=1)
     temperature: float = setting(1.0, "For sampling, and for the log-probabilities that are trained.", above=0)
     beta: float = setting(
         0.0, "Weight of the KL term, which keeps the model near the one that it starts from.", least=0
@@ -202,11 +208,13 @@ class Config:
     fsdp_reshard_after_forward: bool = setting(True, "false: blocks stay gathered between the two passes.")
     memory_budget: str | None = setting(None, "Choose the unset savers to fit this: `24GiB`, or `auto`.")
     check_memory: bool = setting(True, "Refuse a run that is predicted not to fit.")
-    save_every_n_steps: int | None = setting(None, "null: only when interrupted.", least=1)
+    save_every_n_steps: int | None = setting(None, "Save a checkpoint every N steps. null: no regular saves.", least=1)
     keep_last_n_checkpoints: int = setting(2, "Older checkpoints are removed.", least=1)
     resume_from_checkpoint: bool = setting(False, "Continue the run in `output_dir`.")
     export: bool | None = setting(None, "Write `model/` or `adapter/` at the end. null: unless weights are random.")
-    log_to: list[str] = setting([], "Besides metrics.jsonl.", choices=("tensorboard", "wandb", "mlflow"))
+    log_to: list[str] = setting(
+        [], "Services that also receive the figures in metrics.jsonl.", choices=("tensorboard", "wandb", "mlflow")
+    )
     profile_step: int | None = setting(None, "Write a torch.profiler trace of this step.", least=1)
     output_dir: str = setting("", "Default: runs/ and the config's name.")
     overwrite: bool = setting(False, "Replace the run that is in `output_dir`.")

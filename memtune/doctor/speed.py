@@ -63,7 +63,7 @@ class ThrowawayModel(Model):
         shapes = {name: parameter.shape for name, parameter in self.stored.named_parameters()}
         return DrawnOnDevice(shapes, claim_device(self.config.device))
 
-    def _already_quantized(self, name: str, weight_format: WeightFormat) -> torch.Tensor | None:
+    def already_quantized(self, name: str, weight_format: WeightFormat) -> torch.Tensor | None:
         """A model with MXFP4 weights has them so in its files. This byte is a small value, as codes and as an exponent."""
         if weight_format is not MXFP4:
             return None

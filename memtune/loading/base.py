@@ -5,14 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from memtune.config.schema import ModelConfig
 from memtune.hub import download
 from memtune.hub.identity import Identity, identify
 from memtune.loading.files import ModelFiles, score_mapping
 from memtune.models.stages import FileMapping, StagedModel
-from memtune.quant.formats import WeightFormat
 
 
 class Base:
@@ -55,9 +52,6 @@ class Base:
         if self.identity.settings != expected.settings:
             return f"the config.json in {source} is not that of the base model that it was trained on"
         return None
-
-    def already_quantized(self, name: str, weight_format: WeightFormat) -> torch.Tensor | None:
-        return self.files.packed(name, weight_format) if self.files else None
 
     def export_mappings(self, plain: StagedModel) -> list[FileMapping]:
         """How to save the tensors of `plain`, which is the trained model without adapters: as these files do."""

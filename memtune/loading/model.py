@@ -27,7 +27,7 @@ from memtune.models.experts import expert_paths
 from memtune.models.stages import StagedModel
 from memtune.peft.format import SavedAdapter
 from memtune.peft.placement import add_adapters, freeze, linear_layers_in_blocks
-from memtune.quant.formats import MXFP4, NF4
+from memtune.quant.formats import MXFP4, NF4, WeightFormat
 from memtune.runtime.device import HOST, weight_dtype
 from memtune.runtime.tensors import Tensors, TensorSource
 
@@ -181,6 +181,8 @@ class Model:
         """The same model, for a run whose other settings have changed since the model was made."""
         model = copy.copy(self)
         model.config = config
+        if config.model != self.config.model:  # a run names the commit that it keeps to
+            model.base = Base(config.model, self.stored, self._quantization)
         return model
 
     def generation_settings(self) -> dict[str, Any]:
@@ -199,6 +201,10 @@ class Model:
     @property
     def needs_base_weights(self) -> bool:
         return not (self.trained and all(shape.requires_grad for shape in self.shapes.values()))
+
+    def already_quantized(self, name: str, weight_format: WeightFormat) -> torch.Tensor | None:
+        """One of the base model's weights in that format, if it is stored so."""
+        return self.base.files.packed(name, weight_format) if self.base.files else None
 
     def base_tensors(self) -> TensorSource:
         """The tensors of the model that training starts from, before any adapter or checkpoint."""
@@ -222,5 +228,5 @@ class Model:
         base = self.base_tensors()
         if self.lora:
             saved = self.trained or self.adapter
-            return AdaptedTensors(self.decoder, base, self.base.already_quantized, saved, self.config.seed, device)
+            return AdaptedTensors(self.decoder, base, self.already_quantized, saved, self.config.seed, device)
         return Overlay(self.trained, self.trained_names, base) if self.trained else base

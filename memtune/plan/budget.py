@@ -3,7 +3,7 @@
 from memtune.config.schema import Config
 from memtune.config.sizes import format_size, parse_size
 from memtune.errors import UserError, notice
-from memtune.plan import advice, search
+from memtune.plan import advice, search, text
 from memtune.plan.estimate import Planner
 from memtune.runtime import ranks
 from memtune.runtime.memory import device_capacity, host_capacity
@@ -23,7 +23,7 @@ def within_budget(planner: Planner, config: Config) -> Config:
     budget = search.Budget(device, host)
     if (changes := search.fastest_fit(planner, config, budget)) is None:
         others = advice.alternatives(planner, config, budget)
-        lines = [f"Nothing that keeps this result fits {format_size(device)}, with {format_size(host)} of host memory."]
-        raise UserError("\n  ".join([*lines, *(f"This would: {other}" for other in others)]))
+        limits = f"{format_size(device)}, with {format_size(host)} of host memory"
+        raise UserError("\n".join(text.nothing_fits(limits, others)))
     notice(f"To fit {format_size(device)}: {' '.join(search.as_overrides(changes)) or 'the config as it is'}.")
     return search.changed(config, changes)

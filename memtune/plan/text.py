@@ -34,3 +34,7 @@ def offers(planner: Planner, config: Config, tokens: int | None = None) -> list[
         f"  {format_size(estimate.device.total):>10}  {' '.join(as_overrides(changes))}" for changes, estimate in found
     ]
     return ["The peak with one more saver, for the same training result:", *rows] if rows else []
+
+
+def nothing_fits(limits: str, alternatives: list[str]) -> list[str]:
+    return [f"Nothing that keeps this result fits {limits}.", *(f"  This would fit: {other}" for other in alternatives)]

@@ -5,16 +5,12 @@ import dataclasses
 import functools
 import gc
 import math
-import re
 import statistics
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-from memtune.config import Config, load_config, syntax
+from memtune.config import Config
 from memtune.config.methods import loss_figures, method_of, needs_reference, refuse_taken_names, supervised
-from memtune.config.schema import PYTHON_ROWS, SUBSET_KEYS
 from memtune.data import summary
 from memtune.data.loader import Data
 from memtune.engine.sampling import Sampling
@@ -28,34 +24,12 @@ from memtune.methods import DistillationLoss, Reference, Teacher
 from memtune.methods.targets import Job, Targets
 from memtune.plan.budget import within_budget
 from memtune.plan.estimate import Planner
+from memtune.results.eval_request import Request, generates_answers, metric_references, open_request
 from memtune.results.inference import open_engine, with_output_dir, with_weights_where_they_fit
-from memtune.results.opening import UNRECORDED, Result, open_result
+from memtune.results.opening import Result
 from memtune.results.output_files import check_writable, write_lines
 from memtune.runtime.device import claim_device
 from memtune.runtime.progress import progress_bar
-
-_OWN_FLAGS = {
-    "model.trust_remote_code": "Use --trust-remote-code.",
-    "model.source": "If its base has moved, use --base.",
-}
-_FLAGS_FOR_VALIDATION_KEYS = {"metrics": "--metric", "max_new_tokens": "--max-new-tokens"}
-
-
-@dataclass
-class Request:
-    source: str | None  # a result; with none, the model is the config's
-    config_name: str | None
-    overrides: Sequence[str]
-    trust_remote_code: bool
-    base: str | None
-    metrics: Sequence[str]
-    predictions: Path | None
-    against_base: bool
-    max_new_tokens: int | None
-
-    @property
-    def names_other_data(self) -> bool:
-        return any(override.startswith("dataset.source=") for override in self.overrides)
 
 
 @dataclass
@@ -73,70 +47,6 @@ class _Outcome:
 
     def prediction(self, index: int) -> dict[str, Any]:
         return {"answer": self.answers[index], **{name: scores[index] for name, scores in self.scores.items()}}
-
-
-def _config(result: Result | None, request: Request) -> Config:
-    """The named config, or else the one that the result was trained with. The model is always the result's."""
-    config_name, overrides = request.config_name, request.overrides
-    if request.names_other_data:  # all of that data, not a share of it
-        resets = [f"~dataset.{key}" for key in ("max_rows", "split", *SUBSET_KEYS)]
-        overrides = ["validation=null", *resets, *overrides]
-    if result is None:
-        return load_config(str(config_name), overrides)
-    # The run's optimizer may be missing here, and its budget has chosen its savers already.
-    untrained = dataclasses.replace(result.config, optimizer=Config().optimizer, param_groups=[], memory_budget=None)
-    config = load_config(config_name or untrained, ["matmul_dtype=auto", *overrides])  # as its export will run
-    if config.dataset.source == PYTHON_ROWS and (held := config.validation) and held.source:  # which needs no rows
-        dataset = dataclasses.replace(config.dataset, source=held.source, split=held.split or "train")
-        config = dataclasses.replace(config, dataset=dataset, validation=None)
-    if config.classification and not result.config.classification:
-        raise UserError(
-            f"{request.source} is no classifier, so it has no score head to evaluate. Add classification=null."
-        )
-    config.classification = result.config.classification
-    return dataclasses.replace(config, model=result.config.model, lora=result.config.lora)
-
-
-def _metric_references(config: Config, request: Request) -> tuple[list[str], str]:
-    """The metrics that score the answers, and the setting that names them. GRPO's rewards are the default."""
-    references = [name for name in request.metrics if not (name == "accuracy" and config.classification)]
-    if config.grpo and not references:
-        return config.grpo.rewards, "grpo.rewards"
-    return references, "--metric"
-
-
-def _generates(config: Config, request: Request) -> bool:
-    references, _ = _metric_references(config, request)
-    return bool(references or request.predictions)
-
-
-def _refuse_idle_overrides(request: Request) -> None:
-    for override in request.overrides:
-        key, _, value = override.partition("=")
-        if request.source and re.match(r"~?(model|lora)\b", key):
-            fix = _OWN_FLAGS.get(key, "Leave it out.")
-            raise UserError(f"{override} cannot change {request.source}, which is evaluated as it is. {fix}")
-        section = syntax.parse(value, f"The override {key}") if key == "validation" else None
-        for name, flag in _FLAGS_FOR_VALIDATION_KEYS.items():
-            if key == f"validation.{name}" or (isinstance(section, dict) and name in section):
-                raise UserError(f"validation.{name} is for a run's own validation. With eval, use {flag}.")
-
-
-def _open(request: Request) -> tuple[Result | None, Config]:
-    _refuse_idle_overrides(request)
-    result = None
-    if request.source:
-        result = open_result(request.source, request.trust_remote_code, request.base, may_load_start=True)
-    config = _config(result, request)
-    if result and _generates(config, request):
-        # Weights that had to be streamed for training may well fit now. The overrides still have the last word.
-        result.config = dataclasses.replace(result.config, offload_weights=None, fsdp_cpu_offload=False)
-        config = _config(result, request)
-    if request.trust_remote_code:
-        config.model.trust_remote_code = True
-    if config.dataset.source == UNRECORDED:
-        raise UserError("Name the data to evaluate on: dataset.source=FILE.")
-    return result, config
 
 
 def _open_data(config: Config, tokenizer: Any, is_other_data: bool) -> Data:
@@ -187,9 +97,9 @@ class Evaluation:
 
     def __init__(self, request: Request) -> None:
         self.request = request
-        result, config = _open(request)
-        references, setting = _metric_references(config, request)
-        self.metrics, generates = Metrics(references, setting), _generates(config, request)
+        result, config = open_request(request)
+        references, setting = metric_references(config, request)
+        self.metrics, generates = Metrics(references, setting), generates_answers(config, request)
         self.grpo = None if request.metrics else config.grpo
         usual_limit = self.grpo.max_new_tokens if self.grpo else Sampling.max_new_tokens
         self.sampling = Sampling(request.max_new_tokens or usual_limit)

@@ -168,6 +168,18 @@ def test_a_run_keeps_to_the_commit_of_the_hub_model_that_it_began_with(bench, co
     )
 
 
+def test_weights_come_from_the_recorded_commit_if_the_branch_moves_before_they_are_fetched(bench, hub, monkeypatch):
+    fetch = download._download
+
+    def fetch_after_a_push(source, patterns, to, revision):
+        branch = "2" * 40 if set(download.WEIGHTS) <= set(patterns) else hub[None]
+        return fetch(source, patterns, to, revision or branch)
+
+    monkeypatch.setattr(download, "_download", fetch_after_a_push)
+    from_hub = bench.train("model.source=someone/model")
+    torch.testing.assert_close(exported(from_hub), exported(bench.train()), atol=0, rtol=0)
+
+
 def correct_the_tokens(monkeypatch):
     """As a later release might."""
     stopped = AnswerWriter._stopped

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from memtune.models import delta_rule
+from memtune.quant.formats import MXFP4
 from memtune.quant.grouped import grouped_linear
 from memtune.runtime.compiler import why_uncompiled
 from tests import null_gpu
@@ -92,3 +93,8 @@ def check_kernels_in_the_interpreter():
 def test_the_grouped_kernels_compute_the_right_values_in_tritons_interpreter():
     code = "from tests.cuda.test_families import check_kernels_in_the_interpreter as check; check()"
     subprocess.run([sys.executable, "-c", code], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
+
+
+def test_a_throwaway_model_has_its_mxfp4_experts_ready_so_that_the_host_does_not_quantise_them(monkeypatch):
+    monkeypatch.setattr(type(MXFP4), "encode", lambda *_: pytest.fail("An expert was quantised."))
+    assert_plan_holds(last_step("gpt_oss_20B_qlora", blocks=2))

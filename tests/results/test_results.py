@@ -9,7 +9,8 @@ from memtune import Data, UserError
 from memtune.config.methods import loss_figures
 from memtune.data.prompt_files import read_prompts
 from memtune.results.chat import Chat
-from memtune.results.evaluating import Evaluation, Request
+from memtune.results.eval_request import Request
+from memtune.results.evaluating import Evaluation
 from memtune.results.opening import open_result
 from memtune.results.output_files import check_writable
 from tests.support.tiny import exchange, write_rows
