@@ -4,6 +4,9 @@
 
 The card's other GiB is left for the CUDA context. Each trainer takes a step on one sequence, and then on longer and longer
 ones, until it runs out of memory. The lengths are at most an eighth apart. memtune and Unsloth tile their MLPs.
+
+When Unsloth grows its host buffers it copies them, which takes 256 KiB of real memory for each token. On a host with less
+than that, give it one length at a time with `--lengths`.
 """
 
 import argparse
@@ -23,28 +26,31 @@ OWN_JOBS = {
     "full": [f"llama3_8B_lowmem {_SAVERS}", f"llama3_8B_offload {_SAVERS}"],
     "qlora": [f"llama3_8B_qlora {_SAVERS}", f"llama3_8B_qlora {_SAVERS} offload_weights=host"],
 }
-# The first is repeated, so that optimizer state exists by the time that a length counts.
-LENGTHS = [1024, 1024, *range(2048, 8192, 1024), *(unit << shift for shift in range(10, 16) for unit in range(8, 16))]
+_WARM_UP = [1024, 1024]  # so that optimizer state exists by the time that a length counts
+LENGTHS = [*range(2048, 8192, 1024), *(unit << shift for shift in range(10, 16) for unit in range(8, 16))]
 
 
-def _steps() -> list[list[dict[str, list[int]]]]:
-    sequences = ([3 + place % 1000 for place in range(length)] for length in LENGTHS)
+Steps = list[list[dict[str, list[int]]]]
+
+
+def _steps(lengths: list[int]) -> Steps:
+    sequences = ([3 + place % 1000 for place in range(length)] for length in [*_WARM_UP, *lengths])
     return [[{"input_ids": ids, "labels": ids}] for ids in sequences]
 
 
-def _own_command(job: str, folder: Path) -> list[str]:
+def _own_command(job: str, steps: Steps, folder: Path) -> list[str]:
     name, *overrides = job.split()
     overrides += ["model.random_weights=true", "dataset.source=synthetic", f"dataset.max_seq_len={LENGTHS[-1]}"]
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "job.json").write_text(json.dumps({"config": name, "overrides": overrides, "steps": _steps()}))
+    (folder / "job.json").write_text(json.dumps({"config": name, "overrides": overrides, "steps": steps}))
     return ["-m", "benchmarks.jobs.memtune_job", str(folder.absolute())]
 
 
-def _peer_command(peer: str, mode: str, folder: Path, scratch: Path) -> list[str]:
+def _peer_command(peer: str, mode: str, steps: Steps, folder: Path, scratch: Path) -> list[str]:
     source = hollow_model_folder("8B", scratch)
     config = load_config(f"llama3_8B_{mode}", [f"model.source={source}", f"dataset.max_seq_len={LENGTHS[-1]}"])
     setting = Setting(peer, "bf16", "padded", peer == "torchtune", checkpointing=True, eight_bit=mode == "full")
-    return peer_command(setting, mode, config, folder, steps=_steps(), true_integer_steps=len(LENGTHS), tiled_mlp=True)
+    return peer_command(setting, mode, config, folder, steps=steps, true_integer_steps=len(steps), tiled_mlp=True)
 
 
 def _longest(command: list[str], folder: Path, python: str) -> list[str]:
@@ -56,8 +62,8 @@ def _longest(command: list[str], folder: Path, python: str) -> list[str]:
             raise
     metrics = folder / "metrics.jsonl"
     steps = [json.loads(line) for line in metrics.read_text().splitlines()] if metrics.is_file() else []
-    if len(steps) < 2:
-        return [f"under {LENGTHS[0]:,}", ""]
+    if len(steps) < len(_WARM_UP):
+        return [f"under {_WARM_UP[0]:,}", ""]
     return [f"{steps[-1]['tokens']:,}", f"{steps[-1]['peak_memory_bytes'] / GiB:.1f}"]
 
 
@@ -65,21 +71,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--modes", nargs="+", choices=list(OWN_JOBS), default=list(OWN_JOBS))
     parser.add_argument("--only", default="", help="a regular expression for the rows to run")
+    parser.add_argument("--lengths", type=int, nargs="+", default=LENGTHS, help="to try, in this order")
     parser.add_argument("--folder", type=Path, default=Path("runs/benchmark-longest"))
     parser.add_argument("--environments", type=Path, default=Path(".peers"))
     arguments = parser.parse_args()
     if not null_gpu.is_loaded():
         sys.exit("This runs on the null GPU. --help has the command.")
-    rows = []
+    rows, steps = [], _steps(arguments.lengths)
     for mode in arguments.modes:
         for name in [*OWN_JOBS[mode], "torchtune", "TRL", "Unsloth"]:
             if not re.search(arguments.only, name):
                 continue
             folder = arguments.folder / re.sub(r"\W+", "-", f"{mode} {name}")
             if name in OWN_JOBS[mode]:
-                command, python = _own_command(name, folder), sys.executable
+                command, python = _own_command(name, steps, folder), sys.executable
             else:
-                command = _peer_command(name, mode, folder, arguments.folder)
+                command = _peer_command(name, mode, steps, folder, arguments.folder)
                 python = peer_python(name, arguments.environments)
             rows.append([mode, name, *_longest(command, folder, python)])
     print(hardware())

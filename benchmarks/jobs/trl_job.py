@@ -15,6 +15,8 @@ EIGHT_BIT_ADAMW = "paged_adamw_8bit" if ON_GPU else "adamw_8bit"
 
 def _unsloth_model() -> tuple[Any, None]:
     os.environ["UNSLOTH_COMPILE_LOCATION"] = str(FOLDER / "generated")  # or it writes code into the working folder
+    if null_gpu.is_loaded():  # pinned memory is never touched there, so Unsloth need not keep within the host's
+        os.environ["UNSLOTH_GC_PINNED_MAX_GB"] = "1024"
     from unsloth import FastLanguageModel
 
     checkpointing = "unsloth" if JOB["checkpointing"] else False
