@@ -30,7 +30,7 @@ _HEADER = [
     "of ceiling",
     "speed",
     "memory",
-    "of TRL's memory",
+    "of TRL's lowest peak",
 ]
 
 
@@ -71,7 +71,7 @@ def _compare(work: Work, mode: str, aim: str, folder: Path, arguments: argparse.
 def _rows(runs: Runs, work: Work, aim: str) -> list[list[object]]:
     """Speed and memory compare with the best of the peers: the fastest, or the one with the lowest peak."""
     peer = _best(runs, [setting for setting in runs if setting.trainer != "memtune"], aim)
-    trl, rows = _best(runs, [setting for setting in runs if setting.trainer == "TRL"], aim), []
+    trl, rows = _best(runs, [setting for setting in runs if setting.trainer == "TRL"], "lowest"), []
     for setting, some in runs.items():
         if not some:
             rows.append([setting.trainer, setting, "failed", *[""] * 7])
