@@ -16,7 +16,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.harness import GiB, JobFailed, hardware, measure, print_table
-from benchmarks.trainers import Setting, peer_command, peer_python
+from benchmarks.trainers import lean_setting, own_command, peer_command, peer_python
 from benchmarks.work import hollow_model_folder
 from memtune import load_config
 from tests import null_gpu
@@ -41,15 +41,13 @@ def _steps(lengths: list[int]) -> Steps:
 def _own_command(job: str, steps: Steps, folder: Path) -> list[str]:
     name, *overrides = job.split()
     overrides += ["model.random_weights=true", "dataset.source=synthetic", f"dataset.max_seq_len={LENGTHS[-1]}"]
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "job.json").write_text(json.dumps({"config": name, "overrides": overrides, "steps": steps}))
-    return ["-m", "benchmarks.jobs.memtune_job", str(folder.absolute())]
+    return own_command(name, overrides, steps, folder)
 
 
 def _peer_command(peer: str, mode: str, steps: Steps, folder: Path, scratch: Path) -> list[str]:
     source = hollow_model_folder("8B", scratch)
     config = load_config(f"llama3_8B_{mode}", [f"model.source={source}", f"dataset.max_seq_len={LENGTHS[-1]}"])
-    setting = Setting(peer, "bf16", "padded", peer == "torchtune", checkpointing=True, eight_bit=mode == "full")
+    setting = lean_setting(peer, mode)
     return peer_command(setting, mode, config, folder, steps=steps, true_integer_steps=len(steps), tiled_mlp=True)
 
 

@@ -7,7 +7,6 @@ time, so run this on an idle machine. Finished runs in `--folder` are read, not 
 """
 
 import argparse
-import json
 import re
 import statistics
 import sys
@@ -17,7 +16,6 @@ from typing import Any
 from benchmarks import trainers
 from benchmarks.harness import GiB, JobFailed, hardware, measure, print_table
 from benchmarks.jobs import TRUE_INTEGER_STEPS
-from benchmarks.trainers import Setting
 from benchmarks.work import Work, hollow_model_folder
 from tests import null_gpu
 
@@ -46,20 +44,16 @@ Steps = list[dict[str, Any]]
 def _own_steps(job: str, folder: Path) -> Steps:
     steps = f"max_steps={_WARM_UP_STEPS + _TIMED_STEPS + TRUE_INTEGER_STEPS}"
     name, *overrides = job.split()
-    folder.mkdir(parents=True, exist_ok=True)
     overrides += ["model.random_weights=true", "dataset.source=synthetic", steps, f"output_dir={folder}"]
     work = Work(name, overrides)
-    (folder / "job.json").write_text(json.dumps({"config": name, "overrides": overrides, "steps": work.steps()}))
-    return measure(["-m", "benchmarks.jobs.memtune_job", str(folder.absolute())], folder).steps
+    return measure(trainers.own_command(name, overrides, work.steps(), folder), folder).steps
 
 
 def _peer_steps(peer: str, mode: str, folder: Path, arguments: argparse.Namespace) -> Steps:
     steps = f"max_steps={_WARM_UP_STEPS + _TIMED_STEPS + TRUE_INTEGER_STEPS}"
     source = hollow_model_folder("8B", arguments.folder)
     work = Work(f"llama3_8B_{mode}", [f"model.source={source}", "dataset.source=synthetic", steps])
-    # torchtune's published figures are for its compiled recipes. The others are run as they come.
-    setting = Setting(peer, "bf16", "padded", peer == "torchtune", checkpointing=True, eight_bit=mode == "full")
-    return trainers.run(setting, work, mode, folder, arguments.environments).steps
+    return trainers.run(trainers.lean_setting(peer, mode), work, mode, folder, arguments.environments).steps
 
 
 def _host_seconds(steps: Steps) -> float:

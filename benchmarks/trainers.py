@@ -60,6 +60,11 @@ def settings(aim: str, mode: str, examples: int) -> list[Setting]:
     return found + [Setting(peer, dtype, batchings[:2][-1], compiled=True) for peer in peers[:2]]
 
 
+def lean_setting(peer: str, mode: str) -> Setting:
+    """For Llama 3.1 8B. torchtune's published figures are for its compiled recipes. The others are run as they come."""
+    return Setting(peer, "bf16", "padded", peer == "torchtune", checkpointing=True, eight_bit=mode == "full")
+
+
 def peer_python(trainer: str, environments: Path) -> str:
     folder = environments / f"{trainer.lower()}{'-null-gpu' if null_gpu.is_loaded() else ''}"
     if not (folder / "installed").is_file():
@@ -88,6 +93,13 @@ def _own_overrides(setting: Setting, work: Work) -> list[str]:
     if setting.offloaded:
         overrides += [f"offload_weights={place}", f"offload_optimizer={place}"]
     return [*overrides, f"enable_activation_offloading={setting.checkpointing and place == 'host'}"]
+
+
+def own_command(config_name: str, overrides: list[str], steps: list[Any], folder: Path) -> list[str]:
+    """Describe a job in `folder`, in which memtune takes these steps and is recorded as a peer is."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "job.json").write_text(json.dumps({"config": config_name, "overrides": overrides, "steps": steps}))
+    return ["-m", "benchmarks.jobs.memtune_job", str(folder.absolute())]
 
 
 def peer_command(setting: Setting, mode: str, config: Config, folder: Path, **job: Any) -> list[str]:
