@@ -80,7 +80,7 @@ def main() -> None:
         for name in [*OWN_JOBS[mode], "torchtune", "TRL", "Unsloth"]:
             if not re.search(arguments.only, name):
                 continue
-            folder = arguments.folder / re.sub(r"\W+", "-", f"{mode} {name}")
+            folder = arguments.folder / re.sub(r"\W+", "-", f"{mode} {name} to {arguments.lengths[-1]}")
             if name in OWN_JOBS[mode]:
                 command, python = _own_command(name, steps, folder), sys.executable
             else:
