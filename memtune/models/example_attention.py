@@ -73,7 +73,8 @@ def attend_to_suffix(
 
 def _fused_forward(q: Any, k: Any, v: Any, span: _Span) -> tuple[torch.Tensor, torch.Tensor]:
     """The result, and each query's log-sum of scores. The parts of the keys are attended apart, and then weighted."""
-    # AMX makes this kernel twice as fast in bf16, though not its backward pass.
+    # AMX makes this kernel twice as fast in bf16. The backward kernel stays in fp32: in bf16 it is faster only on long
+    # examples, and there its gradients have two to three times the error.
     select = functools.partial(_heads_first, keeps_dtype=has_amx())
     kernel, queries = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu, select(q, span.queries)
     *earlier, own = span.keys
