@@ -48,11 +48,14 @@ def _plot(ours: dict[str, Measured], peers: dict[str, Measured], path: Path) -> 
     }
     for label, (style, runs) in groups.items():
         axes.plot([run.peak / GiB for run in runs.values()], [run.speed for run in runs.values()], style, label=label)
-        for place, (name, run) in enumerate(sorted(runs.items(), key=lambda item: item[1].speed)):
-            text, offset = (str(list(RUNGS).index(name) + 1), 6) if name in RUNGS else (name, 6 if place % 2 else -13)
-            axes.annotate(
-                text, (run.peak / GiB, run.speed), (0, offset), textcoords="offset points", size=8, ha="center"
-            )
+        for name, run in runs.items():
+            point = (run.peak / GiB, run.speed)
+            if name in RUNGS:
+                number = list(RUNGS).index(name) + 1
+                offset = 6 if number % 2 else -13  # neighbours can lie on the same spot
+                axes.annotate(str(number), point, (0, offset), textcoords="offset points", size=8, ha="center")
+            else:
+                axes.annotate(name, point, (6, 0), textcoords="offset points", size=8, va="center")
     axes.margins(0.15)
     axes.set(xlabel="peak memory, GiB", ylabel="tokens/s", xlim=0, ylim=0)
     key = "\n".join(f"{number}. {name}" for number, name in enumerate(RUNGS, 1))

@@ -15,7 +15,7 @@ from memtune.plan.estimate import Planner
 from memtune.runtime.device import parse_device
 
 _DISK = "offload_optimizer=disk offload_weights=disk"
-_STEP_1B = "dataset.max_seq_len=1024 max_steps=1"
+_STEP_1B = "dataset.max_seq_len=1024 batch_size=4"
 RUNS = {
     "8B-lowmem": ("llama3_8B_lowmem", "dataset.max_seq_len=256 offload_optimizer=disk"),
     "8B-lowmem-streamed": ("llama3_8B_lowmem", f"dataset.max_seq_len=256 {_DISK}"),
@@ -23,8 +23,8 @@ RUNS = {
     "8B-qlora-streamed": ("llama3_8B_qlora", "dataset.max_seq_len=256 batch_size=1 max_steps=1 offload_weights=disk"),
     "1B-one-device": ("llama3_2_1B_full", "dataset.max_seq_len=256 batch_size=2 export=true"),
     "1B-two-ranks": ("llama3_2_1B_full", "dataset.max_seq_len=256 batch_size=1 export=true"),
-    "1B-fastest": ("llama3_2_1B_full", f"{_STEP_1B} batch_size=4"),
-    "1B-lowest": ("llama3_2_1B_full", f"{_STEP_1B} batch_size=4 mlp_tile_tokens=1024 optimizer_in_bwd=true {_DISK}"),
+    "1B-fastest": ("llama3_2_1B_full", _STEP_1B),
+    "1B-lowest": ("llama3_2_1B_full", f"{_STEP_1B} mlp_tile_tokens=1024 optimizer_in_bwd=true {_DISK}"),
     "135M-fp32": ("smollm2_135M_full", "dtype=fp32 dataset.max_seq_len=384"),
     "135M-uncompiled": ("smollm2_135M_full", "compile=false dataset.max_seq_len=640"),
     "135M-lowmem-clipped": ("smollm2_135M_lowmem", "clip_grad_norm=1 offload_optimizer=disk dataset.max_seq_len=256"),
