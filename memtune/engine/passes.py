@@ -17,7 +17,7 @@ from memtune.engine.micro_batch import MicroBatch
 from memtune.engine.recompute import SavingRunner
 from memtune.engine.store import Store
 from memtune.engine.units import Unit, Units
-from memtune.engine.weights import ResidentWeights, StreamedWeights
+from memtune.engine.weights import ResidentWeights
 from memtune.models.cache import Decode
 from memtune.models.head import Head, HeadOptions
 from memtune.models.stages import BlockRunner, StagedModel
@@ -186,7 +186,7 @@ class Passes:
     def backward_block(self, index: int, completes: bool) -> None:
         unit, count = self.units.blocks[index], len(self.batches)
         embedding = self.units.embedding if self.units.embedding_trains else None
-        if index == 0 and embedding is not None and isinstance(self.weights, StreamedWeights):
+        if index == 0 and embedding is not None and self.weights.prefetch_allocates:
             self._make_room_for_vocabulary()  # the embedding arrives while this block runs
         self._enter(unit, self.units.blocks[index - 1] if index else embedding)
         for member in range(count):

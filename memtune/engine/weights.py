@@ -11,6 +11,8 @@ from memtune.runtime.tensors import Tensors, TensorSource
 
 
 class ResidentWeights:
+    prefetch_allocates = False  # whether a unit takes its memory from the moment that it is prefetched
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
@@ -61,6 +63,8 @@ class ResidentWeights:
 
 class StreamedWeights(ResidentWeights):
     """Only the running unit and the next one are on the device."""
+
+    prefetch_allocates = True
 
     def __init__(self, device: torch.device, store: Store) -> None:
         super().__init__(device)
