@@ -13,6 +13,7 @@ import argparse
 import json
 import re
 import sys
+import zlib
 from pathlib import Path
 
 from benchmarks.harness import GiB, JobFailed, hardware, measure, print_table
@@ -76,11 +77,12 @@ def main() -> None:
     if not null_gpu.is_loaded():
         sys.exit("This runs on the null GPU. --help has the command.")
     rows, steps = [], _steps(arguments.lengths)
+    checksum = zlib.crc32(str(arguments.lengths).encode())  # a finished run answers only for the same lengths
     for mode in arguments.modes:
         for name in [*OWN_JOBS[mode], "torchtune", "TRL", "Unsloth"]:
             if not re.search(arguments.only, name):
                 continue
-            folder = arguments.folder / re.sub(r"\W+", "-", f"{mode} {name} to {arguments.lengths[-1]}")
+            folder = arguments.folder / re.sub(r"\W+", "-", f"{mode} {name} {checksum:08x}")
             if name in OWN_JOBS[mode]:
                 command, python = _own_command(name, steps, folder), sys.executable
             else:
