@@ -19,10 +19,12 @@ from memtune.config.methods import method_of
 from tests import null_gpu
 from tests.support.llama_cpp import needs_llama_cpp, serving
 from tests.support.tiny import make_model
+from tests.support.torchtune import write_torchtune_config
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TUTORIAL = ROOT / "docs/tutorial.md"
+TORCHTUNE = ROOT / "docs/torchtune.md"
 
 
 def blocks(language, pages=PAGES):
@@ -78,7 +80,7 @@ def check_pip(verb, requirement):
 CHECKS = {"memtune": check_memtune, "python": check_python, "make": check_make, "pip": check_pip}
 
 
-@pytest.mark.parametrize("line", sorted(set(commands())))
+@pytest.mark.parametrize("line", sorted(set(commands()) - set(commands([TORCHTUNE]))))
 def test_each_command_is_valid(line, monkeypatch):
     monkeypatch.chdir(ROOT)
     words = shlex.split(line, comments=True)
@@ -108,6 +110,16 @@ def test_the_tutorial_runs_from_its_first_command_to_an_answer(command, assets, 
     with serving(Path(file)) as server:
         reply = server.ask(address.partition("/")[2], **json.loads(body), max_tokens=1, logit_bias=[["a", 100]])
     assert reply["choices"][0]["message"]["content"] == "a"
+
+
+def test_the_commands_for_a_torchtune_config_run(command, assets, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_torchtune_config(tmp_path / "my.yaml", assets)
+    for program, *words in map(shlex.split, commands([TORCHTUNE])):
+        status, _, error = command(*words)
+        assert program == "memtune" and status == 0, error
+    assert load_config(tmp_path / "out/config.yaml").lora.rank == 32
+    assert load_config(tmp_path / "short.yaml").lora.rank == 4
 
 
 @pytest.mark.parametrize("text", blocks("yaml"))
