@@ -21,7 +21,7 @@ def setting(default: Any, text: str, **limits: Any) -> Any:
 @dataclass
 class ModelConfig:
     source: str = setting("", "Hub id or folder of a Hugging Face model.")
-    random_weights: bool = setting(False, "Use only the shape. Needs no download for a built-in config.")
+    random_weights: bool = setting(False, "Start from random weights. A built-in config then needs no download.")
     overrides: dict[str, Any] = setting({}, "Entries that replace those of the model's config.json.")
     freeze: list[str] = setting(
         [], "Modules that neither train nor get adapters, by name (`vision_model`, `layers.0-11`) or class."
@@ -38,7 +38,7 @@ class LoraConfig:
     alpha: float = setting(16.0, "The adapter's output is scaled by alpha / rank.", above=0)
     dropout: float = setting(0.0, "Dropout on the adapter's input.", least=0, below=1)
     targets: list[str] = setting(
-        ["all-linear"], "Layers to adapt. `all-linear` is every one in the blocks; `experts` adds those."
+        ["all-linear"], "Layers to adapt. `all-linear` is the blocks' linear layers, `experts` a mixture's experts."
     )
     use_dora: bool = setting(False, "Also train each output's magnitude (DoRA).")
     quantize_base: bool = setting(False, "Hold the blocks' frozen linear weights in NF4 (QLoRA).")
@@ -47,7 +47,7 @@ class LoraConfig:
         None, "A run, or a PEFT adapter (folder or hub id), to train further with its own rank and targets."
     )
     use_rslora: bool = setting(False, "Scale by alpha / sqrt(rank) instead (rank-stabilised LoRA).")
-    quantize_experts: bool = setting(False, "Hold the frozen experts in 4 bits: NF4, or MXFP4 if their files do.")
+    quantize_experts: bool = setting(False, "Hold the frozen experts in NF4, or in MXFP4 if they are stored that way.")
 
 
 @dataclass
@@ -71,7 +71,9 @@ class DatasetConfig:
     special_tokens: list[str] = setting([], "Tokens to add to the vocabulary.")
     skip_bad_rows: bool = setting(False, "Skip and count rows that cannot be read, instead of stopping.")
     transform: str | None = setting(None, "`file.py:function` or `module:function`: from a row to a row, or to None.")
-    template: dict[str, str] | None = setting(None, 'Columns made of others: {question: "{subject}: {body}"}.')
+    template: dict[str, str] | None = setting(
+        None, 'New columns built from existing ones: {question: "{subject}: {body}"}.'
+    )
     chat_template_kwargs: dict[str, Any] = setting({}, "Variables for the chat template: {enable_thinking: false}.")
     data_dir: str | None = setting(None, "The folder of a hub data set to read, if not all of it.")
 
@@ -85,9 +87,9 @@ class ValidationConfig:
     keep_best: bool = setting(False, "Keep the best checkpoint, and export it.")
     patience: int | None = setting(None, "Stop after this many validations without a new best.", least=1)
     metrics: list[str] = setting(
-        [], "Scores of its answers: exact_match, contains, number, json, or `file.py:function`."
+        [], "Scores for the model's answers: exact_match, contains, number, json, or `file.py:function`."
     )
-    samples: int = setting(0, "How many of its answers to show and keep at each validation.", least=0)
+    samples: int = setting(0, "How many of the model's answers to show and keep at each validation.", least=0)
     at_start: bool = setting(False, "Also validate before the first step, as step 0.")
     best_by: str | None = setting(None, "`loss`, or the name of another figure. null: the first metric, if any.")
     max_new_tokens: int | None = setting(
@@ -98,9 +100,9 @@ class ValidationConfig:
 @dataclass
 class ScheduleConfig:
     name: str = setting("cosine", "Shape after the warm-up.", choices=("cosine", "linear", "constant"))
-    warmup_steps: int = setting(0, "Steps over which the rate rises from zero.", least=0)
+    warmup_steps: int = setting(0, "Steps over which the learning rate rises from zero.", least=0)
     warmup_ratio: float | None = setting(None, "In place of `warmup_steps`: a share of all steps.", least=0, below=1)
-    min_lr_ratio: float = setting(0.0, "The share of the full rate that the decay ends at.", least=0, below=1)
+    min_lr_ratio: float = setting(0.0, "The share of the full learning rate that the decay ends at.", least=0, below=1)
 
 
 @dataclass
@@ -111,7 +113,9 @@ class LossConfig:
 @dataclass
 class PreferenceConfig:
     loss: str = setting("dpo", "The preference loss.", choices=("dpo", "ipo", "orpo", "simpo", "kto"))
-    beta: float = setting(0.1, "Scales the rewards. For ORPO it weights the odds ratio. SimPO wants about 2.", above=0)
+    beta: float = setting(
+        0.1, "Scales the rewards. For ORPO it weights the odds ratio. For SimPO, try about 2.", above=0
+    )
     label_smoothing: float = setting(
         0.0, "For DPO and SimPO: the share of pairs taken to be mislabelled.", least=0, below=0.5
     )
@@ -133,7 +137,9 @@ class DistillationConfig:
     divergence: str = setting("forward_kl", "`jsd` is Jensen-Shannon.", choices=("forward_kl", "reverse_kl", "jsd"))
     temperature: float = setting(1.0, "Divides both models' logits in the divergence.", above=0)
     quantize_teacher: bool = setting(False, "Hold the teacher's blocks in NF4.")
-    offload_teacher: str | None = setting(None, "Where a teacher's block rests when it is not running.", choices=PLACES)
+    offload_teacher: str | None = setting(
+        None, "Where a teacher's block is kept when it is not running.", choices=PLACES
+    )
     teacher_overrides: dict[str, Any] = setting({}, "Entries that replace those of the teacher's config.json.")
 
 
@@ -155,9 +161,9 @@ class GrpoConfig:
         0.0, "Weight of the KL term, which keeps the model near the one that it starts from.", least=0
     )
     reward_weights: list[float] = setting([], "One for each reward. Default: 1.")
-    top_p: float = setting(1.0, "Sample from the likeliest tokens that have this share.", above=0, most=1)
+    top_p: float = setting(1.0, "Sample from the likeliest tokens whose probabilities add up to this.", above=0, most=1)
     top_k: int | None = setting(None, "Sample from this many of the likeliest tokens.", least=1)
-    loss: str = setting("dapo", "What the loss is a mean over: see methods.md.", choices=("dapo", "grpo", "dr_grpo"))
+    loss: str = setting("dapo", "How the loss is normalised: see methods.md.", choices=("dapo", "grpo", "dr_grpo"))
     scale_rewards: bool = setting(True, "Divide advantages by their group's standard deviation.")
     iterations: int = setting(1, "Optimizer steps on each step's answers.", least=1)
     epsilon: float = setting(0.2, "A token's probability ratio is clipped at 1 - epsilon, and 1 + epsilon.", above=0)
@@ -182,7 +188,7 @@ class Config:
     param_groups: list[dict[str, Any]] = setting(
         [], "Arguments, or a `_component_`, for some parameters: [{match: norm, lr: 1e-6}]."
     )
-    lr_scheduler: ScheduleConfig | None = setting(None, "null: a constant rate.")
+    lr_scheduler: ScheduleConfig | None = setting(None, "null: a constant learning rate.")
     loss: LossConfig = setting(LossConfig(), "The cross-entropy.")
     batch_size: int = setting(2, "Rows (or examples) in a micro-batch, on each device.", least=1)
     gradient_accumulation_steps: int = setting(1, "Micro-batches in an optimizer step, on each device.", least=1)
@@ -197,14 +203,14 @@ class Config:
     compile: bool = setting(True, "Compile the block, the loss and memtune's optimizers.")
     enable_activation_checkpointing: bool | None = setting(None, "Keep only each block's input, and recompute.")
     checkpoint_blocks: int | None = setting(None, "How many blocks recompute. null: all.", least=0)
-    enable_activation_offloading: bool | None = setting(None, "Blocks' inputs rest on the host.")
+    enable_activation_offloading: bool | None = setting(None, "Keep the blocks' inputs in host memory.")
     mlp_tile_tokens: int | None = setting(None, "Run the MLP on this many tokens at a time.", least=2)
-    optimizer_in_bwd: bool | None = setting(None, "Step each block as soon as its gradient is complete.")
-    offload_optimizer: str | None = setting(None, "Where optimizer state rests.", choices=PLACES)
-    offload_weights: str | None = setting(None, "Where a block rests when it is not running.", choices=PLACES)
+    optimizer_in_bwd: bool | None = setting(None, "Update each block as soon as its gradient is complete.")
+    offload_optimizer: str | None = setting(None, "Where optimizer state is kept.", choices=PLACES)
+    offload_weights: str | None = setting(None, "Where a block is kept when it is not running.", choices=PLACES)
     optimizer_step_on: str = setting("device", "Which processor runs the optimizer.", choices=("device", "host"))
     offload_dir: str | None = setting(None, "Folder for disk offload. null: `output_dir`.")
-    fsdp_cpu_offload: bool = setting(False, "Shards of weights and gradients rest on the host, and step there.")
+    fsdp_cpu_offload: bool = setting(False, "Keep the shards in host memory, and run the optimizer on the CPU.")
     fsdp_reshard_after_forward: bool = setting(True, "false: blocks stay gathered between the two passes.")
     memory_budget: str | None = setting(None, "Choose the unset savers to fit this: `24GiB`, or `auto`.")
     check_memory: bool = setting(True, "Refuse a run that is predicted not to fit.")
