@@ -4,34 +4,38 @@ Weights are fp32 in every run, so that the optimizer's state is all that differs
 their unpaged twins, and are left out.
 """
 
+import re
 from pathlib import Path
 
 from benchmarks.quality import Curve, held_out_curve, parser_for, print_final_losses
 from memtune.runtime.device import has_fp8, parse_device
 
-RUNS = (
-    ("torch.optim.AdamW", 0),
-    ("torch.optim.AdamW", 1),
-    ("memtune.optim.AdamW8bit", 0),
-    ("bitsandbytes.optim.AdamW8bit", 0),
-    ("torchao.optim.AdamW8bit", 0),
-    ("torchao.optim.AdamWFp8", 0),
-    ("torchao.optim.AdamW4bit", 0),
-    ("bitsandbytes.optim.AdEMAMix8bit", 0),
+RUNS = (  # an optimizer, and any other overrides
+    "torch.optim.AdamW",
+    "torch.optim.AdamW seed=1",
+    "memtune.optim.AdamW8bit",
+    "bitsandbytes.optim.AdamW8bit",
+    "bitsandbytes.optim.AdEMAMix8bit",
+    "torchao.optim.AdamW4bit",
+    "torchao.optim.AdamW8bit",
+    "torchao.optim.AdamWFp8",
+    "torchao.optim.AdamWFp8 full_precision_params=[embed_tokens]",
 )
 
 
 def _plot(curves: dict[str, Curve], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure((7, 4), layout="constrained")
+    figure = Figure((8, 5), layout="constrained")
     axes = figure.subplots()
     for label, curve in curves.items():
         axes.plot(
             list(curve), list(curve.values()), "--" if label.startswith("torch.") else "-", marker=".", label=label
         )
-    axes.set(xlabel="step", ylabel="held-out loss")
-    axes.legend(fontsize="small", frameon=False)
+    # The scale suits the curves near fp32's. One that diverges leaves the picture.
+    fp32 = curves[RUNS[0]].values()
+    axes.set(xlabel="step", ylabel="held-out loss", ylim=(0.99 * min(fp32), 1.07 * max(fp32)))
+    figure.legend(loc="outside lower center", ncols=2, fontsize="small", frameon=False)
     figure.savefig(path, dpi=110)
 
 
@@ -39,11 +43,12 @@ def main() -> None:
     parser = parser_for(__doc__, "runs/benchmark-quality")
     parser.add_argument("--plot", type=Path, help="where to write the curves, as a PNG file")
     arguments, curves = parser.parse_args(), {}
-    for path, seed in RUNS:
+    for run in RUNS:
+        path, *overrides = run.split()
         if "Fp8" in path and not has_fp8(parse_device("auto")):
             continue
-        overrides = [f"optimizer={path}", f"seed={seed}", "dtype=fp32"]
-        curves[f"{path}, seed {seed}"] = held_out_curve(f"{path}-{seed}", overrides, arguments)
+        name = re.sub(r"\W+", "-", run)
+        curves[run] = held_out_curve(name, [f"optimizer={path}", "seed=0", "dtype=fp32", *overrides], arguments)
     print_final_losses("optimizer", curves)
     if arguments.plot:
         _plot(curves, arguments.plot)
