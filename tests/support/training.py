@@ -212,7 +212,9 @@ def assert_matches(config, oracle=None, tolerance=1e-3, loss_tolerance=1e-5, our
     for name in last:
         change = (last[name] - first[name]).norm()
         assert (change > 0) != any(frozen in name for frozen in config.model.freeze), f"{name} did not train"
-        assert (ours[name] - last[name]).norm() <= tolerance * change, (
+        # Where a tensor barely moves, the last bit of a single fp32 weight can be more than 0.1% of the whole change.
+        last_bit = torch.finfo(torch.float32).eps * last[name].abs().max()
+        assert (ours[name] - last[name]).norm() <= tolerance * change + last_bit, (
             f"{name}: {(ours[name] - last[name]).norm() / change}"
         )
     torch.testing.assert_close([line["loss"] for line in metrics(config)], losses, atol=loss_tolerance, rtol=0)
