@@ -2,6 +2,7 @@
 
 import json
 import platform
+import re
 import subprocess
 import sys
 import time
@@ -14,6 +15,10 @@ GiB = 1 << 30
 
 class JobFailed(Exception):
     pass
+
+
+def folder_name(label: str) -> str:
+    return re.sub(r"\W+", "-", label)
 
 
 def timed(steps: list[Any]) -> list[Any]:

@@ -16,7 +16,7 @@ import sys
 import zlib
 from pathlib import Path
 
-from benchmarks.harness import GiB, JobFailed, hardware, measure, print_table
+from benchmarks.harness import GiB, JobFailed, folder_name, hardware, measure, print_table
 from benchmarks.trainers import lean_setting, own_command, peer_command, peer_python
 from benchmarks.work import hollow_model_folder
 from memtune import load_config
@@ -82,7 +82,7 @@ def main() -> None:
         for name in [*OWN_JOBS[mode], "torchtune", "TRL", "Unsloth"]:
             if not re.search(arguments.only, name):
                 continue
-            folder = arguments.folder / re.sub(r"\W+", "-", f"{mode} {name} {checksum:08x}")
+            folder = arguments.folder / folder_name(f"{mode} {name} {checksum:08x}")
             if name in OWN_JOBS[mode]:
                 command, python = _own_command(name, steps, folder), sys.executable
             else:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import trainers
-from benchmarks.harness import GiB, JobFailed, hardware, measure, print_table
+from benchmarks.harness import GiB, JobFailed, folder_name, hardware, measure, print_table
 from benchmarks.jobs import TRUE_INTEGER_STEPS
 from benchmarks.work import Work, hollow_model_folder
 from tests import null_gpu
@@ -98,7 +98,7 @@ def main() -> None:
         for name in [*_OWN_JOBS[mode], "torchtune", "TRL", "Unsloth"]:
             if not re.search(arguments.only, name):
                 continue
-            folder = arguments.folder / re.sub(r"\W+", "-", f"{mode} {name}")
+            folder = arguments.folder / folder_name(f"{mode} {name}")
             if name in _OWN_JOBS[mode]:
                 rows.append(_row(f"memtune, `{name}`", _own_steps(name, folder)))
                 continue

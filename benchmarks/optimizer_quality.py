@@ -4,9 +4,9 @@ Weights are fp32 in every run, so that the optimizer's state is all that differs
 their unpaged twins, and are left out.
 """
 
-import re
 from pathlib import Path
 
+from benchmarks.harness import folder_name
 from benchmarks.quality import Curve, held_out_curve, parser_for, print_final_losses
 from memtune.runtime.device import has_fp8, parse_device
 
@@ -47,7 +47,7 @@ def main() -> None:
         path, *overrides = run.split()
         if "Fp8" in path and not has_fp8(parse_device("auto")):
             continue
-        name = re.sub(r"\W+", "-", run)
+        name = folder_name(run)
         curves[run] = held_out_curve(name, [f"optimizer={path}", "seed=0", "dtype=fp32", *overrides], arguments)
     print_final_losses("optimizer", curves)
     if arguments.plot:

@@ -13,7 +13,7 @@ import statistics
 from pathlib import Path
 
 from benchmarks import trainers
-from benchmarks.harness import GiB, JobFailed, Measured, hardware, print_table
+from benchmarks.harness import GiB, JobFailed, Measured, folder_name, hardware, print_table
 from benchmarks.trainers import Setting
 from benchmarks.work import MODELS, Work, matmul_ceiling, model_folder
 from memtune.runtime.device import parse_device
@@ -53,7 +53,7 @@ def _compare(work: Work, mode: str, aim: str, folder: Path, arguments: argparse.
     turn = list(runs)
     for number in itertools.count():
         for setting in turn:
-            name = re.sub(r"\W+", "-", f"{setting.trainer} {setting} {number}")
+            name = folder_name(f"{setting.trainer} {setting} {number}")
             try:
                 runs[setting].append(trainers.run(setting, work, mode, folder / name, arguments.environments))
             except JobFailed as error:  # a peer may run out of memory, or lack this setting on this machine
@@ -141,7 +141,7 @@ def main() -> None:
         work = _work(size, kind, mode, arguments)
         shape = f"{arguments.steps} steps of {work.config.batch_size} x {work.config.dataset.max_seq_len}"
         title = f"{size}, {Path(work.config.dataset.source).stem}, {mode}"
-        runs = _compare(work, mode, aim, arguments.folder / re.sub(r"\W+", "-", f"{title} {shape}"), arguments)
+        runs = _compare(work, mode, aim, arguments.folder / folder_name(f"{title} {shape}"), arguments)
         print(f"{title}, {aim}: {shape} tokens at most\n")
         print_table(_HEADER, _rows(runs, work, aim))
 
