@@ -4,8 +4,8 @@
 
 A job is one of these, in quotes:
 
-    train CONFIG key=value ...             a training step, with random weights
-    decode:ANSWERS CONFIG key=value ...    one token of every answer, after prompts of 512 tokens each
+    train CONFIG key=value ...             a training step, with random weights; for GRPO, with answers of full length
+    decode:ANSWERS CONFIG key=value ...    one token of every answer, after prompts of 512 tokens each; ANSWERS is for each card
     PEER MODE                              a step of torchtune, TRL or Unsloth on Llama 3.1 8B; MODE is full, lora or qlora
 
 On the null GPU the speed is the slower of the card and the host, so run this on an idle machine.

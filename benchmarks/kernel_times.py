@@ -14,7 +14,7 @@ from tests.null_gpu.counters import work_so_far
 
 # The kinds of a real card's kernels, by their names. The first pattern that matches counts.
 _KINDS = {
-    "attention": r"flash|fmha|attention",
+    "attention": r"flash|fmha|attention|join_splits",
     "dequantising": r"Dequantize",
     "matmuls": r"gemm|gemv|cutlass|nvjet|xmma|matmul_kernel|outer_sums_kernel",
     "compiled kernels": r"^triton_",
@@ -33,6 +33,9 @@ class Reading(NamedTuple):
 
     def since(self, earlier: "Reading") -> "Reading":
         return Reading(*(now - before for now, before in zip(self, earlier, strict=True)))
+
+    def plus(self, other: "Reading") -> "Reading":
+        return Reading(*(one + another for one, another in zip(self, other, strict=True)))
 
 
 def reading() -> Reading:

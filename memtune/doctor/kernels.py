@@ -13,11 +13,12 @@ import torch
 from memtune.config.components import load_component
 from memtune.errors import RunFailed
 from memtune.models.kernels.cases import can_run
-from memtune.models.kernels.twins import TWINS, Case, distance, random_values, worst_error
+from memtune.models.kernels.twins import TWINS, Case, distance, worst_error
 from memtune.models.kernels.verdicts import PASSED, SLOWER, Verdicts
 from memtune.optim import AdamW8bit
 from memtune.runtime.device import HOST, has_gpu_kernels, has_native_bf16
 from memtune.runtime.fast_kernels import Kernel
+from memtune.runtime.tensors import random_values
 
 
 class Check(NamedTuple):
@@ -36,11 +37,16 @@ CASES = {
     "attention with sinks": _attention(64, has_window=True, has_sinks=True),
     "attention with wide heads of 256": _attention(256),
     "attention with wide heads of 512": _attention(512),
+    "attention to the cache": Case(Kernel.CACHED_ATTENTION, (128, False, None, False)),
+    "attention to the cache, with a window, a cap and sinks": Case(Kernel.CACHED_ATTENTION, (256, True, 50.0, True)),
+    "replaying a CUDA graph": Case(Kernel.CUDA_GRAPH),
     "matmuls in bf16": Case(Kernel.FP16_MATMUL),
     "matmul_dtype=fp8": Case(Kernel.EIGHT_BIT_MATMUL, ("fp8",)),
     "matmul_dtype=int8": Case(Kernel.EIGHT_BIT_MATMUL, ("int8",)),
     "a matmul with its adapter": Case(Kernel.ADAPTER_MATMUL, (4096, 8)),
     "bitsandbytes' NF4": Case(Kernel.NF4),
+    "a few rows by bitsandbytes' NF4": Case(Kernel.NF4_MATMUL),
+    "a batch of answers by NF4": Case(Kernel.BATCHED_NF4_MATMUL, (4096,)),
     "experts": Case(Kernel.EXPERTS, ("dense", 1536, 2048)),
     "experts in bitsandbytes' NF4": Case(Kernel.QUANTIZED_EXPERTS, ("nf4", 1536, 2048)),
     "experts in MXFP4": Case(Kernel.QUANTIZED_EXPERTS, ("mxfp4", 5760, 2880)),

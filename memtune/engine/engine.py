@@ -6,7 +6,7 @@ import math
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -21,6 +21,7 @@ from memtune.engine.step import TrainingStep, bad_gradient_in_backward
 from memtune.engine.totals import Totals, denominator
 from memtune.engine.units import Unit
 from memtune.errors import UserError, notice, suggestion
+from memtune.generation.answers import Stops, Tokens
 from memtune.generation.generate import Request, write_answers
 from memtune.generation.sampling import Sampling
 from memtune.loading.model import ModelSpec
@@ -291,27 +292,29 @@ class Engine:
         stop_ids: Collection[int] | None = None,
         adapters: bool = True,
         batch_size: int | None = None,
-    ) -> list[list[int]]:
+        stop_strings: Collection[str] = (),
+        tokenizer: Any = None,
+    ) -> list[Tokens]:
         """For each prompt's token ids, those of its answer. An answer that was not cut off ends with its stop token.
 
         At temperature 0 the likeliest token is taken. With no seed, each call draws anew, and a resumed run draws the
         same. With a seed for each prompt, an answer's draws do not depend on the others or on the rank, though in bf16
-        the rounding of its logits does. `stop_ids` replaces
-        the model's own, and `batch_size` limits the answers that are written at once. All ranks must call this
-        together, each with its own prompts.
+        the rounding of its logits does. `stop_ids` replaces the model's own. An answer also ends with the token that
+        completes any of `stop_strings`, for which `tokenizer` is needed. `batch_size` limits the answers that are written
+        at once. Each list of ids has their `logprobs`. All ranks must call this together, each with its own prompts.
         """
         if seed is None:
             seed = derive_seed(self.config.seed, self.steps_taken, self._times_sampled)
             if temperature:
                 self._times_sampled += 1
         sampling = Sampling(max_new_tokens, temperature, top_p, top_k, seed, batch_size)
-        stop_ids = self.stop_ids if stop_ids is None else stop_ids
-        return self.answer(Request(prompts, sampling, stop_ids), adapters)
+        stops = Stops(self.stop_ids if stop_ids is None else stop_ids, stop_strings, tokenizer)
+        return self.answer(Request(prompts, sampling, stops), adapters)
 
-    def answer(self, request: Request, adapters: bool = True) -> list[list[int]]:
+    def answer(self, request: Request, adapters: bool = True) -> list[Tokens]:
         """Generate answers for a `Request`, which can also carry images and a callback that sees each answer grow."""
         with self._inference(adapters):
-            return write_answers(self.loaded, request, self.config.share_prefixes)
+            return write_answers(self.loaded, request, self.config.share_prefixes, self.config.compile)
 
     def evaluate(self, steps: Iterable[Sequence[PackedBatch]], loss: LossFunction) -> float:
         """The mean of the loss over all the batches of `steps`, on all ranks. A router's loss is no part of it."""

@@ -1,9 +1,11 @@
 """A model whose tensors are in place: on the device, sharded, or in the stores of the savers."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
+
+from torch import nn
 
 from memtune.config.fields import offloads_to_disk
 from memtune.config.schema import Config
@@ -12,7 +14,7 @@ from memtune.engine.layout import layout_here
 from memtune.engine.passes import Passes
 from memtune.engine.savers import one_stage_notice, resolve_savers, step_device
 from memtune.engine.store import open_store
-from memtune.engine.units import Units
+from memtune.engine.units import Unit, Units
 from memtune.engine.updates import Updates
 from memtune.engine.weights import ResidentWeights, StreamedWeights, fetched_on_use
 from memtune.errors import UserError, notice
@@ -23,7 +25,7 @@ from memtune.runtime import ranks
 from memtune.runtime.allocator import release_free_heap
 from memtune.runtime.copy_stream import CopyStream, open_copy_stream
 from memtune.runtime.device import HOST, claim_device, is_host
-from memtune.runtime.memory import free_memory, is_in_memory
+from memtune.runtime.memory import is_in_memory, room_below_limit
 from memtune.runtime.progress import progress_bar
 from memtune.runtime.tensors import Tensors, TensorSource
 
@@ -134,12 +136,27 @@ class LoadedModel:
         self.finish_writes()
         return passes.apply_head(lambda hidden, head, batch, _: function(hidden, head, batch))
 
-    def free_memory(self) -> int:
-        """The bytes that are left on the device during a forward pass."""
-        free = free_memory(self.device, self.config.memory_budget)
-        if self.savers.streamed or self.layout.is_sharded:  # the running unit and the next
-            free -= sum(sorted(sum(shape.nbytes for shape in unit.shapes.values()) for unit in self.units.all)[-2:])
-        return free
+    def room(self) -> int:
+        """The bytes that may still be taken on the device, between two steps."""
+        self.finish_writes()
+        return room_below_limit(self.device, self.config.memory_budget)
+
+    def _units_away(self) -> list[Unit]:
+        return sorted(filter(self.weights.is_away, self.units.all), key=lambda unit: -unit.nbytes)
+
+    def bytes_away(self) -> list[int]:
+        """The size of each unit that is fetched for each use, largest first."""
+        return [unit.nbytes for unit in self._units_away()]
+
+    @contextlib.contextmanager
+    def holding(self, count: int) -> Iterator[nn.Module]:
+        """Keep that many of those units on the device. Yields a module that contains all that is there."""
+        with self.weights.holding(self._units_away()[:count]):
+            yield nn.ModuleList(unit for unit in self.units.all if not self.weights.is_away(unit))
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.layout.is_sharded
 
     def finish_writes(self) -> None:
         """Wait for the last step's write-backs. They overlap the next forward pass, but the head needs their device memory."""

@@ -111,8 +111,8 @@ class Passes:
         runner: BlockRunner = SavingRunner(
             config.compile, config.mlp_tile_tokens, seed, is_recompute, self.savers.keeps_graphs, kept
         )
-        if isinstance(self.batches[batch_index].for_model.cache, Decode) and is_host(x.device):
-            runner = BlockRunner()  # on a few tokens, calling the compiled training graph costs more than it saves
+        if isinstance(self.batches[batch_index].for_model.cache, Decode):
+            runner = BlockRunner()  # such a step waits for its weights, so compiled code would gain nothing
         context, earlier = self.contexts[batch_index], self.side_outputs[batch_index]
         return self.units.blocks[index](lambda x: self.decoder.run_block(index, x, context, earlier, runner), x)
 

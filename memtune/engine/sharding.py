@@ -78,6 +78,9 @@ class ShardedWeights(ResidentWeights):
             # The engine prefetches. Left to guess, FSDP2 would gather whichever unit ran before this one.
             unit.set_modules_to_backward_prefetch([unit])
 
+    def is_away(self, unit: Unit) -> bool:
+        return unit not in self.held
+
     def prefetch(self, unit: Any) -> None:
         unit.unshard(async_op=True)
 
@@ -87,7 +90,7 @@ class ShardedWeights(ResidentWeights):
     def release(self, unit: Any, changed: bool = False) -> None:
         if unit in self.reductions:
             self.reductions[unit].mark()
-        if not self.stay_gathered:
+        if not self.stay_gathered and unit not in self.held:
             unit.reshard()
 
     def expect_backward(self, unit: Any, last: bool) -> None:

@@ -32,6 +32,7 @@ class Unit(nn.Module):
                     if len(self.slots[first_name]) > 1:
                         self.aliases[first_name] = name
         self.trained = [name for name, shape in self.shapes.items() if shape.requires_grad]
+        self.nbytes = sum(shape.nbytes for shape in self.shapes.values())
 
     def forward(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments)

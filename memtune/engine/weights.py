@@ -1,7 +1,7 @@
 """Where a unit's weights are between uses: on the device, or in a store. `sharding.py` adds: spread over ranks."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -23,6 +23,7 @@ class ResidentWeights:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self.held: set[Unit] = set()  # units that `release` leaves on the device for now
 
     @property
     def reduces_late(self) -> bool:
@@ -34,6 +35,23 @@ class ResidentWeights:
 
     def finish_loading(self) -> None:
         """Called once, after every unit has been loaded."""
+
+    def is_away(self, unit: Unit) -> bool:
+        """Whether the unit's weights must be fetched for each use."""
+        return False
+
+    @contextlib.contextmanager
+    def holding(self, units: Sequence[Unit]) -> Iterator[None]:
+        """In this context these units stay on the device. Their weights must not be changed."""
+        try:
+            for unit in units:
+                self.fetch(unit)
+                self.held.add(unit)
+            yield
+        finally:
+            self.held.clear()
+            for unit in units:
+                self.release(unit)
 
     def prefetch(self, unit: Unit) -> None:
         """Start what `fetch` will wait for."""
@@ -98,11 +116,14 @@ class StreamedWeights(ResidentWeights):
         self.release(unit, changed=True)
         self.store.flush()
 
+    def is_away(self, unit: Unit) -> bool:
+        return unit not in self.resident and unit not in self.held
+
     def prefetch(self, unit: Unit) -> None:
-        if unit in self.resident:
+        if not self.is_away(unit) and unit in self.blocks:
             index = self.blocks.index(unit)
             to_come = [*self.blocks[index:], self.units.head] if index == self._running + 1 else self.blocks[index::-1]
-            unit = next((block for block in to_come if block not in self.resident), unit)
+            unit = next((block for block in to_come if self.is_away(block)), unit)
         if unit not in self.present:
             # Frozen and trained tensors have a slot each, so that an update moves only the trained ones.
             self.store.prefetch((unit.name, "frozen"))
@@ -132,7 +153,7 @@ class StreamedWeights(ResidentWeights):
     def release(self, unit: Unit, changed: bool = False) -> None:
         if (trained := self._trained_alone.pop(unit, None)) and changed:
             self.store.put((unit.name, "trained"), trained)
-        if unit in self.present and unit not in self.resident:
+        if unit in self.present and self.is_away(unit):
             self.gradients[unit] = self.take_gradients(unit)
             if changed:
                 self.store.put((unit.name, "trained"), {name: unit.parameter(name) for name in unit.trained})

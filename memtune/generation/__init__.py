@@ -1,1 +1,1 @@
-"""Writing answers: which of them share a batch, the decoding loop, and sampling."""
+"""Writing answers: the scheduler, the prefill, the decoding step, sampling, and the memory that they take."""

@@ -1,6 +1,6 @@
 """The state of an answer that is being generated, the check of its prompt, and its text."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,27 +11,67 @@ from memtune.errors import UserError
 from memtune.runtime.tensors import Tensors
 
 
+class Tokens(list[int]):
+    """An answer's token ids. `logprobs` has the log-probability of each under the model that wrote it, at the temperature of
+    sampling (1 for greedy answers), and before `top_p` and `top_k` cut any token off."""
+
+    def __init__(self, ids: Iterable[int] = ()) -> None:
+        super().__init__(ids)
+        self.logprobs: list[float] = []
+
+
+class Stops:
+    """What ends an answer: one of the token `ids`, or the token that completes one of the `strings`."""
+
+    def __init__(self, ids: Collection[int], strings: Collection[str] = (), tokenizer: Any = None) -> None:
+        self.ids, self.strings = set(ids), [strings] if isinstance(strings, str) else list(strings or ())
+        if not all(isinstance(string, str) and string for string in self.strings):
+            raise UserError(f"stop_strings is {strings!r}. Give a list of texts, none of them empty.")
+        if self.strings and tokenizer is None:
+            raise UserError("stop_strings needs a tokenizer to read the answers with. Pass tokenizer=data.tokenizer.")
+        self._tokenizer = tokenizer
+        # A token has at least one byte. The first one that is decoded may lose its leading space.
+        self._reach = 1 + max((len(string.encode()) for string in self.strings), default=0)
+
+    def end(self, tokens: Sequence[int]) -> bool:
+        """Whether the last of these tokens ends the answer."""
+        if tokens[-1] in self.ids or not self.strings:
+            return tokens[-1] in self.ids
+        text = self._tokenizer.decode(tokens[-self._reach :], clean_up_tokenization_spaces=False)
+        return any(string in text for string in self.strings)
+
+
 @dataclass(eq=False)
 class Answer:
     number: int  # the index of its prompt
     prompt: np.ndarray
     limit: int  # the most tokens that it may have
+    draws: np.random.Generator  # gives a number for each of its tokens in turn
     images: Callable[[], Tensors] | None = None  # gives the vision tower's inputs
-    tokens: list[int] = field(default_factory=list)
+    tokens: Tokens = field(default_factory=Tokens)
     is_finished: bool = False
 
     @property
     def length(self) -> int:
         return len(self.prompt) + len(self.tokens)
 
+    @property
+    def tokens_left(self) -> int:
+        return self.limit - len(self.tokens)
+
+    @property
+    def last_token(self) -> int:
+        return self.tokens[-1] if self.tokens else int(self.prompt[-1])
+
     def all_tokens(self) -> np.ndarray:
         return np.concatenate([self.prompt, np.array(self.tokens, np.int64)])
 
-    def extend(self, tokens: Sequence[int], stop_ids: Collection[int]) -> None:
-        for token in tokens:
+    def extend(self, tokens: Sequence[int], logprobs: Sequence[float], stops: Stops) -> None:
+        for token, logprob in zip(tokens, logprobs, strict=True):
             if not self.is_finished:
                 self.tokens.append(token)
-                self.is_finished = token in stop_ids or len(self.tokens) == self.limit
+                self.tokens.logprobs.append(logprob)
+                self.is_finished = not self.tokens_left or stops.end(self.tokens)
 
 
 def checked_prompt(prompt: Any, number: int, vocab_size: int, max_positions: int | None) -> np.ndarray:

@@ -1,41 +1,35 @@
-"""Answering prompts with the weights that are being trained: the scheduler forms the batches, and a writer fills them."""
+"""Answering prompts with the weights that are being trained, in the memory that training is not using."""
 
+import heapq
 import itertools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
-import torch
+import numpy as np
 
+from memtune.data.batching.prefixes import common_length
 from memtune.errors import UserError
-from memtune.generation.answers import Answer, checked_prompt
-from memtune.generation.decoding import BatchWriter, RunningModel
+from memtune.generation.answers import Answer, Stops, Tokens, checked_prompt
+from memtune.generation.decoding import Writer
+from memtune.generation.layers import PreparedLayers
+from memtune.generation.memory import Allotment, Demand, GenerationSizes, most_rows
+from memtune.generation.model import RunningModel
+from memtune.generation.own_loop import write_by_own_loop
 from memtune.generation.sampling import Sampling
-from memtune.generation.scheduler import MAX_ANSWERS, Scheduler
-from memtune.models.cache import key_dtype
-from memtune.models.stages import StagedModel
-from memtune.quant.linear import generating
+from memtune.quant.linear import without_rounding_weights
 from memtune.runtime import ranks
-from memtune.runtime.device import for_device
 from memtune.runtime.tensors import Tensors
+
+_FORESEEN_TOKENS = 1 << 14  # of an answer. A higher limit is seldom reached, and the cache can still grow for it.
 
 
 class Request(NamedTuple):
     prompts: Sequence[Any]  # each is a sequence of token ids
     sampling: Sampling
-    stop_ids: Collection[int]
+    stops: Stops
     images: Sequence[Callable[[], Tensors] | None] = ()  # for each prompt
     watch: Callable[[Answer], None] = lambda answer: None  # is called with an answer whenever it has grown
     skip: Collection[int] = ()  # indices of prompts to leave out; the others keep their indices and random draws
-
-
-def token_bytes(decoder: StagedModel, device: torch.device) -> int:
-    """The bytes of a token's keys and values, and of its hidden state, since all the prompts go through each block together."""
-    keys = decoder.decoding().key_elements * key_dtype(decoder.dtype, device).itemsize
-    return keys + decoder.hidden_size * decoder.dtype.itemsize
-
-
-def answer_bytes(decoder: StagedModel, sampling: Sampling) -> int:
-    return decoder.decoding().state_bytes + decoder.vocab_size * sampling.bytes_per_logit()
 
 
 def _empty_answers(request: Request, vocab_size: int, positions: int | None) -> list[Answer]:
@@ -48,34 +42,53 @@ def _empty_answers(request: Request, vocab_size: int, positions: int | None) -> 
         ids = checked_prompt(prompt, number, vocab_size, positions)
         limit = min(sampling.max_new_tokens, positions + 1 - len(ids)) if positions else sampling.max_new_tokens
         if number not in request.skip:
-            answers.append(Answer(number, ids, limit, images))
+            answers.append(Answer(number, ids, limit, sampling.draws(ranks.rank(), number), images))
     return answers
 
 
-def write_answers(model: RunningModel, request: Request, may_share_prefixes: bool) -> list[list[int]]:
+def _demand(answers: Sequence[Answer], rows: int, shares_prefixes: bool) -> Demand:
+    prompts = sorted((answer.prompt[:-1] for answer in answers), key=np.ndarray.tobytes)
+    shared = [common_length(*pair) for pair in itertools.pairwise(prompts)] if shares_prefixes else []
+    lengths = [answer.length + min(answer.limit, _FORESEEN_TOKENS) for answer in answers]
+    longest_prompt = max((answer.length for answer in answers), default=0)
+    # The scheduler also keeps the last prompt that it let in.
+    in_a_batch = sum(heapq.nlargest(rows, lengths)) - rows * min(shared, default=0) + longest_prompt
+    prompt_tokens = sum(map(len, prompts)) - sum(shared)
+    slots = min(sum(lengths) - sum(shared), in_a_batch)
+    return Demand(len(answers), slots, longest_prompt, max(lengths, default=0), prompt_tokens)
+
+
+def _allot(model: RunningModel, answers: Sequence[Answer], sampling: Sampling, shares_prefixes: bool) -> Allotment:
+    demand = _demand(answers, most_rows(len(answers), sampling), shares_prefixes)
+    weights = sum(parameter.nbytes for parameter in model.decoder.parameters())
+    sizes = GenerationSizes(model.decoder, model.device)
+    allotment = sizes.allot(demand, sampling, model.room(), model.bytes_away(), weights)
+    if model.is_sharded:  # the ranks gather the same units
+        return allotment._replace(held_units=ranks.all_min(allotment.held_units))
+    return allotment
+
+
+def write_answers(model: RunningModel, request: Request, may_share_prefixes: bool, compile: bool) -> list[Tokens]:
     """The token ids of each prompt's answer. All ranks must call this together."""
     decoder, sampling = model.decoder, request.sampling
     if decoder.has_score_head:
         raise UserError("This model is a classifier, so it cannot generate. Read its scores with engine.forward.")
     decoding = decoder.decoding()
-    if ranks.all_max(any(request.images)):  # only the model's own code knows the positions that follow an image
-        decoding = decoding._replace(in_stages=False, shares_prefixes=False)
+    # Only the model's own code knows the positions that follow an image.
+    in_stages = not ranks.all_max(any(request.images)) and decoding.in_stages
+    shares_prefixes = may_share_prefixes and decoding.shares_prefixes and in_stages
     answers = _empty_answers(request, decoder.vocab_size, decoding.max_positions)
-    shares_prefixes = may_share_prefixes and decoding.shares_prefixes
-    writer = BatchWriter(model, sampling, set(request.stop_ids), shares_prefixes, request.watch)
-    with generating(decoder):
-        scheduler = Scheduler(
-            room=model.free_memory() // 2,  # the other half is for activations
-            token_bytes=token_bytes(decoder, model.device),
-            answer_bytes=answer_bytes(decoder, sampling),
-            max_answers=sampling.batch_size or for_device(model.device, MAX_ANSWERS),
-            shares_prefixes=shares_prefixes,
-            mixes_lengths=decoding.in_stages,
-            cache_expires_after=decoding.expires_after,
-        )
-        for batch in scheduler.batches(answers):
-            if decoding.in_stages:
-                writer.write_in_stages(batch)
-            else:
-                writer.write_by_own_code(batch)
+
+    def record(answer: Answer, tokens: Sequence[int], logprobs: Sequence[float]) -> None:
+        answer.extend(tokens, logprobs, request.stops)
+        request.watch(answer)
+
+    allotment = _allot(model, answers, sampling, shares_prefixes)
+    with without_rounding_weights(decoder), model.holding(allotment.held_units) as on_device:
+        layers = PreparedLayers(on_device, decoder.dtype, model.device, allotment.copies)
+        if in_stages:
+            Writer(model, layers, allotment, sampling, shares_prefixes, compile).write(answers, record)
+        else:
+            with layers.in_use():
+                write_by_own_loop(model, answers, allotment, sampling, request.stops.ids, record)
     return [answer.tokens for answer in answers]

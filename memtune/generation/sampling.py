@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from memtune.errors import UserError
+from memtune.runtime.device import is_host
 
 
 @dataclass(frozen=True)
@@ -45,26 +46,31 @@ class Sampling:
     def bytes_per_logit(self) -> int:
         """The most bytes that `choose` takes for each logit, the logit itself included."""
         if not self.temperature:
-            return 4
-        return 40 if self.truncates else 16
+            return 10
+        return 44 if self.truncates else 16
 
-    def draws(self, rank: int, prompt: int, count: int) -> np.ndarray:
-        """A number from 0 to 1 for each of the first tokens of that prompt's answer."""
+    def draws(self, rank: int, prompt: int) -> np.random.Generator:
+        """The source of the random numbers for that prompt's answer."""
         entropy = self.seed[prompt : prompt + 1] if isinstance(self.seed, Sequence) else [self.seed, rank, prompt]
-        return np.random.default_rng(entropy).random(count, np.float32)
+        return np.random.default_rng(entropy)
 
-    def choose(self, logits: torch.Tensor, draws: torch.Tensor) -> torch.Tensor:
-        """Pick each answer's next token from `logits` [answers, vocab_size], with one random number of `draws` for each."""
+    def choose(self, logits: torch.Tensor, draws: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each answer's next token and its log-probability, from `logits` [answers, vocab_size] and a number from 0 to 1 each."""
         if not self.temperature:
-            return logits.max(-1).indices  # on a CPU, three times as fast as argmax
-        logits, tokens = logits.float(), None
-        if self.truncates:
-            logits, tokens = logits.topk(min(self.top_k or logits.shape[1], logits.shape[1]))
+            logprobs = logits.log_softmax(-1, dtype=torch.float32)
+            # On a CPU, numpy's is ten times as fast as torch's.
+            best = torch.from_numpy(logprobs.numpy().argmax(-1)) if is_host(logits.device) else logprobs.argmax(-1)
+            return best, logprobs.gather(1, best[:, None])[:, 0]
         # With the largest logit at 0, a tiny temperature cannot overflow.
-        weights = (logits - logits.amax(-1, keepdim=True)).div_(max(self.temperature, 1e-30)).exp_()
-        cumulative = weights.cumsum(-1)
+        scaled = (logits - logits.amax(-1, keepdim=True).float()).div_(max(self.temperature, 1e-30))
+        kept, tokens = scaled, None
+        if self.truncates:
+            kept, tokens = scaled.topk(min(self.top_k or scaled.shape[1], scaled.shape[1]))
+        cumulative = kept.exp().cumsum(-1)
         last = torch.full_like(cumulative[:, :1], cumulative.shape[1] - 1, dtype=torch.int64)
         if self.top_p < 1:  # the token that reaches that share is the last to be kept
             last = torch.searchsorted(cumulative, self.top_p * cumulative[:, -1:]).minimum(last)
         chosen = torch.searchsorted(cumulative, draws[:, None] * cumulative.gather(1, last), right=True).minimum(last)
-        return (chosen if tokens is None else tokens.gather(1, chosen))[:, 0]
+        total = scaled.exp().sum(-1) if self.top_k else cumulative[:, -1]
+        logprobs = kept.gather(1, chosen)[:, 0] - total.log()
+        return (chosen if tokens is None else tokens.gather(1, chosen))[:, 0], logprobs

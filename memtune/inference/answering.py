@@ -8,7 +8,7 @@ from memtune.data.batching.batch import PackedBatch
 from memtune.data.tokens.prompts import Prompt
 from memtune.engine.engine import Engine
 from memtune.errors import NonFiniteError, UserError, counted, notice
-from memtune.generation.answers import Answer, answer_text
+from memtune.generation.answers import Answer, Stops, answer_text
 from memtune.generation.generate import Request
 from memtune.generation.sampling import Sampling
 from memtune.hub.description import stated_positions
@@ -96,7 +96,7 @@ def answer_all(
 
         ids, images = [prompt.ids for prompt in share], [prompt.images for prompt in share]
         answers = _in_order(
-            ranks.all_gather(engine.answer(Request(ids, sampling, engine.stop_ids, images, watch, done)))
+            ranks.all_gather(engine.answer(Request(ids, sampling, Stops(engine.stop_ids), images, watch, done)))
         )
     if cut_off := sum(tokens[-1] not in engine.stop_ids for tokens in answers):
         notice(

@@ -15,18 +15,16 @@ from memtune.data.tokens.prompts import Prompt
 from memtune.data.tokens.questions import QuestionEditor
 from memtune.engine.engine import Engine
 from memtune.errors import UserError, counted, notice, sentence
-from memtune.generation.answers import Answer, answer_text
+from memtune.generation.answers import Answer, Stops, answer_text
 from memtune.generation.generate import Request
 from memtune.generation.sampling import Sampling
 from memtune.hub.identity import identify_adapter
 from memtune.inference.answer_file import AnswerFile
 from memtune.inference.answering import answer_all, check_lengths, classify
-from memtune.inference.engine import open_engine, weight_bytes, with_weights_where_they_fit
+from memtune.inference.engine import open_engine, with_weights_where_they_fit
 from memtune.inference.opening import Result
 from memtune.methods.registry import method_of
 from memtune.runtime.checksums import checksum, file_checksum
-from memtune.runtime.device import claim_device, has_native_bf16, is_host
-from memtune.runtime.memory import host_capacity
 
 
 class Chat:
@@ -80,11 +78,6 @@ class Chat:
         check_lengths(model, prompts)
         shares_prefixes = shares_prefixes and model.decoder.why_no_sharing() is None
         config = dataclasses.replace(self.result.config, share_prefixes=shares_prefixes)
-        # A token at a time cannot hide the cost of converting weights, so they are converted once if there is room.
-        device = claim_device(config.device)
-        if is_host(device) and not has_native_bf16(device) and 4 * weight_bytes(model) < host_capacity():
-            config = dataclasses.replace(config, dtype="fp32")
-            model = dataclasses.replace(self.result, config=config).model(with_images)
         return open_engine(model, with_weights_where_they_fit(config, model), self.vocabulary.stop_ids(model))
 
     def prompt(self, earlier: list[Message], question: str, images: Sequence[str] = ()) -> Prompt:
@@ -117,7 +110,7 @@ class Chat:
                 show(text[len(shown) :])
                 shown = text
 
-        (tokens,) = engine.answer(Request([prompt.ids], sampling, engine.stop_ids, [prompt.images], watch))
+        (tokens,) = engine.answer(Request([prompt.ids], sampling, Stops(engine.stop_ids), [prompt.images], watch))
         return shown, tokens[-1] not in engine.stop_ids
 
     def _weights_digest(self) -> list[Any]:

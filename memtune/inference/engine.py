@@ -24,7 +24,7 @@ def with_weights_where_they_fit(config: Config, model: ModelSpec) -> Config:
     if config.offload_weights or config.memory_budget not in (None, "auto"):
         return config
     device, size = claim_device(config.device), weight_bytes(model)
-    if size + min(size, 0.15 * size + 2 * GiB) < free_memory(device, None):
+    if size + min(size, 0.15 * size + 2 * GiB) < free_memory(device):
         return config
     place = "host" if not is_host(device) and 1.15 * size < host_capacity() else "disk"
     notice(

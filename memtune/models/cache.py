@@ -1,17 +1,22 @@
-"""The key-value cache for generation, which also holds the state of delta nets.
+"""What a model keeps of the tokens so far during generation: attention's keys and values, and a delta net's state.
 
-Keys and values are held in two parts. The tokens that all the prompts start with are held once. The rest has a row for
-each answer, in which the prompts end at the same column, so that every answer's next token goes in the same place.
+Each token's keys are in a *slot*, which may be anywhere in the cache. An answer is a list of slots, so it takes memory only
+for the tokens that it has, and answers that start alike list the same slots. A state belongs to the answer's *row* in the batch.
 """
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from memtune.data.batching.batch import PackedBatch
+from memtune.data.batching.prefixes import PrefixTree
 from memtune.runtime.device import has_native_bf16, is_present, send
+
+SPARE_SLOT = 0  # pads the lists of slots, and takes the keys of the rows that pad a batch
+StateShape = tuple[tuple[int, ...], torch.dtype]
 
 
 def key_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
@@ -19,117 +24,131 @@ def key_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     return torch.float32 if is_present(device) and not has_native_bf16(device) else dtype
 
 
-class Keys(NamedTuple):
-    """One layer's keys and values."""
-
-    shared_keys: torch.Tensor  # [kv_heads, shared tokens, head_dim], as `shared_values` is
-    shared_values: torch.Tensor
-    own_keys: torch.Tensor  # [answers, kv_heads, columns, head_dim], as `own_values` is
-    own_values: torch.Tensor
-    mask: torch.Tensor  # [answers, 1, 1, shared tokens + columns]: padding, and what is outside the window
-    has_window: bool
-
-
 class Cache:
-    """The cache for prompts of these `lengths`, whose first `shared` tokens are the same. Each may grow by `new_tokens`."""
+    """Layers are numbered in the order in which they run. Each one's tensors are allocated when it first does."""
 
-    def __init__(self, lengths: Sequence[int], shared: int, new_tokens: int, device: torch.device) -> None:
-        self.lengths, self.shared, self.device = np.array(lengths), shared, device
-        self.filled = max(lengths) - shared  # the columns in use
-        self.columns = self.filled + new_tokens
-        self.first_columns = send(torch.from_numpy(max(lengths) - self.lengths), device)
-        # By layer, in the order in which the layers run. In `by_answer`, each tensor has a row for each answer.
-        self.shared_keys: dict[int, torch.Tensor] = {}
-        self.by_answer: dict[int, list[torch.Tensor]] = {}
+    def __init__(self, slots: int, rows: int, device: torch.device) -> None:
+        self.slots, self.rows, self.device = slots, rows, device
+        self._keys: dict[int, list[torch.Tensor]] = {}
+        self._states: dict[int, list[torch.Tensor]] = {}
 
-    def keep(self, answers: Sequence[int]) -> list[int]:
-        """Keep only the answers at these indices. The last ones move into the gaps, so this returns the new order."""
-        kept = set(answers)
-        gaps = [index for index in range(len(kept)) if index not in kept]
-        moved = dict(zip(gaps, sorted(kept)[len(kept) - len(gaps) :], strict=True))
-        targets, sources = send(torch.tensor([gaps, list(moved.values())], dtype=torch.int64), self.device)
+    def store_keys(self, layer: int, slots: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> list[torch.Tensor]:
+        """Put `k` and `v`, both [tokens, kv_heads, head_dim], in their slots. Returns all of the layer's keys and values."""
+        if layer not in self._keys:
+            shape, dtype = (self.slots, *k.shape[1:]), key_dtype(k.dtype, k.device)
+            with torch.inference_mode(False):  # a prefill writes to them too
+                self._keys[layer] = [torch.empty(shape, dtype=dtype, device=self.device) for _ in (k, v)]
+            for tensor in self._keys[layer]:
+                tensor[SPARE_SLOT].zero_()  # padding gets no weight, but must not be NaN
+        for tensor, part in zip(self._keys[layer], (k, v), strict=True):
+            tensor.index_copy_(0, slots, part if part.dtype == tensor.dtype else part.to(tensor.dtype))
+        return self._keys[layer]
 
-        def compact(tensor: torch.Tensor) -> torch.Tensor:
-            if moved:
-                tensor.index_copy_(0, targets, tensor.index_select(0, sources))
-            return tensor[: len(kept)]
+    def state(self, layer: int, shapes: Sequence[StateShape]) -> list[torch.Tensor]:
+        """A tensor for each of `shapes`, with a row for each answer."""
+        if layer not in self._states:
+            with torch.inference_mode(False):
+                self._states[layer] = [
+                    torch.zeros(self.rows, *shape, dtype=dtype, device=self.device) for shape, dtype in shapes
+                ]
+        return self._states[layer]
 
-        self.by_answer = {layer: list(map(compact, tensors)) for layer, tensors in self.by_answer.items()}
-        order = [moved.get(index, index) for index in range(len(kept))]
-        self.first_columns, self.lengths = compact(self.first_columns), self.lengths[order]
-        return order
+    def clear_state(self, row: int) -> None:
+        for tensor in itertools.chain(*self._states.values()):
+            tensor[row].zero_()
+
+    def move_state(self, source: int, target: int) -> None:
+        for tensor in itertools.chain(*self._states.values()):
+            tensor[target].copy_(tensor[source])
+
+
+class Piece(NamedTuple):
+    """A run of an answer's tokens that are not in the cache yet."""
+
+    tokens: np.ndarray
+    slots: np.ndarray  # of the answer's earlier tokens, and then of these
+    row: int
+    answer_length: int  # with its prompt
 
 
 class Prefill:
-    """Fills the cache from a micro-batch that has the prompts of some `answers`.
+    """The cache during a forward pass that fills it. A piece may follow tokens that an earlier piece of the same pass has."""
 
-    `rows` [the prompts' tokens] says where each token is in the batch, which differs if prefixes are shared.
-    """
+    def __init__(self, cache: Cache, pieces: Sequence[Piece], earlier_slots: np.ndarray) -> None:
+        def sent(values: object) -> torch.Tensor:
+            return send(torch.from_numpy(np.asarray(values, np.int64)), cache.device)
 
-    def __init__(self, cache: Cache, answers: slice, rows: torch.Tensor) -> None:
-        self.cache, self.answers, self.layers = cache, answers, itertools.count()
-        self.lengths = lengths = cache.lengths[answers].tolist()
-        positions = np.concatenate([np.arange(length) for length in lengths])
-        unshared = np.flatnonzero(positions >= cache.shared)
-        answer_of = np.repeat(np.arange(answers.start, answers.stop), lengths)
-        columns = positions + cache.filled - np.repeat(lengths, lengths)
-        tokens, self.own_answers, self.own_columns = send(
-            torch.from_numpy(np.stack([unshared, answer_of[unshared], columns[unshared]])), cache.device
+        self.cache, self._layers = cache, itertools.count()
+        self._slots = sent(np.concatenate([piece.slots[-len(piece.tokens) :] for piece in pieces]))
+        self._earlier_slots, self._rows = sent(earlier_slots), sent([piece.row for piece in pieces])
+        lengths = [len(piece.tokens) for piece in pieces]
+        self.answer_lengths = sent(np.repeat([piece.answer_length for piece in pieces], lengths))  # for each token
+
+    def add_keys(self, k: torch.Tensor, v: torch.Tensor) -> Sequence[torch.Tensor]:
+        """Store the next layer's keys and values. Returns them followed by those of the earlier tokens, as `key_rows` has them."""
+        stored = self.cache.store_keys(next(self._layers), self._slots, k, v)
+        if not len(self._earlier_slots):
+            return k, v
+        earlier = [tensor.index_select(0, self._earlier_slots).to(k.dtype) for tensor in stored]
+        return [torch.cat(parts) for parts in zip((k, v), earlier, strict=True)]
+
+    def store_state(self, shapes: Sequence[StateShape], *state: torch.Tensor) -> None:
+        """Store the next layer's state. Each tensor has a row for each piece."""
+        for tensor, part in zip(self.cache.state(next(self._layers), shapes), state, strict=True):
+            tensor.index_copy_(0, self._rows, part)
+
+
+def prefill_batch(cache: Cache, pieces: Sequence[Piece]) -> PackedBatch:
+    """The batch, on the cache's device, whose forward pass puts the pieces in the cache. No token's logits are wanted."""
+    lengths, key_lengths = tuple(len(piece.tokens) for piece in pieces), tuple(len(piece.slots) for piece in pieces)
+    starts = [keys - length for keys, length in zip(key_lengths, lengths, strict=True)]
+    ids = torch.from_numpy(np.concatenate([piece.tokens for piece in pieces]))
+    positions = torch.from_numpy(
+        np.concatenate([np.arange(*bounds) for bounds in zip(starts, key_lengths, strict=True)])
+    )
+    earlier_slots = np.unique(
+        np.concatenate([piece.slots[:start] for piece, start in zip(pieces, starts, strict=True)])
+    )
+    batch = PackedBatch(ids, positions, lengths, trained_rows=ids[:0], targets=ids[:0])
+    if len(earlier_slots):
+        own_rows = np.split(np.arange(len(ids)), np.cumsum(lengths)[:-1])
+        key_rows = np.concatenate(
+            [
+                np.append(len(ids) + np.searchsorted(earlier_slots, piece.slots[:start]), own)
+                for piece, start, own in zip(pieces, starts, own_rows, strict=True)
+            ]
         )
-        self.shared_rows, self.own_rows = rows[: cache.shared], rows.index_select(0, tokens)
-
-    def store_keys(self, k: torch.Tensor, v: torch.Tensor) -> None:
-        """Store the next layer's keys and values, both [tokens, kv_heads, head_dim]."""
-        cache, layer, dtype = self.cache, next(self.layers), key_dtype(k.dtype, k.device)
-        if layer not in cache.by_answer:
-            shape = (len(cache.lengths), k.shape[1], cache.columns, k.shape[2])
-            cache.by_answer[layer] = [k.new_empty(shape, dtype=dtype) for _ in (k, v)]
-            for tensor in cache.by_answer[layer]:
-                tensor[:, :, : cache.filled] = 0  # padding gets no weight, but must not be NaN
-            shared = [part.index_select(0, self.shared_rows).transpose(0, 1) for part in (k, v)]
-            cache.shared_keys[layer] = torch.stack(shared).to(dtype)
-        for tensor, part in zip(cache.by_answer[layer], (k, v), strict=True):
-            tensor[self.own_answers, :, self.own_columns] = part.index_select(0, self.own_rows).to(dtype)
-
-    def store_state(self, *state: torch.Tensor) -> None:
-        """Store the next layer's fixed-size state, as a delta net's. Each tensor has a row for each of this micro-batch's prompts."""
-        cache, layer = self.cache, next(self.layers)
-        if layer not in cache.by_answer:
-            cache.by_answer[layer] = [part.new_empty(len(cache.lengths), *part.shape[1:]) for part in state]
-        for tensor, part in zip(cache.by_answer[layer], state, strict=True):
-            tensor[self.answers] = part
+        batch = PrefixTree(
+            input_ids=ids,
+            positions=positions,
+            lengths=lengths,
+            trained_rows=ids[:0],
+            targets=ids[:0],
+            key_lengths=key_lengths,
+            cu_key_lengths=torch.tensor([0, *itertools.accumulate(key_lengths)], dtype=torch.int32),
+            key_rows=torch.from_numpy(key_rows),
+            run_rows=torch.from_numpy(np.flatnonzero(key_rows < len(ids))),
+            rows=torch.arange(len(ids)),
+        )
+    return batch.to(cache.device).with_fields(cache=Prefill(cache, pieces, earlier_slots))
 
 
 class Decode:
-    """The cache during one decoding step, which has the next token of every answer. Constructing it advances the cache by one."""
+    """The cache during a decoding step, which has the newest token of every answer.
 
-    def __init__(self, cache: Cache) -> None:
-        cache.filled += 1
-        cache.lengths = cache.lengths + 1
-        self.cache, self.layers, self.lengths = cache, itertools.count(), cache.lengths.tolist()
-        self.masks: dict[int | None, torch.Tensor] = {}
+    `table` [answers, width] lists each answer's slots, and `positions` [answers] says which of them is the newest token's.
+    """
 
-    def _mask(self, columns: slice, window: int | None) -> torch.Tensor:
-        cache, padding = self.cache, self.cache.first_columns[:, None]
-        unshared = torch.arange(columns.start, columns.stop, device=cache.device) - padding
-        shared = torch.arange(-cache.shared, 0, device=cache.device).expand(len(unshared), -1)
-        mask = torch.cat([torch.zeros_like(shared, dtype=torch.bool), unshared < 0], dim=1)
-        if window is not None:
-            mask |= torch.cat([shared, unshared], dim=1) < cache.filled - padding - window
-        return mask[:, None, None]
+    def __init__(self, cache: Cache, table: torch.Tensor, positions: torch.Tensor) -> None:
+        self.cache, self.table, self.positions = cache, table, positions
+        self.answer_lengths = positions + 1
+        self._slots, self._layers = table.gather(1, positions[:, None])[:, 0].long(), itertools.count()
+        self.attentions: dict[Any, Any] = {}  # what attention works out once for the layers that are alike
 
-    def add_keys(self, k: torch.Tensor, v: torch.Tensor, window: int | None) -> Keys:
-        """Store the next layer's `k` and `v`, both [answers, kv_heads, head_dim], and return all that the new tokens can see."""
-        cache, layer, longest = self.cache, next(self.layers), max(self.lengths) - self.cache.shared
-        columns = slice(cache.filled - min(longest, window or longest), cache.filled)
-        for tensor, part in zip(cache.by_answer[layer], (k, v), strict=True):
-            tensor[:, :, cache.filled - 1] = part
-        if window not in self.masks:
-            self.masks[window] = self._mask(columns, window)
-        shared_keys, shared_values = cache.shared_keys[layer]
-        own_keys, own_values = (tensor[:, :, columns] for tensor in cache.by_answer[layer])
-        return Keys(shared_keys, shared_values, own_keys, own_values, self.masks[window], window is not None)
+    def add_keys(self, k: torch.Tensor, v: torch.Tensor) -> Sequence[torch.Tensor]:
+        """Store the next layer's keys and values. Returns those of every slot."""
+        return self.cache.store_keys(next(self._layers), self._slots, k, v)
 
-    def state(self) -> list[torch.Tensor]:
-        """What `Prefill.store_state` was given, for the mixer to change in place."""
-        return self.cache.by_answer[next(self.layers)]
+    def state(self, shapes: Sequence[StateShape]) -> list[torch.Tensor]:
+        """The next layer's state, for the mixer to change in place."""
+        return [tensor[: len(self.table)] for tensor in self.cache.state(next(self._layers), shapes)]

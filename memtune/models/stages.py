@@ -103,7 +103,7 @@ class Decoding(NamedTuple):
     in_stages: bool  # its stages use a batch's `cache`; otherwise it has `generate_alone`
     key_elements: int  # cached for each token, as keys and values
     state_bytes: int = 0  # cached for each answer, whatever its length
-    shares_prefixes: bool = False
+    shares_prefixes: bool = False  # tokens can follow any that are in the cache, since it has no state but their keys
     expires_after: int | None = None  # an answer's cache is valid only up to this length, as under LongRoPE
     max_positions: int | None = None  # the length of its table of positions, if it has one
 
@@ -251,16 +251,16 @@ class StagedModel(nn.Module):
         first_names = {id(parameter): name for name, parameter in self.named_parameters()}
         return {name: first_names[id(parameter)] for name, parameter in self.named_parameters(remove_duplicate=False)}
 
-    def forward(self, batch: PackedBatch) -> torch.Tensor:
+    def forward(self, batch: PackedBatch, runner: BlockRunner | None = None) -> torch.Tensor:
         """Logits [tokens, vocab_size], by the plain route. Training goes through the engine instead."""
-        logits, _ = self.logits_and_router_loss(batch)
+        logits, _ = self.logits_and_router_loss(batch, runner)
         return logits
 
-    def logits_and_router_loss(self, batch: PackedBatch) -> tuple[torch.Tensor, Any]:
+    def logits_and_router_loss(self, batch: PackedBatch, runner: BlockRunner | None = None) -> tuple[torch.Tensor, Any]:
         x, context = self.embed(batch)
         side_outputs: list[Sequence[torch.Tensor]] = []
         for index in range(len(self.block_paths)):
-            x, *block_side_outputs = self.run_block(index, x, context, side_outputs, BlockRunner())
+            x, *block_side_outputs = self.run_block(index, x, context, side_outputs, runner or BlockRunner())
             side_outputs.append(block_side_outputs)
         hidden, router_loss = self.finish(x, context, side_outputs)
         return self.head()(hidden), router_loss

@@ -16,6 +16,8 @@ def by_expert(a: torch.Tensor, b: torch.Tensor, count: int) -> tuple[torch.Tenso
 class LoraExperts(Experts, Adapted):
     """The adapter of the matrix `name` is the parameters `name_lora_A` and `name_lora_B`."""
 
+    prepared: dict[str, list[torch.Tensor]] | None = None  # `adapters_for_decoding`, while answers are written
+
     def __init__(self, base: Experts, lora: LoraConfig) -> None:
         super().__init__(base.count, *base.shapes["down_proj"], base.gate, base.has_bias, base.transposed)
         for name, parameter in base.named_parameters():
@@ -25,12 +27,19 @@ class LoraExperts(Experts, Adapted):
             setattr(self, f"{name}_lora_A", meta_parameter(base.count * lora.rank, in_features))
             setattr(self, f"{name}_lora_B", meta_parameter(out_features, lora.rank * base.count))
 
+    def _adapter(self, name: str) -> tuple[torch.Tensor, torch.Tensor]:
+        return by_expert(getattr(self, f"{name}_lora_A"), getattr(self, f"{name}_lora_B"), self.count)
+
+    def adapters_for_decoding(self, dtype: torch.dtype) -> dict[str, list[torch.Tensor]]:
+        """Each adapter's matrices as the matmuls read them, so that a step reads only those of the chosen experts."""
+        return {name: [matrices.to(dtype) for matrices in self._adapter(name)] for name in self.shapes}
+
     def project(
         self, name: str, rows: torch.Tensor, bounds: torch.Tensor, skip_output: torch.Tensor | None = None
     ) -> torch.Tensor:
         out = super().project(name, rows, bounds, skip_output)
         if not self.enabled:
             return out
-        a, b = by_expert(getattr(self, f"{name}_lora_A"), getattr(self, f"{name}_lora_B"), self.count)
+        a, b = self.prepared[name] if self.prepared else self._adapter(name)
         low_rank = grouped_linear(rows, a, bounds, self.rank) * self.scale
         return out + grouped_linear(low_rank, b, bounds, out.shape[1], skip_output=skip_output)

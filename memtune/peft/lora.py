@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from memtune.config.schema import LoraConfig
-from memtune.quant.linear import Linear
+from memtune.quant.linear import Linear, Update
 from memtune.quant.matmul import as_operands, restored
 from memtune.quant.operators import input_gradient, linear, output, weight_gradient
 
@@ -94,6 +94,8 @@ class LoraLinear(Linear, Adapted):
         return self.dropout > 0 and self.training and self.enabled  # this order spares validation a graph of its own
 
     def forward(self, x: torch.Tensor, skip_output: torch.Tensor | None = None) -> torch.Tensor:
+        if self.prepared:
+            return self.prepared(x)[0]
         rows = x.reshape(-1, self.in_features)
         dropped = F.dropout(rows, self.dropout) if self._drops() else None
         if self.magnitude is None or not self.enabled:
@@ -101,15 +103,14 @@ class LoraLinear(Linear, Adapted):
         else:
             (out,) = self._adapted([self], rows, dropped, None)  # the magnitudes' gradient needs this value
             (scaled,) = (out,) if dropped is None else self._adapted([self], dropped, None, None)
-            # The gain is near 1, where bf16 is coarse, so only its difference from 1 is rounded.
-            out = out + (self.magnitude / self._row_norms(x.dtype) - 1).to(x.dtype) * scaled
+            out = out + self._extra_gain(x.dtype) * scaled
         return self.add_bias(out.view(*x.shape[:-1], self.out_features))
 
     def beside(self, others: Sequence[Linear], x: torch.Tensor) -> list[torch.Tensor]:
         """Layers are joined unless each needs an input of its own, for dropout, or its own gain, for DoRA."""
         layers = [self, *(layer for layer in others if isinstance(layer, LoraLinear))]
         are_alike = len(layers) > len(others) and all(layer.weight_format is self.weight_format for layer in layers)
-        if not are_alike or self.magnitude is not None or self._drops():
+        if self.prepared or not are_alike or self.magnitude is not None or self._drops():
             return super().beside(others, x)
         return [layer.add_bias(out) for layer, out in zip(layers, self._adapted(layers, x, None, None), strict=True)]
 
@@ -125,6 +126,16 @@ class LoraLinear(Linear, Adapted):
         a = torch.cat([layer.lora_A for layer in layers]) if len(layers) > 1 else self.lora_A
         matrices = [layer.weight for layer in layers] + [layer.lora_B for layer in layers]
         return _AdaptedLinears.apply(x, dropped, a, self.weight_format.name, scale, skip_output, *matrices)
+
+    def update(self, dtype: torch.dtype) -> Update | None:
+        if not self.enabled:
+            return None
+        return Update(self.lora_A, self.lora_B, self.scale, None if self.magnitude is None else self._extra_gain(dtype))
+
+    def _extra_gain(self, dtype: torch.dtype) -> torch.Tensor:
+        """DoRA's gain is near 1, where bf16 is coarse, so only its difference from 1 is rounded."""
+        assert self.magnitude is not None
+        return (self.magnitude / self._row_norms(dtype) - 1).to(dtype)
 
     def _row_norms(self, dtype: torch.dtype) -> torch.Tensor:
         """Norms of the rows of the adapted weight, by expanding the square, so that the weight is never built.

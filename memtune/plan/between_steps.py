@@ -6,12 +6,10 @@ import torch
 
 from memtune.config.schema import Config
 from memtune.data.rows.samples import SampleShape
-from memtune.generation.decoding import PREFILL_TOKENS
-from memtune.generation.generate import answer_bytes, token_bytes
+from memtune.generation.memory import Allotment, Demand, most_rows
 from memtune.generation.sampling import Sampling
 from memtune.losses import CrossEntropy
 from memtune.methods.second_model import SecondModel
-from memtune.models.stages import StagedModel
 from memtune.plan.activations import Sharing, activations
 from memtune.plan.sizes import Sizes
 from memtune.runtime.device import is_host
@@ -26,6 +24,14 @@ class FrozenMemory(NamedTuple):
     passing_activations: int = 0
     place: str = "none"  # where the rest of its weights are
     offloaded: int = 0
+
+
+class Generation(NamedTuple):
+    """What a step's answers ask for, and what they get."""
+
+    demand: Demand
+    allotment: Allotment
+    fetched: int  # the bytes of weights that each token still has to fetch
 
 
 def _forward_pass(sizes: Sizes, config: Config, device: torch.device, tokens: int, sharing: Sharing) -> tuple[int, int]:
@@ -58,12 +64,10 @@ def frozen_model(
     )
 
 
-def rollouts(
-    sizes: Sizes, decoder: StagedModel, config: Config, device: torch.device, shape: SampleShape, sampling: Sampling
-) -> int:
-    """The peak bytes of generating a step's answers. With less memory free, generation writes fewer answers at once."""
-    answers, prompt = config.batch_size * config.gradient_accumulation_steps * shape.answers, config.dataset.max_seq_len
-    answers = min(answers, sampling.batch_size or answers)
-    cache = answers * (shape.longest_example(prompt) * token_bytes(decoder, device) + answer_bytes(decoder, sampling))
-    block, _ = _forward_pass(sizes, config, device, max(min(PREFILL_TOKENS, answers * prompt), prompt), Sharing())
-    return cache + block
+def rollout_demand(config: Config, shape: SampleShape, sampling: Sampling, shares: bool) -> Demand:
+    """What generating a step's answers asks for, if every prompt and every answer is as long as it may be."""
+    prompts, prompt = config.batch_size * config.gradient_accumulation_steps, config.dataset.max_seq_len
+    answers, longest = prompts * shape.answers, shape.longest_example(prompt)
+    computed = prompts if shares else answers
+    slots = min(computed * prompt + answers * (longest - prompt), most_rows(answers, sampling) * longest + prompt)
+    return Demand(answers, slots, prompt, longest, computed * (prompt - 1))

@@ -6,7 +6,7 @@ import operator
 
 from memtune.config.fields import with_values
 from memtune.config.schema import Config
-from memtune.config.sizes import GiB, format_size, parse_size
+from memtune.config.sizes import format_size, parse_size
 from memtune.errors import UserError, notice
 from memtune.plan import advice, search, text
 from memtune.plan.estimate import Planner
@@ -14,14 +14,11 @@ from memtune.plan.search import Budget, Changes
 from memtune.plan.timing import SMALL_CHUNK
 from memtune.runtime import ranks
 from memtune.runtime.device import is_host
-from memtune.runtime.memory import device_capacity, host_capacity
-
-AUTO_SHARE = 0.85  # of the free memory
+from memtune.runtime.memory import AUTO_SHARE, device_capacity, host_capacity, usable_part
 
 
 def stated_budget(size: int, host: int | None) -> Budget:
-    """A card that is sold as 24 GB has less to give, since the driver and the desktop take their part."""
-    return Budget(size - min(size // 20, GiB), host)
+    return Budget(usable_part(size), host)
 
 
 def auto_budget(free: int, host: int | None, may_divide: bool) -> Budget:
@@ -76,7 +73,7 @@ def _fits_on_device(planner: Planner, config: Config, budget: Budget) -> bool:
 
 def savers_for(planner: Planner, config: Config, budget: Budget) -> Changes | None:
     """Returns the fastest savers that fit, or None. The `auto` budget gives up its headroom before it gives up."""
-    layouts = _layouts(planner, config)
+    layouts, planner.peak_limit = _layouts(planner, config), budget.peak_limit(planner.device)
     for limit in [budget] if budget.is_stated else [budget, dataclasses.replace(budget, peak=None)]:
         found: list[tuple[float, int, Changes]] = []
         for layout in layouts:

@@ -1,6 +1,7 @@
 """A run's predicted memory: the fullest moment of a step, and what the process takes besides."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +14,9 @@ from memtune.config.sizes import GiB, MiB
 from memtune.data.batching.prefixes import MAX_GROWTH
 from memtune.engine.layout import Layout, layout_for
 from memtune.engine.savers import Savers, resolve_savers, step_device
+from memtune.engine.weights import resident_indices
+from memtune.generation.memory import GenerationSizes
+from memtune.generation.sampling import Sampling
 from memtune.loading.model import ModelSpec
 from memtune.loading.task import Task
 from memtune.losses.loss import Loss, may_be_regrouped, reads_only_trained_rows
@@ -20,16 +24,16 @@ from memtune.methods.registry import method_of
 from memtune.methods.second_model import SecondModel
 from memtune.optim.groups import Optimizers, needs_steps_in_parts
 from memtune.plan.activations import Sharing, activations
-from memtune.plan.between_steps import FrozenMemory, frozen_model, rollouts
+from memtune.plan.between_steps import FrozenMemory, Generation, frozen_model, rollout_demand
 from memtune.plan.cards import Card, card_here
 from memtune.plan.moments import Breakdown, Job
 from memtune.plan.sizes import Sizes, StateSizes
 from memtune.runtime.device import has_gpu_kernels, is_host
+from memtune.runtime.memory import FRAGMENTATION, device_capacity, peak_limit
 
 # Resident memory of the process itself, measured on Linux with the CPU build of torch.
 _PROCESS, _COMPILER, _TOKENIZER_PER_TOKEN, _LIBRARY = 440 * MiB, 110 * MiB, 1000, 30 * MiB
 _HOLES_FROM_DEQUANTIZING = 200 * MiB  # free space that is left among the saved activations in the C library's heap
-FRAGMENTATION = 1.05  # what a card's allocator reserves, for each byte of the peak
 _CUDA_PROCESS = 2 * GiB  # an allowance for CUDA's libraries on the host; not measured
 _CUDA_WORKSPACE = 64 * MiB  # cuBLAS, for the forward and the backward thread
 
@@ -43,6 +47,7 @@ class Estimate:
     host: int
     disk: int
     savers: Savers
+    generation: Generation | None = None
 
     def device_needs(self, device: torch.device) -> int:
         """The capacity that the device must have: the peak, and on a card 5% for fragmentation and 1 GiB for the CUDA context."""
@@ -70,6 +75,8 @@ class Planner:
     ) -> None:
         self.model, self.device, self.ranks, self.distributed = model, device, ranks, distributed or ranks > 1
         self.card = card or card_here(device)
+        # Generation takes what it can use up to this. It is set again for a budget that the ranks have agreed on.
+        self.peak_limit = peak_limit(device, model.config.memory_budget, device_capacity(device) or 1 << 62)
         self.method, self.sequences_per_row = method_of(model.config), sequences_per_row
         self.loss = loss or self.method.loss_and_annotator()[0]
         self.growth = growth if may_be_regrouped(self.loss) and not self.method.shape.answers else 1
@@ -102,7 +109,7 @@ class Planner:
             model, self.device, self.ranks, self.distributed, self.loss, self.sequences_per_row, self.growth, self.card
         )
         other.tokens_at, other.micro_batches_at = self.tokens_at, self.micro_batches_at
-        other.examples_per_step = self.examples_per_step
+        other.examples_per_step, other.peak_limit = self.examples_per_step, self.peak_limit
         return other
 
     def second_model(self, config: Config) -> SecondModel | None:
@@ -171,9 +178,24 @@ class Planner:
             return round(config.batch_size * length * (1 + shape.sequences) / 2)
         return config.batch_size * round(max(length, self._row_tokens(config)))
 
-    def _peak(self, job: Job, tokens: int) -> tuple[Breakdown, FrozenMemory]:
-        """The fullest moment, and what a second model takes while the run trains."""
-        config, moments, frozen = job.config, job.moments(), FrozenMemory()
+    @functools.cached_property
+    def generation_sizes(self) -> GenerationSizes:
+        return GenerationSizes(self.model.decoder, self.device)
+
+    def _generation(self, job: Job, sampling: Sampling, room: int) -> Generation:
+        sizes, units, away = self.generation_sizes, self.sizes.units, []
+        if job.streamed or job.sharded:
+            indices = resident_indices(job.savers.resident_blocks, len(units.blocks), len(units.blocks))
+            resident = [units.blocks[index] for index in indices]
+            away = sorted((unit.nbytes for unit in units.all if unit not in resident), reverse=True)
+        shares = job.config.share_prefixes and sizes.decoding.shares_prefixes
+        demand = rollout_demand(job.config, self.method.shape, sampling, shares)
+        allotment = sizes.allot(demand, sampling, room, away, self.sizes.total.weights)
+        return Generation(demand, allotment, fetched=sum(away[allotment.held_units :]))
+
+    def _peak(self, job: Job, tokens: int, overhead: int) -> tuple[Breakdown, FrozenMemory, Generation | None]:
+        """The fullest moment without the `overhead` that all have, what a second model takes, and what answers do."""
+        config, moments, frozen, generation = job.config, job.moments(), FrozenMemory(), None
         if (sizes := self.second_sizes_under(config)) and (second := self.second_model(config)):
             memory = frozen_model(sizes, second, self.device, job.sharded, tokens, self._sharing(config))
             if second.runs_first:
@@ -182,9 +204,11 @@ class Planner:
                 frozen = memory
                 moments.append(job.between_steps().plus(frozen.passing_weights, frozen.passing_activations))
         if sampling := self.method.sampling():
-            needed = rollouts(self.sizes, self.model.decoder, config, self.device, self.method.shape, sampling)
-            moments.append(job.in_forward_pass().plus(0, needed))
-        return max(moments, key=lambda moment: moment.total).plus(frozen.weights, frozen.activations), frozen
+            at_rest = job.between_steps().total + frozen.weights + frozen.activations + overhead
+            generation = self._generation(job, sampling, self.peak_limit - at_rest)
+            moments.append(job.between_steps().plus(0, generation.allotment.peak))
+        fullest = max(moments, key=lambda moment: moment.total)
+        return fullest.plus(frozen.weights, frozen.activations), frozen, generation
 
     def estimate(self, config: Config, tokens: int | None = None) -> Estimate:
         """Predict the memory under `config`. `tokens` is the most that a micro-batch computes; by default its rows are full."""
@@ -195,24 +219,25 @@ class Planner:
             sizes, self.loss, config, self.device, tokens, self._sharing(config), savers.keeps_graphs, self.card
         )
         job = Job(config, sizes, state, per_batch, savers, self.device, layout)
-        peak, frozen = self._peak(job, tokens)
-        workspace, process = peak.workspace, self._process(config, optimizers)
-        if not savers.step_on_host:
-            workspace += state.noise
+        process = self._process(config, optimizers)
+        overhead = 0 if savers.step_on_host else state.noise
+        if is_host(self.device):
+            overhead += process
+            if sizes.is_quantized and not savers.streamed:
+                overhead += min(_HOLES_FROM_DEQUANTIZING, 8 * sizes.largest_layer * sizes.itemsize)
+        elif has_gpu_kernels(self.device):
+            overhead += _CUDA_WORKSPACE
+        peak, frozen, generation = self._peak(job, tokens, overhead)
+        peak = dataclasses.replace(peak, workspace=peak.workspace + overhead)
         disk = sum(job.resting("disk").values()) + (frozen.offloaded if frozen.place == "disk" else 0)
         if is_host(self.device):
-            if sizes.is_quantized and not savers.streamed:
-                workspace += min(_HOLES_FROM_DEQUANTIZING, 8 * sizes.largest_layer * sizes.itemsize)
-            peak = dataclasses.replace(peak, workspace=workspace + process)
-            return Estimate(peak, {}, peak.total, disk, savers)
-        if has_gpu_kernels(self.device):
-            workspace += _CUDA_WORKSPACE
+            return Estimate(peak, {}, peak.total, disk, savers, generation)
         offloaded = job.resting("host") | ({"frozen_model": frozen.offloaded} if frozen.place == "host" else {})
         passing = max(sizes.head.weights, sizes.embedding.weights)  # a tensor on its way from or to a file
         host = sum(offloaded.values()) + process + _CUDA_PROCESS + passing
         if savers.step_on_host:
             host += max(state.block_workspace, state.head_workspace)
-        return Estimate(dataclasses.replace(peak, workspace=workspace), offloaded, host, disk, savers)
+        return Estimate(peak, offloaded, host, disk, savers, generation)
 
     @property
     def local_ranks(self) -> int:

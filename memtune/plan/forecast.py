@@ -54,6 +54,7 @@ class Forecast:
             config = with_values(config, {"gradient_accumulation_steps": planner.micro_batches_at(config.batch_size)})
         self.config = config
         self._set_budget(budget or config.memory_budget, host_budget)
+        planner.peak_limit = self.budget.peak_limit(planner.device)
         self.changes: search.Changes | None = {}
         if self.is_searching:
             self.changes = savers_for(planner, config, self.budget)

@@ -136,9 +136,6 @@ class Job:
         """The memory with no gradient and no activation, as when a teacher runs or answers are sampled."""
         return Breakdown(self._weights(), 0, self._state(0), 0, 0)
 
-    def in_forward_pass(self) -> Breakdown:
-        return Breakdown(self._weights(self.sizes.head, self.sizes.block), 0, self._state(0), 0, 0)
-
     def _at_head(self) -> Iterator[Breakdown]:
         sizes, head = self.sizes, self.sizes.head
         weights, state = self._weights(head, sizes.block), self._state_in_backward(self.in_flight.at_head)

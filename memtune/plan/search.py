@@ -6,12 +6,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from memtune.config.fields import with_values
 from memtune.config.schema import Config
 from memtune.errors import UserError
-from memtune.plan.estimate import FRAGMENTATION, Estimate, Planner
+from memtune.plan.estimate import Estimate, Planner
 from memtune.plan.timing import SMALL_CHUNK, step_seconds
 from memtune.runtime.device import is_host
+from memtune.runtime.memory import FRAGMENTATION, highest_peak
 
 Changes = dict[str, Any]
 SAVERS = (
@@ -32,6 +35,9 @@ class Budget:
     is_stated: bool = True
     peak: int | None = None  # a further limit, on the peak alone
     may_divide: bool = True  # micro-batches
+
+    def peak_limit(self, device: torch.device) -> int:
+        return min(highest_peak(self.device, device), self.peak or self.device)
 
     def room(self, estimate: Estimate, planner: Planner) -> int:
         """Returns the bytes by which the peak could still grow."""

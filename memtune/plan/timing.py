@@ -3,10 +3,13 @@
 A kernel is taken to run at the full rate of the arithmetic or of the memory, whichever bounds it, as on the null GPU's clock.
 """
 
+import math
+
 from memtune.config.schema import Config
 from memtune.engine.savers import Savers
 from memtune.losses.chunks import chunk_size
 from memtune.models.stages import AttentionSize
+from memtune.plan.between_steps import Generation
 from memtune.plan.cards import typical_card
 from memtune.plan.estimate import Planner
 from memtune.plan.sizes import compiles, has_bf16
@@ -18,7 +21,8 @@ _UNCOMPILED_PASSES = 2.5  # over the activations, for each one that compiled cod
 _UNCOMPILED_ROUNDING = 16  # passes of a value's size: rounding and scaling each take four operations on copies in fp32
 _DELTA_NET_PASSES = 12  # over its values, in the forward pass: its chunks' states are several times their size
 _HOST_SECONDS = 2e-3  # for the host to issue one pass of a compiled block
-_SECONDS_FOR_A_TOKEN = 0.05  # of all the answers that are generated together
+_SMALL_KERNELS_SECONDS = 6e-5  # in a block of a decoding step, besides its matmuls
+_STATE_PASSES = 6  # over a delta net's state, in a decoding step
 
 
 def _beyond(transfer: float, arithmetic: float) -> float:
@@ -166,13 +170,30 @@ class _StepTime:
         exposed = embedding.weights + head.weights + 2 * embedding.gradients + head.gradients
         return copied / self.memory_rate + exposed * (1 - 1 / self.layout.shards) / self.link_rate
 
+    def _generating(self, generation: Generation) -> float:
+        """Each decoding step reads the weights and the keys, and waits for any weights that are not on the device."""
+        (demand, allotment, fetched), sizes = generation, self.planner.generation_sizes
+        at_once = max(1, allotment.rows * min(1, allotment.slots / demand.slots))
+        steps = (demand.longest - demand.longest_prompt) * math.ceil(demand.answers / at_once)
+        keys = at_once * (demand.longest + demand.longest_prompt) / 2 * sizes.slot
+        read = (
+            self.work.stored_bytes
+            + self.sizes.head.weights
+            + keys
+            + _STATE_PASSES * at_once * sizes.decoding.state_bytes
+        )
+        arithmetic = 2 * at_once * self.work.weights / self.flops
+        step = max(read / self.memory_rate, arithmetic) + self.sizes.blocks * _SMALL_KERNELS_SECONDS
+        if fetched:
+            place = "disk" if self.savers.weights == "disk" else "host"
+            step = max(step, self._moving(fetched, place), self.sizes.blocks * _HOST_SECONDS)
+        return steps * step + 2 * demand.prompt_tokens * self.work.weights / self.flops
+
     def method(self) -> float:
         """For what the method adds to a step: the answers that it samples, and fetching a second model."""
         planner, config, seconds = self.planner, self.config, 0.0
-        if sampling := planner.method.sampling():
-            answers = config.batch_size * config.gradient_accumulation_steps * planner.method.shape.answers
-            passes = sampling.max_new_tokens * -(-answers // (sampling.batch_size or answers))
-            seconds += passes * (_SECONDS_FOR_A_TOKEN + self.fetching())
+        if planner.method.sampling() and (generation := planner.estimate(config).generation):
+            seconds += self._generating(generation)
         sizes = planner.second_sizes_under(config)
         if planner.method.second_model_place_key and sizes and (second := planner.second_model(config)):
             seconds += self._moving(sizes.total.shard_weights, second.config.offload_weights or "none")

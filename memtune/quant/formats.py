@@ -47,10 +47,11 @@ class FourBitCodes(NamedTuple):
     """A 4-bit weight as a kernel reads it. A value is its code's entry in `table`, times its block's scale."""
 
     codes: torch.Tensor  # [rows, columns / 2], two to a byte
-    scales: torch.Tensor  # [rows, columns / block], in fp32, or as bytes that are biased exponents
+    scales: torch.Tensor  # [rows, columns / block]: in fp32, or bytes that are `nested` codes or biased exponents
     table: torch.Tensor
     block: int
     high_bits_first: bool
+    nested: tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None = None  # as in `nf4.Parts`
 
 
 class WeightFormat:
@@ -217,8 +218,10 @@ class NormalFloat4(WeightFormat):
         return nf4.dequantize(stored, shape, rows or slice(0, shape[0]), dtype, self.nested)
 
     def four_bit_codes(self, stored: torch.Tensor, shape: Shape) -> FourBitCodes:
-        codes, scales = nf4.codes_and_scales(stored, shape, self.nested)
-        return FourBitCodes(codes, scales, nf4.code_table(stored.device), nf4.BLOCK, high_bits_first=True)
+        codes, scales, nested = nf4.parts(stored, shape, self.nested)
+        return FourBitCodes(
+            codes, scales, nf4.code_table(stored.device), nf4.BLOCK, high_bits_first=True, nested=nested
+        )
 
     def decode_traced(
         self, stored: torch.Tensor, shape: Shape, dtype: torch.dtype, after: torch.Tensor

@@ -5,13 +5,14 @@ to the host. torch's own grouped matmul does on every card before Hopper, so the
 """
 
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from memtune.quant import nf4
-from memtune.quant.formats import DENSE, FORMATS, NF4, row_tiles
+from memtune.quant.formats import DENSE, FORMATS, row_tiles
 from memtune.quant.matmul import matmul, unread_result
 from memtune.runtime.compiler import runs_triton
 from memtune.runtime.device import is_host
@@ -41,19 +42,31 @@ def decodes_in_matmul(stack: Stack, device: torch.device) -> bool:
 
 def stack_workspace(stack: Stack, itemsize: int, device: torch.device) -> int:
     matrix = stack.out_features * stack.in_features
-    if decodes_in_matmul(stack, device):  # NF4's scales in fp32, before and after their offset is added
-        return 2 * 4 * stack.matrices * matrix // nf4.BLOCK if stack.format_name == NF4.name else 0
+    if decodes_in_matmul(stack, device):
+        return 0
     return FORMATS[stack.format_name].workspace(len(_tiles(stack, device)[0]) * matrix, itemsize, device)
 
 
-def decoded_tiles(stored: torch.Tensor, stack: Stack, dtype: torch.dtype) -> Iterator[tuple[int, torch.Tensor]]:
-    """Decode a few matrices at a time, and yield each such tile after the index of its first matrix."""
+def _chosen_tiles(stack: Stack, chosen: Sequence[int]) -> list[range]:
+    """The smallest ranges that can be decoded and that hold the chosen matrices. Each starts where a group of NF4's scales does."""
+    step = nf4.GROUP // math.gcd(stack.out_features * stack.in_features, nf4.GROUP)
+    return [range(stack.matrices)[start : start + step] for start in sorted({index - index % step for index in chosen})]
+
+
+def decoded_tiles(
+    stored: torch.Tensor, stack: Stack, dtype: torch.dtype, chosen: Sequence[int] | None = None
+) -> Iterator[tuple[int, torch.Tensor]]:
+    """Decode a few matrices at a time, and yield each such tile after the index of its first matrix.
+
+    `chosen` are the indices of the matrices that are needed, if not all are.
+    """
     if stack.format_name == DENSE.name:
         yield 0, stored.to(dtype)
         return
     height = stack.out_features
     shape, weight_format = (stack.matrices * height, stack.in_features), FORMATS[stack.format_name]
-    for tile in _tiles(stack, stored.device):
+    are_few = chosen is not None and len(chosen) < 0.75 * stack.matrices
+    for tile in _chosen_tiles(stack, chosen or ()) if are_few else _tiles(stack, stored.device):
         rows = slice(tile.start * height, tile.stop * height)
         yield tile.start, weight_format.decode(stored, shape, dtype, rows).unflatten(0, (-1, height))
 
@@ -91,7 +104,8 @@ def _grouped_matmul(
         kernels.grouped_4_bit_matmul(x, weights, bounds, is_backward, out)
         return out
     runs = [] if kernels else _runs(bounds)
-    for first, tile in decoded_tiles(stored, stack, dtype):
+    chosen = None if kernels else [index for index, rows in enumerate(runs) if rows.start < rows.stop]
+    for first, tile in decoded_tiles(stored, stack, dtype, chosen):
         right = tile if is_backward else tile.mT
         if kernels:
             kernels.grouped_matmul(x, right, bounds, first, out)

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from memtune.quant.formats import FourBitCodes
+from memtune.quant.four_bit_kernels import block_scales, decoded_tile
 
 
 @triton.jit
@@ -55,35 +56,14 @@ def _grouped_matmul_kernel(
 
 
 @triton.jit
-def _decoded_tile(
-    codes: tl.tensor,
-    scales: tl.tensor,
-    table: tl.tensor,
-    has_row: tl.tensor,
-    column: tl.tensor,
-    SIDE: tl.constexpr,
-    BLOCK: tl.constexpr,
-    HIGH_BITS_FIRST: tl.constexpr,
-) -> tl.tensor:
-    """SIDE x SIDE values in fp32, from `column` on. `codes` and `scales` [SIDE, 1] point at the starts of their rows."""
-    pairs = tl.load(codes + column // 2 + tl.arange(0, SIDE // 2)[None, :], has_row, other=0).to(tl.int32)
-    if HIGH_BITS_FIRST:
-        indices = tl.interleave(pairs >> 4, pairs & 15)
-    else:
-        indices = tl.interleave(pairs & 15, pairs >> 4)
-    factors = tl.load(scales + column // BLOCK + tl.arange(0, SIDE // BLOCK)[None, :], has_row, other=0)
-    if factors.dtype == tl.uint8:  # an exponent with fp32's own bias
-        factors = (factors.to(tl.int32) << 23).to(tl.float32, bitcast=True)
-    blocks = tl.reshape(tl.load(table + indices), (SIDE, SIDE // BLOCK, BLOCK))
-    return tl.reshape(blocks * factors[:, :, None], (SIDE, SIDE))
-
-
-@triton.jit
 def _grouped_4_bit_matmul_kernel(
     x: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
     table: tl.tensor,
+    scale_table: tl.tensor,
+    outer: tl.tensor,
+    offset: tl.tensor,
     out: tl.tensor,
     bounds: tl.tensor,
     count: tl.tensor,
@@ -113,17 +93,13 @@ def _grouped_4_bit_matmul_kernel(
                 height, stored_rows, stored_column = INNER, start + side[:, None], first_column
             else:
                 height, stored_rows, stored_column = WIDTH, first_column + side[:, None], start
-            in_stack = run.to(tl.int64) * height + stored_rows
-            tile = _decoded_tile(
-                codes + in_stack * codes_stride,
-                scales + in_stack * scales_stride,
-                table,
-                stored_rows < height,
-                stored_column,
-                SIDE,
-                BLOCK,
-                HIGH_BITS_FIRST,
-            ).to(left_tile.dtype)
+            in_stack, is_stored = run.to(tl.int64) * height + stored_rows, stored_rows < height
+            blocks = in_stack * scales_stride + stored_column // BLOCK + tl.arange(0, SIDE // BLOCK)[None, :]
+            factors = block_scales(scales, scale_table, outer, offset, blocks, is_stored)
+            first_codes = codes + in_stack * codes_stride + stored_column // 2
+            tile = decoded_tile(first_codes, factors, table, is_stored, SIDE, BLOCK, HIGH_BITS_FIRST).to(
+                left_tile.dtype
+            )
             if not IS_BACKWARD:
                 tile = tl.trans(tile)
             total = tl.dot(left_tile, tile, total, input_precision="ieee")
@@ -162,11 +138,17 @@ def _tile(size: int, largest: int) -> int:
     return max(16, min(largest, triton.next_power_of_2(size)))
 
 
+def _row_tiles(rows: int, runs: int, tallest: int) -> tuple[int, int]:
+    """The height of a tile of rows, and how many are enough for any lengths of the runs. In decoding, runs have a few rows."""
+    height = 16 if rows <= 8 * runs else tallest
+    return height, triton.cdiv(rows, height) + min(rows, runs)
+
+
 def grouped_matmul(x: torch.Tensor, right: torch.Tensor, bounds: torch.Tensor, first: int, out: torch.Tensor) -> None:
     """Fill the rows of `out` for the runs from `first` on, with one matrix of `right` [runs, inner, width] each."""
     count, inner, width = right.shape
-    rows, columns = 64, _tile(width, 128)
-    programs = (triton.cdiv(len(x), rows) + count) * triton.cdiv(width, columns)  # enough for any lengths of the runs
+    (rows, row_tiles), columns = _row_tiles(len(x), len(bounds) - 1, 64), _tile(width, 128)
+    programs = row_tiles * triton.cdiv(width, columns)
     sizes = inner, width, triton.next_power_of_2(len(bounds) - 1), rows, columns, _tile(inner, 128 // x.itemsize)
     _grouped_matmul_kernel[programs,](x.contiguous(), right, out, bounds, first, count, *right.stride(), *sizes)
 
@@ -176,12 +158,13 @@ def grouped_4_bit_matmul(
 ) -> None:
     """Fill `out` with `x @ matrix.T` for each run, or `x @ matrix` if `is_backward`. Each tile is decoded as it is used."""
     (count, inner, width), side = (len(bounds) - 1, x.shape[1], out.shape[1]), 64
-    rows = 256 // x.itemsize  # tall tiles, since each tile of rows decodes its expert's matrix again
-    programs = (triton.cdiv(len(x), rows) + count) * triton.cdiv(width, side)
-    codes, scales, table, block, high_bits_first = weights
+    rows, row_tiles = _row_tiles(len(x), count, 256 // x.itemsize)  # each tile decodes its expert's matrix again
+    programs = row_tiles * triton.cdiv(width, side)
+    codes, scales, table, block, high_bits_first, nested = weights
+    tables = table, *(nested or [None] * 3)
     sizes = inner, width, triton.next_power_of_2(count), rows, side, block, high_bits_first, is_backward
     _grouped_4_bit_matmul_kernel[programs,](
-        x.contiguous(), codes, scales, table, out, bounds, count, codes.stride(0), scales.stride(0), *sizes
+        x.contiguous(), codes, scales, *tables, out, bounds, count, codes.stride(0), scales.stride(0), *sizes
     )
 
 

@@ -1,7 +1,8 @@
 """The linear layer, whose weight may be in any format."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -9,15 +10,22 @@ from torch import nn
 from memtune.quant import eight_bit
 from memtune.quant.formats import DENSE, EIGHT_BIT_ROWS, IN_EIGHT_BITS, Shape, WeightFormat
 from memtune.quant.operators import linear
-from memtune.runtime.device import is_host
 
-_FEW_ROWS = 64
+
+class Update(NamedTuple):
+    """An adapter, with no gradients. The layer's output is `(x @ W.T + scale * x @ a.T @ b.T) * (1 + extra_gain)`."""
+
+    a: torch.Tensor
+    b: torch.Tensor
+    scale: float
+    extra_gain: torch.Tensor | None
 
 
 class Linear(nn.Module):
     """A linear layer, built on the meta device. `stored_transposed` says that its files hold the weight transposed, as GPT-2's do."""
 
-    is_generating = False
+    # While answers are written: what gives the outputs of this layer and of those beside it. See `few_rows.py`.
+    prepared: Callable[[torch.Tensor], list[torch.Tensor]] | None = None
     rank = 0  # of its adapter
 
     def __init__(
@@ -46,20 +54,18 @@ class Linear(nn.Module):
             self.freeze_as(EIGHT_BIT_ROWS[matmul_dtype])
         self.weight_format = IN_EIGHT_BITS[self.weight_format, matmul_dtype]
 
-    def _has_few_rows(self, x: torch.Tensor) -> bool:
-        is_plain = self.weight_format.suits_torch(x, self.weight) and x.dtype == self.weight.dtype == torch.bfloat16
-        return is_plain and is_host(x.device) and x.numel() <= _FEW_ROWS * self.in_features
-
     def forward(self, x: torch.Tensor, skip_output: torch.Tensor | None = None) -> torch.Tensor:
-        if not torch.compiler.is_compiling() and self.is_generating and self._has_few_rows(x):
-            # In this order a CPU reads the weight as it is. In the usual one, it would rearrange it for every token.
-            rows = x.reshape(-1, self.in_features)
-            return self.add_bias((self.weight @ rows.T).T.contiguous().view(*x.shape[:-1], -1))
+        if self.prepared:
+            return self.prepared(x)[0]
         return self.add_bias(linear(x, self.weight, self.out_features, self.weight_format.name, skip_output))
 
     def beside(self, others: Sequence["Linear"], x: torch.Tensor) -> list[torch.Tensor]:
         """The outputs of this layer and of `others` for the same input."""
-        return [layer(x) for layer in (self, *others)]
+        return self.prepared(x) if self.prepared else [layer(x) for layer in (self, *others)]
+
+    def update(self, dtype: torch.dtype) -> Update | None:
+        """What the layer's adapter does, for inputs of that type, or None if it has none that is on."""
+        return None
 
     def add_bias(self, y: torch.Tensor) -> torch.Tensor:
         return y if self.bias is None else y + self.bias.to(y.dtype)
@@ -82,15 +88,7 @@ def exact_matmuls(modules: Iterable[nn.Module]) -> Iterator[None]:
             layer.weight_format = weight_format
 
 
-@contextlib.contextmanager
-def generating(model: nn.Module) -> Iterator[None]:
-    """Set the layers up for a few tokens at a time. For so few, rounding a weight to 8 bits would take longer than its matmul."""
+def without_rounding_weights(model: nn.Module) -> contextlib.AbstractContextManager:
+    """In this context no weight is rounded to 8 bits as it is used. For a few tokens, that takes longer than its matmul."""
     layers = [layer for layer in model.modules() if isinstance(layer, Linear)]
-    for layer in layers:
-        layer.is_generating = True
-    try:
-        with exact_matmuls(layer for layer in layers if layer.weight_format.storage not in EIGHT_BIT_ROWS.values()):
-            yield
-    finally:
-        for layer in layers:
-            layer.is_generating = False
+    return exact_matmuls(layer for layer in layers if layer.weight_format.storage not in EIGHT_BIT_ROWS.values())

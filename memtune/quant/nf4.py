@@ -10,7 +10,7 @@ A model that was saved without double quantisation keeps its scales as they are,
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -104,10 +104,36 @@ def _scales(packed: torch.Tensor, elements: int, first: int, last: int, nested: 
     return scales + outer[-1]
 
 
-def codes_and_scales(packed: torch.Tensor, shape: tuple[int, int], nested: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    """The codes and the fp32 scales, each with a row for each of the weight's, whose width is a multiple of `BLOCK`."""
+class Parts(NamedTuple):
+    """A weight's parts, as kernels read them. If its scales are nested, one is `table[code] * outer scale + offset`."""
+
+    codes: torch.Tensor  # [rows, columns / 2]
+    scales: torch.Tensor  # [rows, columns / BLOCK]: in fp32, or their codes
+    nested: tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None  # the table, the outer scales and the offset
+
+
+def parts(packed: torch.Tensor, shape: tuple[int, int], nested: bool) -> Parts:
+    """Views of a weight whose width is a multiple of `BLOCK`. Nothing is decoded."""
+    _kernels()  # importing the library registers the operator that `matmul` calls
     elements = shape[0] * shape[1]
-    return packed[: elements // 2].view(shape[0], -1), _scales(packed, elements, 0, elements, nested).view(shape[0], -1)
+    codes_end, scales_end, floats, _ = _layout(elements)
+    codes = packed[:codes_end].view(shape[0], -1)
+    if not nested:
+        return Parts(codes, _scales(packed, elements, 0, elements, nested).view(shape[0], -1), None)
+    outer = packed[floats:].view(torch.float32)
+    return Parts(
+        codes, packed[codes_end:scales_end].view(shape[0], -1), (_scale_table(packed.device), outer[:-1], outer[-1])
+    )
+
+
+def matmul(x: torch.Tensor, weight: Parts) -> torch.Tensor:
+    """`x @ weight.T` on a GPU. bitsandbytes reads the codes directly for as many rows as that is faster on the card."""
+    kernel, codes, scales = torch.ops.bitsandbytes.gemm_4bit.default, weight.codes.view(-1, 1), weight.scales.view(-1)
+    shape = len(weight.codes), x.shape[1]
+    if weight.nested is None:
+        return kernel(x, codes, shape, scales, BLOCK, "nf4")
+    table, outer, offset = weight.nested
+    return kernel(x, codes, shape, outer, BLOCK, "nf4", None, scales, table, offset)
 
 
 def _looked_up(codes: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

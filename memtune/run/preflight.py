@@ -4,10 +4,9 @@ from memtune.config import Config
 from memtune.config.sizes import format_size
 from memtune.errors import UserError, notice
 from memtune.plan import advice, search, text
-from memtune.plan.budget import AUTO_SHARE
 from memtune.plan.estimate import Estimate, Planner
 from memtune.runtime.device import is_host
-from memtune.runtime.memory import device_capacity, host_capacity
+from memtune.runtime.memory import AUTO_SHARE, device_capacity, host_capacity
 
 _INSIST = "check_memory=false runs it anyway."
 

@@ -145,6 +145,13 @@ def has_native_bf16(device: torch.device) -> bool:
     return _native_bf16(device)
 
 
+def has_packed_matmul(dtype: torch.dtype) -> bool:
+    """Whether the CPU can multiply by a weight of this type that oneDNN has packed beforehand."""
+    if platform.machine() != "x86_64" or not torch.backends.mkldnn.is_available():
+        return False
+    return dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
 def has_amx() -> bool:
     """Whether the CPU has Intel's matrix units for bf16."""
     return "amx_bf16" in _cpu_flags()
@@ -195,6 +202,11 @@ def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if device.type == "cuda" and tensor.device.type == "cpu":
         tensor = pinned(tensor)
     return tensor.to(device, non_blocking=True)
+
+
+def send_into(target: torch.Tensor, tensor: torch.Tensor) -> None:
+    """As `send`, but into a tensor that is on the device already."""
+    target.copy_(pinned(tensor) if target.device.type == "cuda" else tensor, non_blocking=True)
 
 
 def is_host(device: torch.device) -> bool:

@@ -19,6 +19,10 @@ class Kernel(enum.StrEnum):
     EXPERTS = "experts"
     QUANTIZED_EXPERTS = "quantized-experts"
     DELTA_RULE = "delta-rule"
+    CACHED_ATTENTION = "cached-attention"
+    NF4_MATMUL = "nf4-matmul"
+    BATCHED_NF4_MATMUL = "batched-nf4-matmul"
+    CUDA_GRAPH = "cuda-graph"
 
 
 replaced: set[str] = set()  # the kernels whose twins run in their place

@@ -13,6 +13,8 @@ from memtune.runtime import ranks
 from memtune.runtime.device import is_present
 
 _CUDA_CONTEXT = 1 << 29
+AUTO_SHARE = 0.85  # of the free memory, for which `memory_budget=auto` plans
+FRAGMENTATION = 1.05  # what a card's allocator reserves, for each byte of the peak
 
 
 def peak_resident_bytes() -> int:
@@ -85,11 +87,35 @@ def is_in_memory(folder: Path) -> bool:
     return bool(mounts) and max(reversed(mounts), key=lambda m: len(m.mountpoint)).fstype in ("tmpfs", "ramfs")
 
 
-def free_memory(device: torch.device, memory_budget: str | None) -> int:
-    """The bytes that this process can still take on the device."""
+def own_capacity(device: torch.device) -> int:
+    """This rank's share of `device_capacity`."""
     capacity = device_capacity(device) or GiB
-    if device.type == "cpu":
-        capacity //= ranks.local_ranks()
-    if memory_budget not in (None, "auto"):
-        capacity = min(capacity, parse_size(str(memory_budget), "memory_budget"))
-    return capacity - memory_in_use(device)
+    return capacity // ranks.local_ranks() if device.type == "cpu" else capacity
+
+
+def free_memory(device: torch.device) -> int:
+    """The bytes that this process can still take on the device."""
+    return own_capacity(device) - memory_in_use(device)
+
+
+def usable_part(stated: int) -> int:
+    """A card that is sold as 24 GB has less to give, since the driver and the desktop take their part."""
+    return stated - min(stated // 20, GiB)
+
+
+def highest_peak(capacity: int, device: torch.device) -> int:
+    """The peak that fits a capacity. A card also needs 5% for fragmentation, and 1 GiB for the CUDA context."""
+    return capacity if device.type == "cpu" else int((capacity - GiB) / FRAGMENTATION)
+
+
+def peak_limit(device: torch.device, memory_budget: str | None, capacity: int) -> int:
+    """The highest peak that a budget allows on a device of that capacity. With no budget, it is that of `auto`."""
+    if memory_budget in (None, "auto"):
+        return min(highest_peak(capacity, device), int(AUTO_SHARE * capacity))
+    return highest_peak(min(capacity, usable_part(parse_size(str(memory_budget), "memory_budget"))), device)
+
+
+def room_below_limit(device: torch.device, memory_budget: str | None) -> int:
+    """The bytes that this process can still take before its peak passes `peak_limit`."""
+    allocated = torch.cuda.memory_allocated(device) if device.type == "cuda" else memory_in_use(device)
+    return peak_limit(device, memory_budget, own_capacity(device)) - allocated

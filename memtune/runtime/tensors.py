@@ -44,3 +44,8 @@ class _GatherRows(torch.autograd.Function):
 def gather_rows(tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     """`tensor[rows]`. The gradients of a row that is taken several times are summed in fp32, and in a fixed order."""
     return _GatherRows.apply(tensor, rows)
+
+
+def random_values(*shape: int, seed: int) -> torch.Tensor:
+    """Values for checking a kernel. They are exact in bf16, so that it and its twin start from the same numbers."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).bfloat16()

@@ -122,7 +122,7 @@ def method_step(name, *overrides):
         ):  # it would sample the same token every time, and a group's answers would share them all
             extend = Answer.extend
             patch.setattr(
-                Answer, "extend", lambda own, tokens, stops: extend(own, [own.number + 9] * len(tokens), stops)
+                Answer, "extend", lambda own, tokens, *rest: extend(own, [own.number + 9] * len(tokens), *rest)
             )
         job = [*RANDOM, "max_steps=2", "check_memory=false", f"output_dir={folder}", *fixed_savers(name)]
         config = load_config(name, [*job, *overrides])

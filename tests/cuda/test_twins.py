@@ -75,10 +75,14 @@ def test_the_work_that_is_timed_runs_with_the_kernel_and_with_its_twin(case):
 
 def check_kernels_in_the_interpreter():
     """The interpreter has no bf16, so this is in fp32."""
-    from memtune.quant import adapter_kernel, grouped
+    from memtune.models.kernels import cached_attention
+    from memtune.quant import adapter_kernel, few_rows, four_bit_kernels, grouped
 
     cases = [Case(Kernel.ADAPTER_MATMUL, (0, rank)) for rank in (4, 24)]
     cases += [Case(Kernel.QUANTIZED_EXPERTS, (name,)) for name in ("nf4", "mxfp4")]
+    cases += [Case(Kernel.BATCHED_NF4_MATMUL)]
+    attention_sizes = [(128, False, None, False), (40, True, 50.0, False), (64, True, None, True)]
+    cases += [Case(Kernel.CACHED_ATTENTION, sizes) for sizes in attention_sizes]
     for case in cases:
         expected = TWINS[case.kernel].results(HOST, torch.float32, *case.sizes)
         with pytest.MonkeyPatch.context() as patch:
@@ -87,6 +91,9 @@ def check_kernels_in_the_interpreter():
             )
             patch.setattr(grouped, "runs_triton", lambda *_: True)
             patch.setattr(grouped, "decoded_tiles", None)
+            patch.setattr(cached_attention, "runs_triton", lambda *_: True)
+            patch.setattr(few_rows._InPlace, "__call__", lambda own, x: four_bit_kernels.nf4_matmul(x, own.four_bits))
+            patch.setattr(few_rows, "reads_four_bits", lambda *_: True)
             assert twins.worst_error(TWINS[case.kernel].results(HOST, torch.float32, *case.sizes), expected) < 1e-5
 
 

@@ -5,11 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from memtune import Engine, Model, UserError
-from memtune.generation import decoding, scheduler
 from memtune.generation.sampling import Sampling
-from memtune.models.cache import Cache, Decode, Prefill
-from memtune.models.kernels import cached_attention
-from memtune.quant.linear import Linear, generating
 from tests.support import on_ranks as checks
 from tests.support.answers import assert_greedy_answers_match, draw_prompts, greedy_answer
 from tests.support.processes import on_ranks
@@ -59,28 +55,6 @@ def test_adapters_answer_as_their_merged_export_does_and_can_be_turned_off(bench
     assert engine.generate(PROMPTS, 6, adapters=False) == untrained != engine.generate(PROMPTS, 6)
 
 
-def test_answers_do_not_depend_on_how_prompts_are_batched_or_how_often_tokens_are_read(bench, monkeypatch):
-    engine, prompts = engine_for(bench), draw_prompts([3, 30, 8, 1, 17, 8, 2], start=40)
-    options = {"max_new_tokens": 12, "temperature": 1.0, "seed": 3, "stop_ids": range(0, 320, 7)}
-    expected = engine.generate(prompts, **options)
-    assert len(set(map(len, expected))) > 2
-    monkeypatch.setitem(decoding.READ_EVERY, "cpu", 5)
-    monkeypatch.setattr(decoding, "PREFILL_TOKENS", 50)
-    assert engine.generate(prompts, **options) == expected
-    monkeypatch.setattr(scheduler, "_CACHED_TOKENS", 3)
-    assert engine.generate(prompts, **options) == expected
-    monkeypatch.setattr(engine.loaded, "free_memory", lambda *_: 0)
-    assert engine.generate(prompts, **options) == expected
-
-
-def test_a_shared_start_is_computed_once_and_finished_answers_leave_the_batch(bench):
-    engine, prompts, rows = engine_for(bench), draw_prompts([4, 4, 4], start=100), []
-    first_tokens = [answer[0] for answer in engine.generate(prompts, 1)]
-    engine.model.decoder.model.embed_tokens.register_forward_hook(lambda _, __, x: rows.append(len(x)))
-    answers = engine.generate(prompts, 3, stop_ids=first_tokens[:1])
-    assert rows == [112, *(sum(len(answer) > step for answer in answers) for step in (1, 2))] and rows[1] < 3
-
-
 def test_sampling_follows_its_seed_and_leaves_torchs_generator_alone(bench):
     engine, state = engine_for(bench), torch.get_rng_state()
     seeded = [engine.generate(PROMPTS[:1] * 2, 8, 1.0, seed) for seed in (0, 0, 1)]
@@ -103,7 +77,9 @@ def test_sampling_follows_its_seed_and_leaves_torchs_generator_alone(bench):
 )
 def test_tokens_are_drawn_in_their_shares(options, shares):
     logits = torch.tensor([0.1, 0.4, 0.2, 0.3]).log().expand(1000, -1)
-    counts = collections.Counter(Sampling(**options).choose(logits, (torch.arange(1000) + 0.5) / 1000).tolist())
+    tokens, logprobs = Sampling(**options).choose(logits, (torch.arange(1000) + 0.5) / 1000)
+    counts, temperature = collections.Counter(tokens.tolist()), max(options["temperature"], 1e-9)
+    torch.testing.assert_close(logprobs, (logits[0] / temperature).log_softmax(-1)[tokens])
     assert [counts[token] / 1000 for token in range(4)] == pytest.approx(shares, abs=2e-3)
 
 
@@ -149,26 +125,3 @@ def test_sharded_weights_give_the_same_answers(bench, tmp_path):
         make_model(tmp_path / family, family, **BRIDGED.get(family, {})) for family in ("llama", "granite", "bloom")
     ]
     on_ranks(2, checks.generation, bench, folders)
-
-
-@pytest.mark.parametrize("window", [None, 3, 40])
-def test_the_cpus_kernel_attends_to_the_cache_as_a_gpus_matmuls_do(window):
-    torch.manual_seed(0)
-    cache = Cache([36, 41, 33], shared=32, new_tokens=1, device=torch.device("cpu"))
-    Prefill(cache, slice(0, 3), torch.arange(110)).store_keys(*torch.randn(2, 110, 2, 8))
-    keys, q, sinks = (
-        Decode(cache).add_keys(*torch.randn(2, 3, 2, 8), window),
-        torch.randn(3, 2, 4, 8),
-        torch.randn(3, 2, 4, 1),
-    )
-    expected = cached_attention._with_matmuls(q, keys, 0.3, None, sinks)
-    torch.testing.assert_close(cached_attention._with_cpu_kernel(q, keys, 0.3, sinks), expected)
-
-
-def test_a_few_rows_in_bf16_are_multiplied_to_the_same_values_while_generating():
-    layer, x = Linear(64, 96, bias=True).to_empty(device="cpu").bfloat16(), torch.randn(1, 5, 64).bfloat16()
-    for parameter in layer.parameters():
-        torch.nn.init.normal_(parameter, std=0.1)
-    with generating(layer):
-        found = layer(x)
-    torch.testing.assert_close(found, layer(x), atol=0.02, rtol=0.01)

@@ -91,7 +91,6 @@ def test_a_full_fine_tune_with_images_matches_the_plain_loop(bench, tmp_path, da
 def test_adapters_match_peft_and_the_export_answers_as_stock_transformers_does(
     bench, tmp_path, data, command, name, more, monkeypatch
 ):
-    monkeypatch.setattr("memtune.inference.chat.has_native_bf16", lambda device: False)  # so the export answers in fp32
     model, processor = vision.make_seeing_model(tmp_path, name)
     config = bench.train(model, data, *JOB, *LORA, *more, *SAVERS)
     assert_matches(load_config(Path(config.output_dir) / "config.yaml"))

@@ -18,6 +18,7 @@ These environment variables describe the card. The defaults are an RTX 4090's, b
     NULLGPU_PIN_MIB       none  a limit on pinned host memory, as under WSL2
     NULLGPU_NO_PAGING     0     1: managed memory is refused, as it can be under WSL2
     NULLGPU_NO_EXPANDING  0     1: torch's expandable segments fail, as on some virtual GPUs
+    NULLGPU_NO_GRAPHS     0     1: every capture of a CUDA graph fails
     NULLGPU_OLD_DRIVER    0     1: the driver is too old for this torch
 """
 

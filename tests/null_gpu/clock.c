@@ -8,7 +8,7 @@
 
 #include "null_gpu.h"
 
-enum { HANDLES = 1 << 22, SMALL_COPY = 1 << 16 };
+enum { HANDLES = 1 << 22, SMALL_COPY = 1 << 16, TRUE_COPY = 1 << 13 };
 typedef enum { ARITHMETIC, TO_CARD, TO_HOST, ENGINES } Engine;
 
 // All in seconds.
@@ -30,7 +30,27 @@ static double host_time(void) {
 // When all the work that has been issued will be done.
 double null_gpu_seconds(void) { return later(all_done, host_time()); }
 
+// A CUDA graph is the work that was issued while it was captured. None of that is counted or charged until it is replayed.
+typedef struct {
+  Counters work;
+  double seconds;
+  cudaStream_t stream;
+  int is_spoiled;  // by something that a capture does not allow
+} Graph;
+
+// Only this thread is restricted, as in the mode that memtune captures in.
+static __thread Graph *capturing;
+
+static cudaError_t spoil_capture(void) {
+  capturing->is_spoiled = 1;
+  return fail(cudaErrorStreamCaptureUnsupported);
+}
+
 static int occupy(cudaStream_t stream, Engine engine, double seconds) {
+  if (capturing) {
+    capturing->seconds += seconds;
+    return stream == capturing->stream ? 0 : spoil_capture();  // on a card, it would run now and never again
+  }
   double start = later(later(*done_at(stream), engine_free[engine]), host_time());
   *done_at(stream) = engine_free[engine] = start + seconds;
   all_done = later(all_done, start + seconds);
@@ -38,6 +58,7 @@ static int occupy(cudaStream_t stream, Engine engine, double seconds) {
 }
 
 static cudaError_t block_host_until(double moment) {
+  if (capturing) return spoil_capture();
   COUNT(syncs, 1);
   host_waited += later(0, moment - host_time());
   return cudaSuccess;
@@ -79,7 +100,10 @@ int run_matmul(cudaStream_t stream, double flops, int type) {
 cudaError_t cudaMemcpyAsync(void *target, const void *source, size_t size, enum cudaMemcpyKind direction,
                             cudaStream_t stream) {
   double seconds = size / null_gpu_link_rate();
+  // A card would allow this with pinned memory, and each replay would read whatever the host had there by then.
+  if (capturing && direction != cudaMemcpyDeviceToDevice) return spoil_capture();
   if (direction == cudaMemcpyHostToDevice) {
+    if (size <= TRUE_COPY) memcpy(target, source, size);  // so that the clock can read how long each answer is
     COUNT(bytes_to_card, size);
     return occupy(stream, TO_CARD, seconds);
   }
@@ -149,16 +173,61 @@ cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEve
   return cudaSuccess;
 }
 
-// No stream is ever being captured into a CUDA graph.
+// CUDA graphs
+
+void *null_gpu_capturing(void) { return capturing; }
+void (*null_gpu_on_replay)(void *graph);
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, enum cudaStreamCaptureMode mode) {
+  if (capturing || !stream) return fail(cudaErrorStreamCaptureUnsupported);
+  capturing = malloc(sizeof(Graph));  // never freed, so that its address is never another graph's
+  *capturing = (Graph){.work = null_gpu_counters, .stream = stream, .is_spoiled = setting("NULLGPU_NO_GRAPHS", 0)};
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) {
+  if (!capturing) return fail(cudaErrorIllegalState);
+  Graph *ended = capturing;
+  Counters before = ended->work, now = null_gpu_counters;
+  ended->work = (Counters){.launches = now.launches - before.launches,
+                           .flops = now.flops - before.flops,
+                           .matmul_seconds = now.matmul_seconds - before.matmul_seconds};
+  null_gpu_counters = before;
+  capturing = NULL;
+  *graph = ended->is_spoiled ? NULL : (cudaGraph_t)ended;
+  return ended->is_spoiled ? fail(cudaErrorStreamCaptureInvalidated) : cudaSuccess;
+}
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus *status) {
-  *status = cudaStreamCaptureStatusNone;
+  *status = capturing && capturing->stream == stream ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
   return cudaSuccess;
 }
 
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, enum cudaStreamCaptureStatus *status, unsigned long long *id,
                                      cudaGraph_t *graph, const cudaGraphNode_t **nodes, const cudaGraphEdgeData **edges,
                                      size_t *count) {
-  if (id) *id = 0;
+  if (id) *id = (uintptr_t)capturing;
+  if (graph) *graph = (cudaGraph_t)capturing;
+  if (count) *count = 0;
   return cudaStreamIsCapturing(stream, status);
+}
+
+cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t *nodes, size_t *count) {
+  *count = ((Graph *)graph)->work.launches;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *runnable, cudaGraph_t graph, unsigned long long flags) {
+  *runnable = (cudaGraphExec_t)graph;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphLaunch(cudaGraphExec_t runnable, cudaStream_t stream) {
+  Graph *graph = (Graph *)runnable;
+  COUNT(replays, 1);
+  COUNT(launches, graph->work.launches);
+  null_gpu_counters.flops += graph->work.flops;
+  null_gpu_counters.matmul_seconds += graph->work.matmul_seconds;
+  if (null_gpu_on_replay) null_gpu_on_replay(graph);
+  return occupy(stream, ARITHMETIC, graph->seconds);
 }

@@ -11,6 +11,7 @@ class _Counters(ctypes.Structure):
 
     _fields_ = (
         ("launches", ctypes.c_long),
+        ("replays", ctypes.c_long),
         ("syncs", ctypes.c_long),
         ("bytes_to_card", ctypes.c_long),
         ("bytes_to_host", ctypes.c_long),
@@ -21,6 +22,7 @@ class _Counters(ctypes.Structure):
 
 class Work(NamedTuple):
     launches: int
+    replays: int
     syncs: int
     bytes_to_card: int
     bytes_to_host: int
@@ -41,6 +43,7 @@ def driver():
     )
     stub.null_gpu_memory_rate.restype = stub.null_gpu_link_rate.restype = ctypes.c_double
     stub.null_gpu_occupy.argtypes = ctypes.c_void_p, ctypes.c_int, ctypes.c_double
+    stub.null_gpu_capturing.restype = ctypes.c_void_p
     stub.memory_kind.argtypes = (ctypes.c_void_p,)
     return stub
 

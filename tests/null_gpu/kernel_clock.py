@@ -24,6 +24,7 @@ _ARITHMETIC, _TO_CARD, _TO_HOST = range(3)  # of `Engine`
 _CUDA_TYPES = {torch.float16: 2, torch.bfloat16: 14}  # of `cudaDataType`, in which fp32 is 0
 _NATIVE = ("aten", "prims", "bitsandbytes", "inductor", "_C", "xformers")  # operators that launch kernels by themselves
 _OnLaunch = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.POINTER(ctypes.c_void_p))
+_OnReplay = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
 def _occupy(engine, seconds, stream=None):
@@ -42,6 +43,13 @@ class _Collective(dist.Work):
         return True
 
 
+class _Graph:
+    """The kernels of a CUDA graph: the seconds of those that always take the same time, and what prices each of the others."""
+
+    def __init__(self):
+        self.spent, self.varying = collections.Counter(), []
+
+
 class _Clock(TorchDispatchMode):
     supports_higher_order_operators = True
 
@@ -49,6 +57,7 @@ class _Clock(TorchDispatchMode):
         super().__init__()
         self.spent, self.example_tokens = collections.Counter(), example_tokens
         self.thread, self.names = threading.local(), names
+        self.graphs = collections.defaultdict(_Graph)
         self.link_stream, self.collectives = torch.cuda.Stream(), []
 
     @classmethod
@@ -57,25 +66,41 @@ class _Clock(TorchDispatchMode):
 
     def charge(self, cost, launches=1, cublas_seconds=0.0):
         """`cublas_seconds` is the arithmetic that the stub has charged already."""
+        graph = self.graphs[key] if (key := driver().null_gpu_capturing()) else None
+        if callable(cost):  # it depends on the values in the kernel's tensors when that runs
+            return graph.varying.append(cost) if graph else self.charge(cost())
+        spent = graph.spent if graph else self.spent
         arithmetic = cost.flops / driver().null_gpu_flops_rate(_CUDA_TYPES.get(cost.dtype, 0))
         seconds = max(arithmetic, cost.traffic / driver().null_gpu_memory_rate(), SHORTEST_KERNEL * launches)
         if cublas_seconds or cost.kind == "matmuls":
             live_counters().flops += cost.flops
-            self.spent["matmuls"] += arithmetic + cublas_seconds
-            self.spent["matmuls waiting for memory"] += max(0, seconds - arithmetic - cublas_seconds)
+            spent["matmuls"] += arithmetic + cublas_seconds
+            spent["matmuls waiting for memory"] += max(0, seconds - arithmetic - cublas_seconds)
         else:
-            self.spent[cost.kind] += seconds
+            spent[cost.kind] += seconds
         _occupy(_ARITHMETIC, max(0, seconds - cublas_seconds))
         if paging := cost.managed * driver().null_gpu_paged_share() / driver().null_gpu_link_rate():
             self.spent["paging"] += 2 * paging  # the kernel waits while pages leave, and then while its own arrive
             _occupy(_TO_HOST, paging)
             _occupy(_TO_CARD, paging)
+        return None
+
+    def on_replay(self, key):
+        """The stub charges the time that was recorded with the graph."""
+        assert key in self.graphs, (
+            "this graph was captured before the clock began to watch, so its kernels would be free"
+        )
+        self.spent.update(self.graphs[key].spent)
+        for cost in self.graphs[key].varying:
+            self.charge(cost)
 
     def on_launch(self, name, arguments):
         """The stub calls this for every kernel. Those of Triton are known by the call on Python's stack that launches them."""
         name = (name or b"").decode()
         if "kDequantizeBlockwise" in name:
             return self._charge_launch(name, kernel_costs.of_dequantising(name, arguments))
+        if "gemm_4bit" in name:
+            return self._charge_launch(name, kernel_costs.of_4_bit_matmul(sys._getframe(1)))
         frame = sys._getframe(1)
         while frame := frame.f_back:
             if frame.f_code is CachingAutotuner.run.__code__:
@@ -133,7 +158,8 @@ class _Clock(TorchDispatchMode):
             return operator(*args, **kwargs)
         if operator.namespace == "c10d":
             return self._run_collective(operator, args, kwargs)
-        if operator.namespace not in _NATIVE:  # it is written in Python, so the operators that it calls are charged
+        if operator.namespace not in _NATIVE or operator.name() == "bitsandbytes::gemm_4bit":
+            # It is written in Python, so the operators and the kernels that it calls are charged.
             for key in (torch._C.DispatchKey.CUDA, torch._C.DispatchKey.CompositeExplicitAutograd):
                 if operator.has_kernel_for_dispatch_key(key):
                     with self:
@@ -148,25 +174,26 @@ def every_kernel(example_tokens=2048, names=None):
     `example_tokens` is the length of an example, for FlexAttention, whose arguments do not show it. The name of each
     kernel, or of its operator, is added to the set `names`.
     """
-    clock, listener = (
-        _Clock(example_tokens, set() if names is None else names),
-        ctypes.c_void_p.in_dll(driver(), "null_gpu_on_launch"),
-    )
-    failures = []
+    clock, failures = _Clock(example_tokens, set() if names is None else names), []
 
-    @torch.compiler.disable
-    def on_launch(name, arguments):
+    @contextlib.contextmanager
+    def listening(name, signature, function):
+        @torch.compiler.disable
+        def call(*arguments):
+            try:
+                function(*arguments)
+            except Exception as error:  # ctypes would print it, and go on
+                failures.append(error)
+
+        callback, listener = signature(call), ctypes.c_void_p.in_dll(driver(), name)
+        listener.value = ctypes.cast(callback, ctypes.c_void_p).value
         try:
-            clock.on_launch(name, arguments)
-        except Exception as error:  # ctypes would print it, and go on
-            failures.append(error)
+            yield
+        finally:
+            listener.value = None
 
-    callback = _OnLaunch(on_launch)
-    listener.value = ctypes.cast(callback, ctypes.c_void_p).value
-    try:
-        with clock:
-            yield clock.spent
-    finally:
-        listener.value = None
+    on_launch = listening("null_gpu_on_launch", _OnLaunch, clock.on_launch)
+    with on_launch, listening("null_gpu_on_replay", _OnReplay, clock.on_replay), clock:
+        yield clock.spent
     if failures:
         raise failures[0]

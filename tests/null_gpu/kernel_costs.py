@@ -1,11 +1,13 @@
 """What one kernel asks of the card: the bytes that it reads and writes, and the arithmetic that cuBLAS does not count."""
 
 import ctypes
+import math
 from typing import NamedTuple
 
 import torch
 from torch.utils._pytree import tree_leaves
 
+from memtune.generation.step import READ_EVERY
 from tests.null_gpu.counters import driver
 
 _MANAGED = 4  # of `MemoryKind`
@@ -98,7 +100,7 @@ def _grouped_matmul(arguments):
     x, out, runs = arguments["x"], arguments["out"], len(arguments["bounds"]) - 1
     share = arguments["count"] / runs  # of the runs, and so of the rows, that this launch takes
     rows = share * (len(x) + min(runs, len(x)) * arguments["TILE_ROWS"] / 2)
-    matrices = size_of([arguments.get(name) for name in ("right", "codes", "scales")]) * min(1, len(x) / runs)
+    matrices = size_of([arguments.get(name) for name in ("right", "codes", "scales", "outer")]) * min(1, len(x) / runs)
     flops = 2 * rows * max(16, arguments["WIDTH"]) * max(16, arguments["INNER"])
     return Cost("matmuls", share * size_of(x, out) + matrices, flops, out.dtype)
 
@@ -108,7 +110,30 @@ def _grouped_outer_sums(arguments):
     return Cost("matmuls", size_of(arguments), 2 * len(left) * height * width, left.dtype)
 
 
-_OWN_MATMULS = {
+def _cached_attention(arguments):
+    """It reads the keys that each answer has. Their number is the one that the host last sent, and the steps since."""
+    q, keys, positions = arguments["q"], arguments["keys"], arguments["positions"]
+    sent = (ctypes.c_long * len(positions)).from_address(positions.data_ptr())
+    others, token_bytes = size_of(q, arguments["parts"], arguments["log_sums"]), 2 * keys[0].nbytes + 4
+    flops_for_a_key = 4 * arguments["KV_HEADS"] * arguments["TILE_GROUP"] * arguments["TILE_DIM"]
+    window, dtype = arguments["WINDOW"] or math.inf, q.dtype
+
+    def cost():
+        count = sum(min(position + READ_EVERY["other"], window) for position in sent)
+        return Cost("attention", others + count * token_bytes, count * flops_for_a_key, dtype)
+
+    return cost
+
+
+def _nf4_matmul(arguments):
+    flops = 2 * arguments["TILE_ROWS"] * arguments["INNER"] * arguments["WIDTH"]
+    return Cost("matmuls", size_of(arguments), flops, arguments["x"].dtype)
+
+
+_OWN_KERNELS = {
+    "_nf4_matmul_kernel": _nf4_matmul,
+    "_cached_attention_kernel": _cached_attention,
+    "_join_splits_kernel": lambda arguments: Cost("attention", size_of(arguments)),
     "_adapted_matmul_kernel": _adapted_matmul,
     "_grouped_matmul_kernel": _grouped_matmul,
     "_grouped_4_bit_matmul_kernel": _grouped_matmul,
@@ -119,7 +144,7 @@ _OWN_MATMULS = {
 def of_triton_kernel(kernel, arguments):
     """A hand-written kernel passes over each of its tensors once. Arithmetic is known only for memtune's own."""
     if kernel.fn.__module__.startswith("memtune."):
-        return _OWN_MATMULS[kernel.fn.__name__](dict(arguments))
+        return _OWN_KERNELS[kernel.fn.__name__](dict(arguments))
     return Cost("Triton kernels", size_of(list(arguments.values())))
 
 
@@ -129,3 +154,12 @@ def of_dequantising(name, arguments):
     if name.startswith("_Z20kDequantizeBlockwiseIf"):  # the scales, from 8 bits to fp32
         return Cost("dequantising", 5 * count)
     return Cost("dequantising", (0.5 + 4 / 64 + 2) * count)
+
+
+def of_4_bit_matmul(frame):
+    """bitsandbytes' kernel for a few rows, known by the call on Python's stack that launches it. Its tiles have 16 rows or more."""
+    while frame.f_code.co_name != "_gemm_4bit_kernel_impl":
+        frame = frame.f_back
+    given = frame.f_locals
+    tensors = [given[name] for name in ("A", "B", "absmax", "absmax_8bit", "out")]
+    return Cost("matmuls", size_of(tensors), 2 * -(-given["M"] // 16) * 16 * given["N"] * given["K"], given["A"].dtype)

@@ -8,7 +8,8 @@
 
 // Python reads these through `counters.py`, which declares the same fields in the same order.
 typedef struct {
-  long launches;
+  long launches;  // of kernels, whether by the host or by a CUDA graph
+  long replays;   // of CUDA graphs
   long syncs;  // times that the host waited for the device
   long bytes_to_card;
   long bytes_to_host;

@@ -172,12 +172,13 @@ def test_a_large_slowdown_is_stated_beside_qlora(plan):
 
 
 @pytest.mark.slow
-def test_streaming_is_costed_as_a_fetch_for_every_generated_token(plan):
-    def factor(config, *overrides):
-        (line,) = plan(config, "--budget", "8GiB", *overrides)["slowdown"] or ["roughly 1 "]
+def test_streaming_is_costed_as_a_fetch_for_every_generated_token_of_what_cannot_stay(plan):
+    def factor(config, budget):
+        (line,) = plan(config, "--budget", budget)["slowdown"] or ["roughly 1 "]
         return float(re.search(r"roughly (\S+) ", line)[1])
 
-    assert factor("llama3_8B_grpo") > 3 > 1.5 > factor("llama3_8B_qlora")
+    assert factor("llama3_8B_grpo", "6GiB") > 3 > 1.5 > factor("llama3_8B_qlora", "6GiB")
+    assert factor("llama3_8B_grpo", "8GiB") < 1.5
 
 
 @pytest.mark.skipif(not has_native_bf16(parse_device("cpu")), reason="emulating bf16 takes other memory")

@@ -1,5 +1,6 @@
 """Checks that need several ranks. `processes.on_ranks` runs them."""
 
+import itertools
 import random
 from collections import Counter
 
@@ -205,13 +206,15 @@ def collectives_and_shards(bench):
 
 
 def generation(bench, folders):
-    """The ranks have other prompts, which end at other times, and then one has none at all."""
+    """The ranks have other prompts, which end at other times, and then one has none at all. The weights
+    are gathered once, and then for each token, since one rank has no room for them."""
     for folder in folders:
         config, reference = bench.config(f"model.source={folder}"), stock_model(folder).eval()
         engine, prompts = Engine(Model(config), config), draw_prompts([[4, 9, 2], [6]][ranks.rank()])
-        for own in (prompts, [] if ranks.rank() else prompts):
-            limit = 3 + 2 * ranks.rank()
-            assert engine.generate(own, limit, stop_ids=[]) == [greedy_answer(reference, ids, limit) for ids in own]
+        for own, room in itertools.product((prompts, [] if ranks.rank() else prompts), (1 << 30, ranks.rank() << 30)):
+            limit, engine.loaded.room = 3 + 2 * ranks.rank(), lambda room=room: room
+            expected = [greedy_answer(reference, ids, limit) for ids in own]
+            assert engine.generate(own, limit, stop_ids=[], batch_size=2) == expected
 
 
 def scored_validation(bench, job):

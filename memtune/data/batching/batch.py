@@ -116,11 +116,6 @@ class PackedBatch:
         return batch
 
 
-def with_cache(batch: PackedBatch, cache: Any, **tensors: torch.Tensor) -> PackedBatch:
-    """The batch for a forward pass in generation, with any of its tensors replaced. Nothing waits for the device."""
-    return batch.with_fields(cache=cache, **tensors)
-
-
 def _columns(given: Mapping[str, Any] | None, sizes: list[int], what: str) -> dict[str, torch.Tensor]:
     columns = {name: torch.as_tensor(values).detach() for name, values in (given or {}).items()}
     for name, values in columns.items():

@@ -23,5 +23,10 @@ class MicroBatch:
         self.for_loss = batch.to(device)
         self.for_model = tree.to(device) if tree else self.for_loss
 
+    @classmethod
+    def on_device(cls, batch: PackedBatch) -> "MicroBatch":
+        """For a batch that is on its device already, and is to be computed as it is."""
+        return cls(batch, batch.input_ids.device, shares_prefixes=False, only_trained_rows=False)
+
     def hidden_for_loss(self, hidden: torch.Tensor) -> torch.Tensor:
         return hidden if self._loss_index is None else gather_rows(hidden, self._loss_index)

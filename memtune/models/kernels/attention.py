@@ -5,6 +5,7 @@ import inspect
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from memtune.data.batching.batch import PackedBatch
@@ -52,9 +53,9 @@ def attend(
     `kept` is as a `BlockRunner`'s `kept_attention`. The compiled kernel for capped scores keeps nothing.
     """
     if isinstance(batch.cache, Decode):
-        return attend_to_cache(q, batch.cache.add_keys(k, v, options.window), options.scale, options.cap, sinks)
+        return attend_to_cache(q, k, v, batch.cache, options, sinks)
     if isinstance(batch.cache, Prefill):
-        batch.cache.store_keys(k, v)
+        k, v = batch.cache.add_keys(k, v)
     if options.cap is not None and takes_capped_kernel(q.device, compile):
         out = _capped_attention(q, k, v, batch, options)
         if out is not None:
@@ -76,6 +77,8 @@ def _capped_attention(q: Any, k: Any, v: Any, batch: PackedBatch, options: Atten
         out = compiled_capped_attention(q, k, v, batch.cu_key_lengths, *window_scale_cap)
         return None if out is None else out.index_select(0, batch.run_rows)
 
+    if len(q) < len(k):  # the other keys are from the cache, and what their queries give is not used
+        q = F.pad(q, (0, 0, 0, 0, 0, len(k) - len(q)))
     return checkpoint(on_whole_examples, q, k, v, use_reentrant=False, preserve_rng_state=False)
 
 

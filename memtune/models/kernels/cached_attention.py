@@ -1,15 +1,19 @@
 """Attention for one new token of each answer, to the keys in the cache.
 
-The heads that share a key head are the rows of one matmul, so no key is copied, and the keys that all the answers share
-are read once. Queries are [answers, kv_heads, heads in a group, head_dim].
+A GPU runs `cached_attention_kernel.py`, which reads the keys where they are. Its twin here gathers them first. The heads that
+share a key head are the rows of one matmul, so queries are [answers, kv_heads, heads in a group, head_dim].
 """
 
 from typing import Any
 
 import torch
 
-from memtune.models.cache import Keys
+from memtune.models.cache import Decode
+from memtune.models.kernels.attention_options import AttentionOptions
+from memtune.models.kernels.cached_attention_on_cpu import CpuAttention
+from memtune.runtime.compiler import runs_triton
 from memtune.runtime.device import has_gpu_kernels, is_host
+from memtune.runtime.fast_kernels import Kernel
 
 
 def key_weights(logits: torch.Tensor, mask: torch.Tensor, cap: float | None, sinks: Any) -> torch.Tensor:
@@ -22,61 +26,50 @@ def key_weights(logits: torch.Tensor, mask: torch.Tensor, cap: float | None, sin
     return torch.cat([logits, sinks.float()], dim=-1).softmax(-1)[..., :-1]
 
 
-def _by_head(tensor: torch.Tensor) -> torch.Tensor:
-    """Reshape [answers, kv_heads, heads in a group, ...] to [kv_heads, answers x heads in a group, ...], for the shared keys."""
-    return tensor.transpose(0, 1).flatten(1, 2)
+def _gathered(tensor: torch.Tensor, slots: torch.Tensor, answers: int) -> torch.Tensor:
+    """The keys or values in those slots, as [answers, kv_heads, columns, head_dim]."""
+    return tensor.index_select(0, slots).view(answers, -1, *tensor.shape[1:]).transpose(1, 2)
 
 
-def _by_answer(tensor: torch.Tensor, answers: int) -> torch.Tensor:
-    return tensor.unflatten(1, (answers, -1)).transpose(0, 1)
+class _GatheredAttention:
+    """One step's attention, for all the layers that have these options. Its shapes do not depend on any tensor's values."""
+
+    def __init__(self, step: Decode, options: AttentionOptions) -> None:
+        table, newest, self.cap = step.table, step.positions[:, None], options.cap
+        columns = newest - torch.arange(min(options.window or table.shape[1], table.shape[1]), device=table.device)
+        self.slots, self.mask = table.gather(1, columns.clamp(min=0)).flatten(), (columns < 0)[:, None, None]
+
+    def __call__(self, q: Any, keys: Any, values: Any, scale: float, sinks: Any) -> torch.Tensor:
+        k = _gathered(keys, self.slots, len(q)).flatten(0, 1)
+        if has_gpu_kernels(q.device) and q.dtype != torch.float32:
+            scores = torch.bmm(q.flatten(0, 1), k.mT, out_dtype=torch.float32)
+        else:
+            scores = torch.bmm(q.flatten(0, 1).float(), k.mT.float())
+        del k
+        weights = key_weights(scores.unflatten(0, q.shape[:2]) * scale, self.mask, self.cap, sinks)
+        return weights.to(q.dtype) @ _gathered(values, self.slots, len(q))
 
 
-def _fp32_scores(q: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
-    if has_gpu_kernels(q.device) and q.dtype != torch.float32:
-        return torch.bmm(q, k.mT, out_dtype=torch.float32)
-    return torch.bmm(q.float(), k.mT.float())
-
-
-def _with_matmuls(q: torch.Tensor, keys: Keys, scale: float, cap: float | None, sinks: Any) -> torch.Tensor:
-    answers, shared = len(q), keys.shared_keys.shape[1]
-    logits = _fp32_scores(q.flatten(0, 1), keys.own_keys.flatten(0, 1)).unflatten(0, q.shape[:2])
-    if shared:
-        logits = torch.cat([_by_answer(_fp32_scores(_by_head(q), keys.shared_keys), answers), logits], dim=-1)
-    weights = key_weights(logits.mul_(scale), keys.mask, cap, sinks).to(q.dtype)
-    out = weights[..., shared:] @ keys.own_values
-    if shared:
-        out += _by_answer(_by_head(weights[..., :shared]) @ keys.shared_values, answers)
-    return out
-
-
-def _with_cpu_kernel(q: torch.Tensor, keys: Keys, scale: float, sinks: torch.Tensor | None) -> torch.Tensor:
-    """Attends to the shared keys and to each answer's own apart, and weights the results by their scores' log-sum-exp."""
-    kernel, (answers, _, group, _) = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu, q.shape
-    shared = keys.shared_keys.shape[1]
-
-    def as_bias(mask: torch.Tensor) -> torch.Tensor:
-        return mask.to(q.dtype).mul_(-1e30)  # finite, since a window may hide all the shared keys
-
-    out, log_sum = kernel(q, keys.own_keys, keys.own_values, attn_mask=as_bias(keys.mask[..., shared:]), scale=scale)
-    if shared:
-        bias = None
-        if keys.has_window:
-            bias = as_bias(keys.mask[:, 0, 0, :shared]).repeat_interleave(group, dim=0)
-        parts = kernel(_by_head(q)[None], keys.shared_keys[None], keys.shared_values[None], attn_mask=bias, scale=scale)
-        part, part_log_sum = (_by_answer(tensor[0], answers) for tensor in parts)
-        out = out.float().lerp_(part.float(), (part_log_sum - log_sum).sigmoid_()[..., None])
-        if sinks is not None:
-            log_sum = torch.logaddexp(log_sum, part_log_sum)
-    return out if sinks is None else out * (log_sum[..., None] - sinks).sigmoid()
+def reads_keys_in_place(device: torch.device) -> bool:
+    return runs_triton(Kernel.CACHED_ATTENTION, device)
 
 
 def attend_to_cache(
-    q: torch.Tensor, keys: Keys, scale: float | None, cap: float | None, sinks: torch.Tensor | None
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, step: Decode, options: AttentionOptions, sinks: Any
 ) -> torch.Tensor:
-    """`q` and the result are [answers, heads, head_dim]."""
-    grouped, scale = q.to(keys.own_keys.dtype).unflatten(1, (len(keys.shared_keys), -1)), scale or q.shape[-1] ** -0.5
+    """Add `k` and `v` to the cache, and attend to it. `q` and the result are [answers, heads, head_dim]."""
+    keys, values = step.add_keys(k, v)
+    scale = options.scale or q.shape[-1] ** -0.5
+    if reads_keys_in_place(q.device):
+        from memtune.models.kernels.cached_attention_kernel import attend_in_place
+
+        return attend_in_place(q, keys, values, step.table, step.positions, options._replace(scale=scale), sinks)
+    grouped = q.to(keys.dtype).view(len(q), keys.shape[1], -1, q.shape[2])
+    if (kind := (options, grouped.shape, sinks is None)) not in step.attentions:
+        if is_host(q.device) and options.cap is None and sinks is None:
+            step.attentions[kind] = CpuAttention(step, options.window, grouped)
+        else:
+            step.attentions[kind] = _GatheredAttention(step, options)
     if sinks is not None:
         sinks = sinks.view(*grouped.shape[1:3], 1).expand(len(q), -1, -1, -1)
-    if is_host(q.device) and cap is None:
-        return _with_cpu_kernel(grouped, keys, scale, sinks).flatten(1, 2).to(q.dtype)
-    return _with_matmuls(grouped, keys, scale, cap, sinks).flatten(1, 2).to(q.dtype)
+    return step.attentions[kind](grouped, keys, values, scale, sinks).flatten(1, 2).to(q.dtype)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from memtune.models.kernels.attention import takes_capped_kernel
+from memtune.models.kernels.cached_attention import reads_keys_in_place
 from memtune.models.kernels.delta_rule import takes_library_kernel
 from memtune.models.kernels.experts import Experts
 from memtune.models.kernels.twins import Case
@@ -14,7 +15,7 @@ from memtune.quant.grouped import Stack, decodes_in_matmul
 from memtune.quant.linear import Linear
 from memtune.runtime.compiler import runs_triton, why_cannot_compile, why_no_compiler
 from memtune.runtime.device import has_native_bf16
-from memtune.runtime.fast_kernels import Kernel
+from memtune.runtime.fast_kernels import Kernel, may_use
 
 
 def _for_mixers(decoder: StagedModel, device: torch.device, compile: bool) -> Iterator[Case]:
@@ -25,6 +26,8 @@ def _for_mixers(decoder: StagedModel, device: torch.device, compile: bool) -> It
                 yield Case(Kernel.DELTA_RULE, tuple(mixer))
             continue
         sizes = mixer.head_dim, mixer.window is not None, mixer.cap, mixer.has_sinks
+        if reads_keys_in_place(device):
+            yield Case(Kernel.CACHED_ATTENTION, sizes, dtype)
         if mixer.cap is not None:
             if takes_capped_kernel(device, compile) and not why_cannot_compile(device):
                 yield Case(Kernel.CAPPED_ATTENTION, sizes, dtype)
@@ -59,7 +62,7 @@ def can_run(kernel: Kernel, device: torch.device) -> bool:
         return not has_native_bf16(device)
     if kernel in (Kernel.FLASH_ATTENTION, Kernel.EIGHT_BIT_MATMUL):
         return has_native_bf16(device)
-    return kernel == Kernel.NF4 or not why_no_compiler(device)
+    return kernel in (Kernel.NF4, Kernel.NF4_MATMUL, Kernel.CUDA_GRAPH) or not why_no_compiler(device)
 
 
 def without_compiler(decoder: StagedModel, device: torch.device) -> list[Kernel]:
@@ -76,9 +79,17 @@ def cases_for(decoder: StagedModel, device: torch.device, compile: bool) -> Iter
     """A case may come more than once. Each is found when it is asked for, so it follows the verdicts on those before it."""
     if compile and not why_cannot_compile(device):
         yield Case(Kernel.COMPILED_CODE, (), decoder.dtype)
+    yield Case(Kernel.CUDA_GRAPH)
     formats = {module.weight_format.storage for module in decoder.modules() if isinstance(module, Linear | Experts)}
     if any(isinstance(weight_format, NormalFloat4) for weight_format in formats):
         yield Case(Kernel.NF4, (), decoder.dtype)
+        yield Case(Kernel.NF4_MATMUL, (), decoder.dtype)
+        if (
+            decoder.dtype == torch.bfloat16
+            and may_use(Kernel.NF4_MATMUL)
+            and runs_triton(Kernel.BATCHED_NF4_MATMUL, device)
+        ):
+            yield Case(Kernel.BATCHED_NF4_MATMUL, (min(4096, -(-decoder.hidden_size // 256) * 256),))
     yield from _for_linear_layers(decoder, device)
     yield from _for_experts(decoder, device)
     yield from _for_mixers(decoder, device, compile)

@@ -8,7 +8,7 @@ The chunked form (Yang, Kautz and Hatamizadeh, 2024) finds a whole chunk's corre
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -53,12 +53,17 @@ def _decay(log_decay: torch.Tensor) -> torch.Tensor:
 
 
 def _segment(
-    inputs: DeltaInputs, slots: torch.Tensor, starts: Sequence[bool], size: int, state: torch.Tensor
+    inputs: DeltaInputs,
+    slots: torch.Tensor,
+    starts: Sequence[bool],
+    size: int,
+    state: torch.Tensor,
+    earlier_states: list[torch.Tensor] | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The output for a run of chunks of `size` tokens, and the state [heads, key_dim, value_dim] after them.
 
     `slots` says where each token is in the chunks, and `starts` which chunks start an example. Empty slots hold zeros,
-    which leave the state as it is.
+    which leave the state as it is. `earlier_states` gets the state that was reached before each example's start.
     """
 
     def in_chunks(x: torch.Tensor) -> torch.Tensor:
@@ -82,6 +87,8 @@ def _segment(
     for starts_example, *chunk in zip(starts, *(tensor.unbind() for tensor in by_chunk), strict=True):
         queries, keys, keys_at_end, values, resolve, scores, whole_decay = chunk
         if starts_example:
+            if earlier_states is not None:
+                earlier_states.append(state)
             corrections = resolve @ values
             outputs.append(scores @ corrections)
             state = keys_at_end @ corrections
@@ -93,8 +100,8 @@ def _segment(
     return (out * q.shape[-1] ** -0.5).to(inputs.v.dtype), state
 
 
-def chunked_delta_rule(inputs: DeltaInputs, lengths: Sequence[int]) -> tuple[torch.Tensor, torch.Tensor]:
-    """The output, in the shape of `v`, and the last example's state."""
+def chunked_delta_rule(inputs: DeltaInputs, lengths: Sequence[int], gives_states: bool = False) -> tuple[Any, Any]:
+    """The output, in the shape of `v`, and each example's last state or None."""
     device, (_, heads, value_dim) = inputs.v.device, inputs.v.shape
     size = min(for_device(device, CHUNK_TOKENS), max(lengths))
     counts = [min(size, length - at) for length in lengths for at in range(0, length, size)]  # tokens in each chunk
@@ -106,15 +113,15 @@ def chunked_delta_rule(inputs: DeltaInputs, lengths: Sequence[int]) -> tuple[tor
     all_slots = np.concatenate([index % step * size + np.arange(count) for index, count in enumerate(counts)])
     by_token = send(torch.from_numpy(all_slots), device), *inputs
 
-    outputs = []
+    outputs, states = [], list[torch.Tensor]()
     for segment, slots, *parts in zip(segments, *(tensor.split(tokens) for tensor in by_token), strict=True):
-        arguments = DeltaInputs(*parts), slots, starts[segment], size, state
+        arguments = DeltaInputs(*parts), slots, starts[segment], size, state, states if gives_states else None
         if torch.is_grad_enabled():
             out, state = checkpoint(_segment, *arguments, use_reentrant=False, preserve_rng_state=False)
         else:
             out, state = _segment(*arguments)
         outputs.append(out)
-    return torch.cat(outputs), state
+    return torch.cat(outputs), torch.stack([*states[1:], state]) if gives_states else None
 
 
 def delta_step(inputs: DeltaInputs, state: torch.Tensor) -> torch.Tensor:
@@ -131,23 +138,33 @@ def takes_library_kernel(device: torch.device, dtype: torch.dtype) -> bool:
     return dtype == torch.bfloat16 and runs_triton(Kernel.DELTA_RULE, device)
 
 
-def delta_rule(inputs: DeltaInputs, batch: PackedBatch) -> torch.Tensor:
+def _rule(inputs: DeltaInputs, batch: PackedBatch, gives_states: bool) -> tuple[Any, Any]:
     q, k, v, log_decay, strength = inputs
     if not takes_library_kernel(v.device, v.dtype):
-        out, _ = chunked_delta_rule(inputs, batch.lengths)
-        return out
+        return chunked_delta_rule(inputs, batch.lengths, gives_states)
     kernel = import_library("fla.ops.gated_delta_rule").chunk_gated_delta_rule
     q, k = (part.repeat_interleave(v.shape[1] // part.shape[1], dim=1) for part in (q, k))
     # Each chunk's example, and its index in that example. The library would wait for the device to find or to send these.
     starts = (range(0, length, _KERNEL_CHUNK_TOKENS) for length in batch.lengths)
     chunks = [(example, index) for example, chunk_starts in enumerate(starts) for index in range(len(chunk_starts))]
-    out, _ = kernel(
+    out, states = kernel(
         *(part[None] for part in (q, k, v)),
         g=log_decay[None],
         beta=strength[None],
+        output_final_state=gives_states,
         use_qk_l2norm_in_kernel=True,
         cu_seqlens=batch.cu_seqlens,
         chunk_indices=send(torch.tensor(chunks, dtype=batch.cu_seqlens.dtype), v.device),
         chunk_size=_KERNEL_CHUNK_TOKENS,
     )
-    return out[0]
+    return out[0], states
+
+
+def delta_rule(inputs: DeltaInputs, batch: PackedBatch) -> torch.Tensor:
+    out, _ = _rule(inputs, batch, gives_states=False)
+    return out
+
+
+def delta_rule_with_states(inputs: DeltaInputs, batch: PackedBatch) -> tuple[torch.Tensor, torch.Tensor]:
+    """The output, and the state after each example, [examples, heads, key_dim, value_dim] in fp32."""
+    return _rule(inputs, batch, gives_states=True)

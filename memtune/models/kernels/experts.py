@@ -136,9 +136,10 @@ class Experts(nn.Module):
         self.weight_format = weight_format
 
     def workspace(self, itemsize: int, device: torch.device) -> int:
-        """The bytes that dequantising the matrices takes during a matmul."""
+        """The bytes that dequantising the matrices takes during a matmul, and each adapter's B and its gradient by expert."""
         stacks = [Stack(self.count, *shape, self.weight_format.name) for shape in self.shapes.values()]
-        return max(stack_workspace(stack, itemsize, device) for stack in stacks)
+        adapters = (2 * 4 + itemsize) * self.count * self.rank * sum(stack.out_features for stack in stacks)
+        return adapters + max(stack_workspace(stack, itemsize, device) for stack in stacks)
 
     def project(
         self, name: str, rows: torch.Tensor, bounds: torch.Tensor, skip_output: torch.Tensor | None = None

@@ -13,10 +13,11 @@ import torch.nn.functional as F
 from memtune.data.batching.batch import PackedBatch
 from memtune.data.batching.prefixes import prefix_tree
 from memtune.errors import RunFailed
+from memtune.models.kernels import decoding_problems
 from memtune.models.kernels.attention import attend
 from memtune.models.kernels.attention_options import AttentionOptions
 from memtune.models.kernels.capped_attention import COMPILED_KERNEL
-from memtune.models.kernels.delta_rule import DeltaInputs, delta_rule
+from memtune.models.kernels.delta_rule import DeltaInputs, delta_rule, delta_rule_with_states
 from memtune.quant import nf4
 from memtune.quant.formats import DENSE, EIGHT_BIT_ROWS, FORMATS, IN_EIGHT_BITS
 from memtune.quant.grouped import grouped_linear
@@ -25,6 +26,7 @@ from memtune.quant.operators import linear
 from memtune.runtime.compiler import Compiled
 from memtune.runtime.device import HOST, is_host
 from memtune.runtime.fast_kernels import Kernel
+from memtune.runtime.tensors import random_values
 
 _LENGTHS = (300, 1, 70, 141)
 _RUNS = (0, 130, 130, 131, 200)  # the bounds of four experts' rows, of which the second has none
@@ -49,11 +51,6 @@ class Case(NamedTuple):
 
     def __str__(self) -> str:
         return " ".join(map(str, (self.kernel, str(self.dtype).removeprefix("torch."), *self.sizes)))
-
-
-def random_values(*shape: int, seed: int) -> torch.Tensor:
-    """They are exact in bf16, so that a kernel and its twin start from the same numbers."""
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).bfloat16()
 
 
 def _with_gradients(
@@ -107,10 +104,12 @@ def _delta_rule(device: torch.device, dtype: torch.dtype, heads: int, key_dim: i
     shapes = (heads, key_dim), (heads, key_dim), (heads, value_dim), (heads,), (heads,)
     inputs = [random_values(batch.tokens, *shape, seed=seed) for seed, shape in enumerate(shapes)]
 
-    def rule(q: Any, k: Any, v: Any, decay: Any, strength: Any) -> torch.Tensor:
-        return delta_rule(DeltaInputs(q, k, v, -0.1 * F.softplus(decay.float()), strength.sigmoid()), batch)
+    def as_inputs(q: Any, k: Any, v: Any, decay: Any, strength: Any) -> DeltaInputs:
+        return DeltaInputs(q, k, v, -0.1 * F.softplus(decay.float()), strength.sigmoid())
 
-    return _with_gradients(rule, inputs, device, dtype)
+    with torch.no_grad():
+        _, states = delta_rule_with_states(as_inputs(*(tensor.to(device, dtype) for tensor in inputs)), batch)
+    return [states, *_with_gradients(lambda *leaves: delta_rule(as_inputs(*leaves), batch), inputs, device, dtype)]
 
 
 def _fp16_matmuls(device: torch.device, dtype: torch.dtype) -> Results:
@@ -235,6 +234,12 @@ TWINS = {
     Kernel.EXPERTS: Pair("a matmul for each expert", _experts, 0.01, _timed_experts),
     Kernel.QUANTIZED_EXPERTS: Pair("decoding the experts before their matmul", _experts, 0.01, _timed_experts),
     Kernel.DELTA_RULE: Pair("the delta rule in plain PyTorch", _delta_rule, 0.05),
+    Kernel.CACHED_ATTENTION: Pair("attention to a gathered copy of the keys", decoding_problems.cached_attention, 0.02),
+    Kernel.NF4_MATMUL: Pair("decoding each weight before its matmul", decoding_problems.nf4_matmul, 0.02),
+    Kernel.BATCHED_NF4_MATMUL: Pair(
+        "bitsandbytes' matmul", decoding_problems.batched_nf4_matmul, 0.02, decoding_problems.timed_batched_nf4_matmul
+    ),
+    Kernel.CUDA_GRAPH: Pair("a launch for each kernel", decoding_problems.replayed_steps, 0.01),
 }
 
 

@@ -112,14 +112,14 @@ class Decoder(StagedModel):
     def body(self) -> Any:
         return self.get_submodule(self.body_path)
 
-    def _position_inputs(self, positions: torch.Tensor, lengths: Sequence[int]) -> list[Any]:
-        rotations = {rope: rotation_at(positions, lengths, rope, self.dtype) for rope in self.ropes}
+    def _position_inputs(self, batch: PackedBatch) -> list[Any]:
+        rotations = {rope: rotation_at(batch, rope, self.dtype) for rope in self.ropes}
         inputs: list[Any] = []
         for layer in self.architecture.layers:
             if isinstance(layer.mixer, AttentionShape):
                 inputs.append(rotations[layer.mixer.rope] if layer.mixer.rope else None)
             else:
-                inputs.append(positions)
+                inputs.append(batch.positions)
         return inputs
 
     def embed(self, batch: PackedBatch) -> tuple[torch.Tensor, _Context]:
@@ -128,8 +128,7 @@ class Decoder(StagedModel):
                 "This batch has images, and the model was built without its vision tower. Set model.vision=true."
             )
         x = self.body.embed_tokens(batch).to(self.dtype)
-        lengths = batch.cache.lengths if batch.cache else batch.lengths
-        return x, _Context(batch, self._position_inputs(batch.positions, lengths), self.body.per_layer_inputs(x, batch))
+        return x, _Context(batch, self._position_inputs(batch), self.body.per_layer_inputs(x, batch))
 
     def run_block(
         self, index: int, x: torch.Tensor, context: _Context, earlier: SideOutputs, runner: BlockRunner
@@ -183,7 +182,7 @@ class Decoder(StagedModel):
         return Decoding(
             in_stages=True,
             key_elements=sum(2 * attention.kv_heads * attention.head_dim for attention in self.attentions),
-            state_bytes=sum(state_bytes(net, self.dtype.itemsize) for net in nets),
+            state_bytes=sum(state_bytes(net, self.dtype) for net in nets),
             shares_prefixes=not nets,
             expires_after=next((rope.original_length for rope in self.ropes if rope.long_frequencies), None),
         )

@@ -1,12 +1,14 @@
 """The gated delta net of Qwen3.5: a short convolution, and a state that each token reads and corrects."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from memtune.data.batching.batch import PackedBatch
-from memtune.models.cache import Decode
-from memtune.models.kernels.delta_rule import DeltaInputs, chunked_delta_rule, delta_rule, delta_step
+from memtune.models.cache import Decode, StateShape
+from memtune.models.kernels.delta_rule import DeltaInputs, delta_rule, delta_rule_with_states, delta_step
 from memtune.models.native.architecture import Architecture, DeltaNetShape
 from memtune.models.native.mixer import Projected
 from memtune.models.native.norm import RMSNorm
@@ -47,8 +49,12 @@ class DeltaNet(nn.Module):
         self.in_proj_b = Linear(hidden_size, shape.value_heads)
         self.in_proj_a = Linear(hidden_size, shape.value_heads)
 
+    def layers_with_one_input(self) -> list[Linear]:
+        return [self.in_proj_qkv, self.in_proj_z, self.in_proj_a, self.in_proj_b]
+
     def _project(self, x: torch.Tensor) -> list[torch.Tensor]:
-        return self.in_proj_qkv.beside([self.in_proj_z, self.in_proj_a, self.in_proj_b], x)
+        first, *others = self.layers_with_one_input()
+        return first.beside(others, x)
 
     def _projected(self, convolved: torch.Tensor, z: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> Projected:
         shape = self.shape
@@ -71,22 +77,29 @@ class DeltaNet(nn.Module):
 
     def with_cache(self, x: torch.Tensor, batch: PackedBatch) -> tuple[torch.Tensor, torch.Tensor | None]:
         """`before` and `mix` in generation. The cache has the convolution's last inputs, and the state."""
-        (qkv, *others), size = self._project(x), self.shape.kernel_size
+        (qkv, *others), shapes = self._project(x), state_shapes(self.shape, x.dtype)
         if isinstance(batch.cache, Decode):
-            recent, state = batch.cache.state()
+            recent, state = batch.cache.state(shapes)
             recent.copy_(torch.cat([recent[:, 1:], qkv[:, None]], dim=1))
             convolved = (recent * self.conv1d.weight[:, 0].T.float()).sum(1).to(x.dtype)
             inputs, gate = self._projected(convolved, *others)
             return delta_step(DeltaInputs(*inputs), state), gate
         inputs, gate = self._projected(self.conv1d(qkv, batch.positions), *others)
-        prompts = zip(*(tensor.split(batch.lengths) for tensor in inputs), strict=True)
-        results = [chunked_delta_rule(DeltaInputs(*parts), [len(parts[0])]) for parts in prompts]
-        recent = torch.stack([F.pad(prompt[-size:], (0, 0, size, 0))[-size:] for prompt in qkv.split(batch.lengths)])
-        batch.cache.store_state(recent, torch.stack([state for _, state in results]))
-        return torch.cat([mixed for mixed, _ in results]), gate
+        mixed, states = delta_rule_with_states(DeltaInputs(*inputs), batch)
+        last_rows = batch.cu_seqlens[1:, None] + torch.arange(-self.shape.kernel_size, 0, device=x.device)
+        is_in_prompt = last_rows >= batch.cu_seqlens[:-1, None]
+        batch.cache.store_state(shapes, qkv[last_rows.clamp(min=0)] * is_in_prompt[..., None], states)
+        return mixed, gate
 
 
-def state_bytes(shape: DeltaNetShape, itemsize: int) -> int:
-    """The bytes that a delta net keeps for each answer in generation."""
+def state_shapes(shape: DeltaNetShape, dtype: torch.dtype) -> list[StateShape]:
+    """What a delta net keeps for each answer in generation."""
     channels = 2 * shape.key_heads * shape.key_dim + shape.value_heads * shape.value_dim
-    return itemsize * shape.kernel_size * channels + 4 * shape.value_heads * shape.key_dim * shape.value_dim
+    return [
+        ((shape.kernel_size, channels), dtype),
+        ((shape.value_heads, shape.key_dim, shape.value_dim), torch.float32),
+    ]
+
+
+def state_bytes(shape: DeltaNetShape, dtype: torch.dtype) -> int:
+    return sum(math.prod(size) * kind.itemsize for size, kind in state_shapes(shape, dtype))

@@ -1,7 +1,6 @@
 """Root-mean-square normalisation."""
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from memtune.models.native.architecture import Architecture
@@ -28,8 +27,10 @@ class RMSNorm(nn.Module):
         self.eps, self.gain = architecture.norm_eps, gain or architecture.family.norm_gain
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if not torch.compiler.is_compiling() and takes_fused_kernel(self.gain, x.device):
-            return self.weight.to(x.dtype) * F.rms_norm(x, x.shape[-1:], eps=self.eps)
+        if not torch.compiler.is_compiling() and (
+            takes_fused_kernel(self.gain, x.device) or (self.gain == "weight" and torch.is_inference_mode_enabled())
+        ):
+            return self.weight.to(x.dtype) * torch.rms_norm(x, x.shape[-1:], eps=self.eps)
         normed = normalise(x, self.eps)
         if self.gain == "one plus weight":
             return (normed * (1 + self.weight.float())).to(x.dtype)

@@ -19,8 +19,9 @@ class Projections(nn.Module):
         for name, size in layers.items():
             self.add_module(name, Linear(architecture.hidden_size, size, bias))
 
+    def layers_with_one_input(self) -> list[Linear]:
+        return [getattr(self, name) for name in ([self.fused_name] if self.fused_name else self.sizes)]
+
     def project(self, x: torch.Tensor) -> Sequence[torch.Tensor]:
-        if self.fused_name:
-            return getattr(self, self.fused_name)(x).split(list(self.sizes.values()), 1)
-        first, *others = [getattr(self, name) for name in self.sizes]
-        return first.beside(others, x)
+        first, *others = self.layers_with_one_input()
+        return first(x).split(list(self.sizes.values()), 1) if self.fused_name else first.beside(others, x)

@@ -1,11 +1,13 @@
 """Rotary position embeddings."""
 
-from collections.abc import Sequence
+import functools
 from typing import Any, NamedTuple
 
 import torch
 
+from memtune.data.batching.batch import PackedBatch
 from memtune.errors import UserError, first_line
+from memtune.models.cache import Decode
 from memtune.runtime.device import send
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
@@ -23,6 +25,8 @@ class Rotation(NamedTuple):
     cos: torch.Tensor  # [tokens, 1, frequencies], as `sin` is
     sin: torch.Tensor
     query_scale: torch.Tensor | None  # [tokens, 1, 1]
+    # In decoding, `cos` and the signed `sin` for both halves of a head. They give the same values with half the kernels.
+    for_both_halves: tuple[torch.Tensor, torch.Tensor] | None = None
 
 
 def rope_settings(config: Any, layer_type: str) -> dict[str, Any]:
@@ -57,26 +61,47 @@ def is_long(rope: Rope, length: int) -> bool:
     return rope.long_frequencies is not None and length > (rope.original_length or 0)
 
 
-def rotation_at(positions: torch.Tensor, lengths: Sequence[int], rope: Rope, dtype: torch.dtype) -> Rotation:
-    """The rotation at `positions`, in examples of these `lengths`. If all are long, or none, `positions` may be a subset."""
-    device, long_examples = positions.device, [is_long(rope, length) for length in lengths]
-    frequencies = send(torch.tensor(rope.long_frequencies if all(long_examples) else rope.frequencies), device)
-    if any(long_examples) and not all(long_examples):
-        long_tokens = send(torch.tensor(long_examples).repeat_interleave(torch.tensor(lengths)), device)
-        long_frequencies = send(torch.tensor(rope.long_frequencies), device)
-        frequencies = torch.where(long_tokens[:, None, None], long_frequencies, frequencies)
+@functools.cache
+def _on_device(frequencies: tuple[float, ...], device: torch.device) -> torch.Tensor:
+    """They are sent once, since a CUDA graph cannot hold a copy from the host."""
+    with torch.inference_mode(False):
+        return send(torch.tensor(frequencies), device)
+
+
+def _frequencies(rope: Rope, batch: PackedBatch) -> torch.Tensor:
+    """Under LongRoPE they depend on the length of each token's example, and may be [tokens, 1, frequencies]."""
+    device = batch.positions.device
+    short = _on_device(rope.frequencies, device)
+    if rope.long_frequencies is None or not (batch.cache or is_long(rope, max(batch.lengths))):
+        return short
+    if batch.cache:
+        lengths = batch.cache.answer_lengths
+    else:
+        lengths = send(torch.tensor(batch.lengths).repeat_interleave(torch.tensor(batch.lengths)), device)
+    are_long = lengths[:, None, None] > (rope.original_length or 0)
+    return torch.where(are_long, _on_device(rope.long_frequencies, device), short)
+
+
+def rotation_at(batch: PackedBatch, rope: Rope, dtype: torch.dtype) -> Rotation:
+    positions, frequencies = batch.positions, _frequencies(rope, batch)
     angles = positions[:, None, None].float() * frequencies
     query_scale = None
     if rope.query_growth and rope.original_length:
         contexts_before = positions[:, None, None] // rope.original_length
         query_scale = (1 + rope.query_growth * contexts_before.float().log1p()).to(dtype)
-    return Rotation((angles.cos() * rope.scale).to(dtype), (angles.sin() * rope.scale).to(dtype), query_scale)
+    cos, sin = (angles.cos() * rope.scale).to(dtype), (angles.sin() * rope.scale).to(dtype)
+    if isinstance(batch.cache, Decode):
+        return Rotation(cos, sin, query_scale, (torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)))
+    return Rotation(cos, sin, query_scale)
 
 
 def rotate(x: torch.Tensor, rotation: Rotation) -> torch.Tensor:
     """`x` is [tokens, heads, head_dim]. Features beyond those that have a frequency stay as they are."""
     cos, sin, half = rotation.cos, rotation.sin, rotation.cos.shape[-1]
     if 2 * half == x.shape[-1]:
+        if rotation.for_both_halves:
+            cos, sin = rotation.for_both_halves
+            return x * cos + x.roll(half, -1) * sin
         first, second = x.chunk(2, dim=-1)
         return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
     first, second, rest = x.split([half, half, x.shape[-1] - 2 * half], dim=-1)
