@@ -173,6 +173,8 @@ class _StepTime:
     def _generating(self, generation: Generation) -> float:
         """Each decoding step reads the weights and the keys, and waits for any weights that are not on the device."""
         (demand, allotment, fetched), sizes = generation, self.planner.generation_sizes
+        if self.savers.weights == "none" and not self.layout.is_sharded and fetched:  # to compare with: memory enough
+            allotment, fetched = allotment._replace(slots=demand.slots), 0
         at_once = max(1, allotment.rows * min(1, allotment.slots / demand.slots))
         steps = (demand.longest - demand.longest_prompt) * math.ceil(demand.answers / at_once)
         keys = at_once * (demand.longest + demand.longest_prompt) / 2 * sizes.slot
