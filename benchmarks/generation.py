@@ -55,7 +55,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--answers", nargs="+", type=int, default=[8, 32, _VARIED_PROMPTS])
     parser.add_argument(
-        "--batch-sizes", nargs="+", type=int, default=[16, 32, 64], help="the peer's, for varied answers"
+        "--batch-sizes", nargs="+", type=int, default=[32, 64, 128], help="the peer's, for varied answers"
     )
     parser.add_argument("--types", nargs="+", default=["bfloat16", "float32"], help="the peer's")
     parser.add_argument("--rounds", type=int, default=3)

@@ -1,4 +1,4 @@
-"""The peak of newer models, whole, at 2 x 2,048 tokens, beside the plan. It runs on a card or on the null GPU:
+"""The peak of whole models beside the plan: newer ones at 2 x 2,048 tokens, an agent and a teacher. It runs on a card or on the null GPU:
 
 .venv-cuda/bin/python -m tests.null_gpu -m benchmarks.whole_models
 """
@@ -9,11 +9,14 @@ import contextlib
 import torch
 
 from benchmarks.harness import GiB, hardware, print_table
-from memtune import CrossEntropy, Data, Engine, load_config
+from memtune import Config, CrossEntropy, Data, Engine, load_config
 from memtune.doctor.speed import ThrowawayModel, with_cheap_savers
+from memtune.methods.registry import method_of
+from memtune.methods.supervised import Supervised
 from memtune.plan.estimate import Planner
 from memtune.runtime.device import claim_device
-from tests.cuda.steps import RANDOM, empty_the_card, work_of
+from tests.cuda.episodes import agent_step
+from tests.cuda.steps import RANDOM, Step, empty_the_card, method_step, work_of
 
 _STATE_ON_HOST = "optimizer_in_bwd=true offload_optimizer=host"
 JOBS = [
@@ -22,20 +25,30 @@ JOBS = [
     f"gpt_oss_20B_qlora {_STATE_ON_HOST}",
     "gemma4_E4B_qlora",
     "qwen3_5_9B_qlora",
+    "llama3_8B_agent",
+    "llama3_8B_distillation distillation.on_policy=true dataset.packed=false dataset.max_seq_len=512 batch_size=8",
 ]
+
+
+def _supervised_step(config: Config) -> Step:
+    model = ThrowawayModel(config)
+    plan = Planner(model, claim_device("cuda")).estimate(config)
+    with contextlib.closing(Engine(model, config)) as engine:
+        for step in Data(config):
+            work = work_of(engine.train_step, step.batches, CrossEntropy(config))
+    return Step(torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved(), plan, work)
 
 
 def _row(job: str) -> list[object]:
     name, *overrides = job.split()
-    config = with_cheap_savers(load_config(name, [*RANDOM, "max_steps=2", *overrides]))
-    model = ThrowawayModel(config)
-    planned = Planner(model, claim_device("cuda")).estimate(config).device.total
-    with contextlib.closing(Engine(model, config)) as engine:
-        for step in Data(config):
-            work = work_of(engine.train_step, step.batches, CrossEntropy(config))
-    peak, reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
-    counts = [f"{work.launches:,}", work.syncs] if work else ["", ""]
-    return [f"`{job}`", f"{peak / GiB:.2f}", f"{reserved / GiB:.2f}", f"{planned / peak - 1:+.1%}", *counts]
+    config = load_config(name, [*RANDOM, "max_steps=2", *overrides])
+    if isinstance(method := method_of(config), Supervised):
+        step = _supervised_step(with_cheap_savers(config))
+    else:
+        step = agent_step(name, *overrides)[0] if method.agent() else method_step(name, *overrides)
+    error = step.plan.device.total / step.peak - 1
+    counts = [f"{step.work.launches:,}", step.work.syncs] if step.work else ["", ""]
+    return [f"`{job}`", f"{step.peak / GiB:.2f}", f"{step.reserved / GiB:.2f}", f"{error:+.1%}", *counts]
 
 
 def main() -> None:

@@ -24,7 +24,7 @@ def main(config: Config, rows: Any = None) -> None:
         schedule = Schedule(config, total_steps=len(data))
 
         for step in data:
-            batches = teacher(step.batches)  # adds the teacher's final hidden states
+            batches = teacher(step.batches)  # adds its final hidden states; on-policy, the student answers first
             result = engine.train_step(batches, loss, lr_factor=schedule(step.number))
             run.log(step, result, **run.validate(step))
             if run.checkpoint_due():

@@ -1,4 +1,4 @@
-"""Learn from rewards with GRPO: sample several answers to each prompt, and favour the better ones.
+"""Learn from rewards with GRPO: sample several answers or episodes for each prompt, and favour the better ones.
 
 It trains in full, or with LoRA when the config has a `lora` section. Under torchrun, every rank runs this whole file.
 Make it yours:
@@ -24,17 +24,8 @@ def main(config: Config, rows: Any = None) -> None:
         schedule = Schedule(config, total_steps=len(data))
 
         for step in data:
-            prompts, seeds = rollouts.prompts(step)  # each prompt `generations` times
-            answers = engine.generate(
-                prompts,
-                grpo.max_new_tokens,
-                grpo.temperature,
-                seeds,
-                top_p=grpo.top_p,
-                top_k=grpo.top_k,
-                batch_size=grpo.answers_at_once,
-            )
-            batches, figures = rollouts.score(step, answers)  # the rewards become advantages within each group
+            episodes = rollouts.play(step)  # `generations` for each prompt, with any tools
+            batches, figures = rollouts.score(step, episodes)  # the rewards become advantages within each group
             for _ in range(grpo.iterations):
                 result = engine.train_step(batches, loss, lr_factor=schedule(step.number))
             run.log(step, result, **figures)

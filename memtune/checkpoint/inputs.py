@@ -47,7 +47,7 @@ def _data_besides_tokens(config: Config, data: Data) -> dict[str, str]:
     digests = {}
     if data.has_images:
         digests["the content of the images"] = " ".join(cache.image_digest for cache in data.token_caches)
-    has_rewards = bool(method_of(config).rewards)
+    has_rewards = bool(method_of(config).rewards_key)
     is_scored = has_rewards or (config.validation and config.validation.metrics)
     scored = [*_caches(data.training if has_rewards else None), *_caches(data.held_out if is_scored else None)]
     if scored:

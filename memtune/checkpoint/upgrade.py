@@ -17,10 +17,10 @@ from memtune.data.prepared import PreparedData
 from memtune.errors import UserError
 from memtune.hub.description import can_see, read_settings
 from memtune.hub.download import place
-from memtune.methods.registry import method_of
+from memtune.methods.registry import UNRECORDED_SETTINGS, method_of
 
 # What runs did before there was such a key, where that is not the key's default.
-_VALUES_OF_ABSENT_KEYS = {"lora.requantize": True, "lora.quantize_experts": False}
+_VALUES_OF_ABSENT_KEYS = {"lora.requantize": True, "lora.quantize_experts": False} | UNRECORDED_SETTINGS
 # The first two releases kept no keys of rows, and held out a share of the places in a file.
 UNRECORDED_ROWS = RowRecord(by_position=True)
 _READ_IN_A_FOLDER = re.compile(

@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     form.add_argument("--raw", action="store_true", help="continue the text, without the chat template")
     form.add_argument("--chat", action="store_true", help="use the template, though the run did not")
     parser.add_argument(
-        "--as-is", action="store_true", help="leave out the run's dataset.transform and dataset.template"
+        "--as-is", action="store_true", help="leave out the run's dataset.transform, dataset.template and tools"
     )
     parser.add_argument(
         "--max-new-tokens", type=int, help="default: 256, or more for long references or a model that reasons"

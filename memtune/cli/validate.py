@@ -15,21 +15,22 @@ def run(arguments: argparse.Namespace) -> None:
     from memtune.api.choices import for_model
     from memtune.api.model import Model
     from memtune.config import catalog, syntax, torchtune
+    from memtune.config.functions import UserCode
     from memtune.data.batching.mixing import source_settings
     from memtune.engine.savers import step_device
     from memtune.errors import notice
     from memtune.hub.download import is_hub_id
     from memtune.optim.groups import Optimizers
     from memtune.plan.estimate import Planner
-    from memtune.run.validation import validation_metrics
     from memtune.runtime.device import parse_device
     from memtune.scoring.metrics import Metrics
 
     config = config_from(arguments)
     source_settings(config.dataset)
-    validation_metrics(config)
-    method = method_of(config)
-    Metrics(method.rewards, method.rewards_key)
+    method, code = method_of(config), UserCode()
+    Metrics(config.validation.metrics if config.validation else [], "validation.metrics", code=code)
+    Metrics(method.rewards, method.rewards_key, code=code)
+    method.toolbox(code)
     source, device = config.model.source, parse_device(config.device)
     # A torchtune config names the folder that a download will fill.
     to_come = not (is_hub_id(source) or Path(source).expanduser().exists())

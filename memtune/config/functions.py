@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+import types
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,28 +12,45 @@ from memtune.config.user_files import run_file
 from memtune.errors import UserError, first_line, suggestion
 
 
+class UserCode:
+    """Loads what a config names. Each file is run once, so that the functions in it share its variables."""
+
+    def __init__(self) -> None:
+        self._modules: dict[str, Any] = {}
+
+    def _module(self, place: str, setting: str) -> Any:
+        path = Path(place).expanduser().absolute()
+        if place.endswith(".py") and not path.is_file():
+            raise UserError(f"{setting}: the file {place} does not exist (looked from {Path.cwd()}).")
+        if os.getcwd() not in sys.path:  # the `memtune` command does not look for modules there by itself
+            sys.path.append(os.getcwd())
+        try:
+            return types.SimpleNamespace(**run_file(path)) if place.endswith(".py") else importlib.import_module(place)
+        except Exception as error:
+            raise UserError(f"{setting}: cannot load {place}. {type(error).__name__}: {first_line(error)}") from error
+
+    def load(self, reference: str, setting: str) -> Callable[..., Any]:
+        place, _, name = with_absolute_path(reference).rpartition(":")
+        if not place or not name.isidentifier():
+            raise UserError(f"{setting} is '{reference}'. Write my_file.py:function, or module:function.")
+        if place not in self._modules:
+            self._modules[place] = self._module(reference.rpartition(":")[0], setting)
+        module = self._modules[place]
+        if place == "__main__" and not hasattr(module, name):
+            raise UserError(
+                f"{setting} is {name}, of the notebook or script that started the run. Put it in a file and add "
+                f"{setting}=FILE.py:{name}, or go without it: {setting}=null."
+            )
+        if not callable(function := getattr(module, name, None)):
+            raise UserError(
+                f"{setting}: {reference.rpartition(':')[0]} has no function '{name}'.{suggestion(name, dir(module))}"
+            )
+        return function
+
+
 def load_function(reference: str, setting: str) -> Callable[..., Any]:
     """A file is run afresh each time, so that an edit takes effect in a process that has loaded it before."""
-    place, _, name = reference.rpartition(":")
-    if not place or not name.isidentifier():
-        raise UserError(f"{setting} is '{reference}'. Write my_file.py:function, or module:function.")
-    path = Path(place).expanduser().absolute()
-    if place.endswith(".py") and not path.is_file():
-        raise UserError(f"{setting}: the file {place} does not exist (looked from {Path.cwd()}).")
-    if os.getcwd() not in sys.path:  # the `memtune` command does not look for modules there by itself
-        sys.path.append(os.getcwd())
-    try:
-        names = run_file(path) if place.endswith(".py") else vars(importlib.import_module(place))
-    except Exception as error:
-        raise UserError(f"{setting}: cannot load {place}. {type(error).__name__}: {first_line(error)}") from error
-    if place == "__main__" and name not in names:
-        raise UserError(
-            f"{setting} is {name}, of the notebook or script that started the run. Put it in a file and add "
-            f"{setting}=FILE.py:{name}, or go without it: {setting}=null."
-        )
-    if not callable(names.get(name)):
-        raise UserError(f"{setting}: {place} has no function '{name}'.{suggestion(name, names)}")
-    return names[name]
+    return UserCode().load(reference, setting)
 
 
 def function_name(reference: str) -> str:

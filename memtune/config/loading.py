@@ -76,6 +76,16 @@ def _as_written(config: Config) -> dict[str, Any]:
     return interpolation.escaped(values) | {"dataset": _escape_dataset(values["dataset"]), "recipe": values["recipe"]}
 
 
+def _follow_other_keys(values: dict[str, Any]) -> None:
+    """Give the keys whose defaults depend on another key those defaults, where they are left out."""
+    grpo, distillation = values.get("grpo"), values.get("distillation")
+    if isinstance(grpo, dict) and (grpo.get("environment") or grpo.get("reward_model")):
+        grpo.setdefault("rewards", [])
+    if isinstance(distillation, dict) and distillation.get("on_policy") is True:
+        distillation.setdefault("ratio", 1.0)
+        distillation.setdefault("divergence", "reverse_kl")
+
+
 def _check_relations(config: Config) -> None:
     if not config.model.source:
         raise UserError("No model is set. Add model.source=HUB_ID_OR_FOLDER.")
@@ -138,6 +148,7 @@ def read_config(config: str | Path | Mapping[str, Any] | Config, overrides: Over
         heading = f"{subject} is a torchtune config. `memtune migrate` writes it as memtune's."
         notice("\n  ".join([heading, *draft.report]))
     draft.values["output_dir"] = draft.values.get("output_dir") or f"runs/{name}"
+    _follow_other_keys(draft.values)
     marked = {} if draft.report else auto.take_open_keys(draft.values)  # torchtune's configs leave nothing open
     loaded = _to_schema(draft.values)
     fields.check_limits(loaded)

@@ -10,7 +10,7 @@ from typing import Any
 from memtune.config.marks import KeepsMarks
 
 SYNTHETIC = "synthetic"
-DEMOS = ("demo", "demo_pairs", "demo_sums", "demo_tickets")  # the packaged data
+DEMOS = ("demo", "demo_pairs", "demo_stock", "demo_sums", "demo_tickets")  # the packaged data
 PYTHON_ROWS = "rows from Python"  # the dataset.source that a run records when it was handed its rows
 # The keys of `dataset` that choose a part of one source, and so mean nothing for another.
 SUBSET_KEYS = ("name", "data_dir")
@@ -212,6 +212,10 @@ class DistillationConfig:
         None, "Where a teacher's block is kept when it is not running.", FREE, choices=PLACES
     )
     teacher_overrides: dict[str, Any] = setting({}, "Entries that replace those of the teacher's config.json.")
+    on_policy: bool = setting(
+        False, "The student writes the answers. `ratio` and `divergence` then default to 1 and `reverse_kl`.", FIXED
+    )
+    max_new_tokens: int = setting(256, "With `on_policy`: the most tokens in an answer.", least=1)
 
 
 @dataclass
@@ -225,10 +229,23 @@ class ClassificationConfig:
 @dataclass
 class GrpoConfig:
     rewards: list[str] = setting(
-        ["exact_match"], "Metrics as for `eval`: built-in names, or `file.py:function`.", names=FUNCTION
+        ["exact_match"],
+        "Metrics as for `eval`: built-in names, or `file.py:function`. Default with `environment` or `reward_model`: none.",
+        names=FUNCTION,
     )
+    reward_model: str | None = setting(
+        None, "Hub id or folder of a reward model, whose score is added to the rewards.", REPLACEABLE, names=MODEL
+    )
+    tools: list[str] = setting([], "Functions that the model may call, each as `file.py:function`.", names=FUNCTION)
+    environment: str | None = setting(
+        None, "A class, as `file.py:Class`. Each episode has an instance, whose methods are tools.", names=FUNCTION
+    )
+    max_turns: int = setting(
+        8, "With tools or an environment: the most turns that the model has in an episode.", least=1
+    )
+    mask_cut_off: bool | None = setting(True, "Leave answers and episodes that were cut off out of the loss.")
     generations: int = setting(8, "Answers to each prompt.", least=2)
-    max_new_tokens: int = setting(256, "The most tokens in an answer.", least=1)
+    max_new_tokens: int = setting(256, "The most tokens in an answer, or in one turn of an episode.", least=1)
     temperature: float = setting(1.0, "For sampling, and for the log-probabilities that are trained.", above=0)
     beta: float = setting(
         0.0, "Weight of the KL term, which keeps the model near the one that it starts from.", least=0
@@ -243,6 +260,10 @@ class GrpoConfig:
     epsilon_high: float | None = setting(None, "Replaces `epsilon` in the upper limit. DAPO has 0.28.", above=0)
     answers_at_once: int = setting(64, "The most answers that are written in one batch.", FREE, least=1)
     samples: int = setting(2, "How many of each step's answers to keep in rollout_samples.jsonl.", FREE, least=0)
+    timeout: float = setting(60.0, "Seconds for one call of a tool, or of an `async` reward.", FREE, above=0)
+    retries: int = setting(2, "How often a reward that timed out or lost its connection is tried again.", FREE, least=0)
+    concurrency: int = setting(64, "The most calls of `async` rewards and tools that run at once.", FREE, least=1)
+    threads: int = setting(1, "Plain rewards and tools run in this many threads. 1: in the main thread.", FREE, least=1)
 
 
 @dataclass(kw_only=True)

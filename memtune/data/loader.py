@@ -94,7 +94,9 @@ class StepLoader(PreparedData):
     def _max_tokens_of(self, rows: PackedRows, batch_size: int) -> int:
         on_a_rank = self._rows_on_a_rank(rows)
         unshared = rows.max_tokens_in_micro_batch(batch_size, on_a_rank)
-        if (shape := self.row_format.shape).answers:  # `unshared` then counts only prompts
+        if (shape := self.row_format.shape).turns:
+            return batch_size * shape.answers * self.config.dataset.max_seq_len
+        if shape.answers:  # `unshared` then counts only prompts
             answers = batch_size * shape.answers * shape.answer_tokens
             return answers + unshared * (1 if self.shares_prefixes else shape.answers)
         if not self.shares_prefixes:
@@ -107,6 +109,8 @@ class StepLoader(PreparedData):
         sides = filter(None, (self.training, self.held_out))
         longest = max(rows.max_tokens_in_micro_batch(1, self._rows_on_a_rank(rows)) for rows in sides)
         shape = self.row_format.shape
+        if shape.turns:
+            return shape.answers * self.config.dataset.max_seq_len
         return shape.answers * (longest + shape.answer_tokens) if shape.answers else longest
 
     def __len__(self) -> int:

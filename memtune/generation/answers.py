@@ -24,7 +24,9 @@ class Stops:
     """What ends an answer: one of the token `ids`, or the token that completes one of the `strings`."""
 
     def __init__(self, ids: Collection[int], strings: Collection[str] = (), tokenizer: Any = None) -> None:
-        self.ids, self.strings = set(ids), [strings] if isinstance(strings, str) else list(strings or ())
+        strings = () if strings is None else strings
+        self.ids = set(ids)
+        self.strings: list[Any] = list(strings) if isinstance(strings, list | tuple | set) else [strings]
         if not all(isinstance(string, str) and string for string in self.strings):
             raise UserError(f"stop_strings is {strings!r}. Give a list of texts, none of them empty.")
         if self.strings and tokenizer is None:
@@ -37,8 +39,10 @@ class Stops:
         """Whether the last of these tokens ends the answer."""
         if tokens[-1] in self.ids or not self.strings:
             return tokens[-1] in self.ids
-        text = self._tokenizer.decode(tokens[-self._reach :], clean_up_tokenization_spaces=False)
-        return any(string in text for string in self.strings)
+        # A window that starts inside a character can garble all its bytes, and one of these four starts between two.
+        windows = [tokens[-self._reach - extra :] for extra in range(4)]
+        texts = self._tokenizer.batch_decode(windows, clean_up_tokenization_spaces=False)
+        return any(string in text for text in texts for string in self.strings)
 
 
 @dataclass(eq=False)
@@ -50,6 +54,8 @@ class Answer:
     images: Callable[[], Tensors] | None = None  # gives the vision tower's inputs
     tokens: Tokens = field(default_factory=Tokens)
     is_finished: bool = False
+    goes_on: bool = False  # another turn will follow it, so its keys are kept as long as there is room
+    follows: "Answer | None" = None  # the turn before
 
     @property
     def length(self) -> int:
@@ -72,6 +78,20 @@ class Answer:
                 self.tokens.append(token)
                 self.tokens.logprobs.append(logprob)
                 self.is_finished = not self.tokens_left or stops.end(self.tokens)
+
+
+class Turns:
+    """What happens beside the writing. By default an answer has one turn, and nothing else is to be done."""
+
+    longest: int | None = None  # the most tokens in an episode, if it has several turns
+    count = 1  # the most turns in one
+
+    def meanwhile(self) -> None:
+        """Do some work on the host, while the device writes."""
+
+    def next_turns(self, unfinished: int) -> list[Answer]:
+        """The turns to begin now that this many are still being written. With none of those, it waits for any that will come."""
+        return []
 
 
 def checked_prompt(prompt: Any, number: int, vocab_size: int, max_positions: int | None) -> np.ndarray:

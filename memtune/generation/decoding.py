@@ -7,7 +7,7 @@ import torch
 
 from memtune.data.batching.batch import PackedBatch
 from memtune.data.batching.micro_batch import MicroBatch
-from memtune.generation.answers import Answer
+from memtune.generation.answers import Answer, Turns
 from memtune.generation.layers import PreparedLayers
 from memtune.generation.memory import FETCHED_TOGETHER, Allotment
 from memtune.generation.model import RunningModel
@@ -84,22 +84,23 @@ class Writer:
                 [prefill_batch(cache, pieces) for pieces in batches[start : start + together]], lambda *_: None
             )
 
-    def _advance(self, record: Record) -> None:
+    def _advance(self, record: Record, turns: Turns) -> None:
         scheduler = self.scheduler
         self._prefill(scheduler.admit())
         steps = scheduler.reserve(for_device(self.device, READ_EVERY))
         if answers := scheduler.running:  # one that was alone may have outgrown the cache
-            results = self.steps.run(answers, [scheduler.slots[answer] for answer in answers], steps)
+            results = self.steps.run(answers, [scheduler.slots[answer] for answer in answers], steps, turns.meanwhile)
             for answer, (tokens, logprobs) in zip(answers, results, strict=True):
                 record(answer, tokens, logprobs)
             scheduler.retire()
+        scheduler.add(turns.next_turns(len(scheduler.running) + len(scheduler.waiting)))
 
-    def write(self, answers: Sequence[Answer], record: Record) -> None:
+    def write(self, answers: Sequence[Answer], record: Record, turns: Turns) -> None:
         """Write until all are finished, and give the cache's memory back. All ranks must call this together."""
         self.scheduler.add(answers)
         try:
             while self.scheduler.waiting or self.scheduler.running:
-                self._advance(record)
+                self._advance(record, turns)
             while self.keeps_in_step and ranks.all_max(0):
                 self.model.run_forward([], lambda *_: None)
         finally:

@@ -9,7 +9,7 @@ import numpy as np
 
 from memtune.data.batching.prefixes import common_length
 from memtune.errors import UserError
-from memtune.generation.answers import Answer, Stops, Tokens, checked_prompt
+from memtune.generation.answers import Answer, Stops, Tokens, Turns, checked_prompt
 from memtune.generation.decoding import Writer
 from memtune.generation.layers import PreparedLayers
 from memtune.generation.memory import Allotment, Demand, GenerationSizes, most_rows
@@ -30,6 +30,7 @@ class Request(NamedTuple):
     images: Sequence[Callable[[], Tensors] | None] = ()  # for each prompt
     watch: Callable[[Answer], None] = lambda answer: None  # is called with an answer whenever it has grown
     skip: Collection[int] = ()  # indices of prompts to leave out; the others keep their indices and random draws
+    turns: Turns = Turns()
 
 
 def _empty_answers(request: Request, vocab_size: int, positions: int | None) -> list[Answer]:
@@ -41,25 +42,31 @@ def _empty_answers(request: Request, vocab_size: int, positions: int | None) -> 
     for number, (prompt, images) in enumerate(itertools.zip_longest(prompts, request.images)):
         ids = checked_prompt(prompt, number, vocab_size, positions)
         limit = min(sampling.max_new_tokens, positions + 1 - len(ids)) if positions else sampling.max_new_tokens
+        if request.turns.longest:
+            limit = max(1, min(limit, request.turns.longest - len(ids)))
         if number not in request.skip:
             answers.append(Answer(number, ids, limit, sampling.draws(ranks.rank(), number), images))
     return answers
 
 
-def _demand(answers: Sequence[Answer], rows: int, shares_prefixes: bool) -> Demand:
+def _demand(answers: Sequence[Answer], rows: int, shares_prefixes: bool, turns: Turns) -> Demand:
     prompts = sorted((answer.prompt[:-1] for answer in answers), key=np.ndarray.tobytes)
     shared = [common_length(*pair) for pair in itertools.pairwise(prompts)] if shares_prefixes else []
-    lengths = [answer.length + min(answer.limit, _FORESEEN_TOKENS) for answer in answers]
+    lengths = [max(answer.length + min(answer.limit, _FORESEEN_TOKENS), turns.longest or 0) for answer in answers]
     longest_prompt = max((answer.length for answer in answers), default=0)
     # The scheduler also keeps the last prompt that it let in.
     in_a_batch = sum(heapq.nlargest(rows, lengths)) - rows * min(shared, default=0) + longest_prompt
     prompt_tokens = sum(map(len, prompts)) - sum(shared)
     slots = min(sum(lengths) - sum(shared), in_a_batch)
-    return Demand(len(answers), slots, longest_prompt, max(lengths, default=0), prompt_tokens)
+    longest, new_tokens = max(lengths, default=0), turns.count * max((answer.limit for answer in answers), default=0)
+    if turns.longest:  # any part of an episode may have to be prefilled
+        longest_prompt, prompt_tokens = longest, len(answers) * longest
+    return Demand(len(answers), slots, longest_prompt, longest, prompt_tokens, min(new_tokens, longest))
 
 
-def _allot(model: RunningModel, answers: Sequence[Answer], sampling: Sampling, shares_prefixes: bool) -> Allotment:
-    demand = _demand(answers, most_rows(len(answers), sampling), shares_prefixes)
+def _allot(model: RunningModel, answers: Sequence[Answer], request: Request, shares_prefixes: bool) -> Allotment:
+    sampling = request.sampling
+    demand = _demand(answers, most_rows(len(answers), sampling), shares_prefixes, request.turns)
     weights = sum(parameter.nbytes for parameter in model.decoder.parameters())
     sizes = GenerationSizes(model.decoder, model.device)
     allotment = sizes.allot(demand, sampling, model.room(), model.bytes_away(), weights)
@@ -83,12 +90,12 @@ def write_answers(model: RunningModel, request: Request, may_share_prefixes: boo
         answer.extend(tokens, logprobs, request.stops)
         request.watch(answer)
 
-    allotment = _allot(model, answers, sampling, shares_prefixes)
+    allotment = _allot(model, answers, request, shares_prefixes)
     with without_rounding_weights(decoder), model.holding(allotment.held_units) as on_device:
         layers = PreparedLayers(on_device, decoder.dtype, model.device, allotment.copies)
         if in_stages:
-            Writer(model, layers, allotment, sampling, shares_prefixes, compile).write(answers, record)
+            Writer(model, layers, allotment, sampling, shares_prefixes, compile).write(answers, record, request.turns)
         else:
             with layers.in_use():
-                write_by_own_loop(model, answers, allotment, sampling, request.stops.ids, record)
+                write_by_own_loop(model, answers, allotment, sampling, request.stops.ids, record, request.turns)
     return [answer.tokens for answer in answers]

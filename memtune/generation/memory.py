@@ -34,6 +34,7 @@ class Demand(NamedTuple):
     longest_prompt: int
     longest: int  # an answer with its prompt
     prompt_tokens: int  # that are computed for all the prompts together
+    new_tokens: int  # the most that the model writes for one answer
 
 
 class Allotment(NamedTuple):
@@ -99,9 +100,9 @@ class GenerationSizes:
             step = max(step, 2 * demand.longest * self.slot_in_a_block)
         return self.decoded_weight + max(prefill, padded_rows(rows, self.device) * step)
 
-    def _copies(self, demand: Demand, sampling: Sampling, rows: int, room: int) -> int:
+    def _copies(self, demand: Demand, rows: int, room: int) -> int:
         """Packing a weight that needs no converting gains less, so it takes more steps to repay."""
-        steps = sampling.max_new_tokens * -(-demand.answers // rows)
+        steps = demand.new_tokens * -(-demand.answers // rows)
         if steps < (4 if self.converts else _STEPS_TO_REPAY_PACKING):
             return 0
         return max(0, min(sum(self.copies), room - max(self.copies, default=0)))
@@ -121,6 +122,10 @@ class GenerationSizes:
             rows = rows * 3 // 4
         wanted, least = 1 + -(-demand.slots * rows // wanted_rows), 2 + demand.longest_prompt
         wanted = max(wanted, 1 + demand.longest)
+        # Converting a weight for every token costs more than a smaller cache does.
+        if self.converts and self.copies and not away:
+            beside_copies = (room - sum(self.copies) - max(self.copies) - for_rows(rows, False)) // max(1, self.slot)
+            wanted = min(wanted, beside_copies) if beside_copies > demand.longest else wanted
         options = []
         for held in range(len(away) + 1):
             passing = sum(away[held : held + 2])  # the unit that runs, and the next
@@ -133,5 +138,5 @@ class GenerationSizes:
             cost = wanted / slots * (weights + _FETCHING_COST * sum(away[held:]))
             options.append((cost, held, slots, taken + slots * self.slot))
         _, held, slots, peak = min(options)
-        copies = self._copies(demand, sampling, rows, room - peak) if held == len(away) else 0
+        copies = self._copies(demand, rows, room - peak) if held == len(away) else 0
         return Allotment(rows, slots, held, copies, peak + copies)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 import numpy as np
 import torch
 
-from memtune.generation.answers import Answer
+from memtune.generation.answers import Answer, Turns
 from memtune.generation.decoding import Record
 from memtune.generation.memory import Allotment
 from memtune.generation.model import RunningModel
@@ -21,12 +21,13 @@ def _growth(answer: Answer) -> int:
     return min(answer.tokens_left, max(_TOKENS_IN_A_TURN, len(answer.tokens)))
 
 
-def _batches(answers: Sequence[Answer], allotment: Allotment) -> Iterator[list[Answer]]:
-    """Batches of answers of one length. One with images is alone. A rank that has none left gets empty batches."""
+def _batches(answers: Sequence[Answer], allotment: Allotment, turns: Turns) -> Iterator[list[Answer]]:
+    """Batches of answers of one length, and with the same images. A rank that has none left gets empty batches."""
 
     def group(answer: Answer) -> tuple[int, int]:
-        return answer.number if answer.images else -1, answer.length
+        return image_numbers.setdefault(id(answer.images), len(image_numbers)), answer.length
 
+    image_numbers: dict[int, int] = {}
     waiting = sorted(answers, key=group)
     while ranks.all_max(len(waiting)):
         batch = []
@@ -36,6 +37,8 @@ def _batches(answers: Sequence[Answer], allotment: Allotment) -> Iterator[list[A
             batch = list(alike)
         yield batch
         waiting = waiting[len(batch) :] + [answer for answer in batch if not answer.is_finished]
+        turns.meanwhile()
+        waiting += sorted(turns.next_turns(len(waiting)), key=group)
 
 
 def _write_batch(
@@ -51,7 +54,8 @@ def _write_batch(
         return tokens
 
     inputs = {"input_ids": torch.from_numpy(np.stack([answer.all_tokens() for answer in batch]))}
-    inputs |= first.images() if first.images else {}
+    if first.images:  # a processor joins those of several examples in the same way
+        inputs |= {name: torch.cat([tensor] * len(batch)) for name, tensor in first.images().items()}
     with model.weights_fetched_on_use():
         inputs = {name: send(tensor, model.device) for name, tensor in inputs.items()}
         tokens = model.decoder.generate_alone(inputs, choose, stop_ids, count)
@@ -65,9 +69,10 @@ def write_by_own_loop(
     sampling: Sampling,
     stop_ids: Collection[int],
     record: Record,
+    turns: Turns,
 ) -> None:
     """All ranks must call this together."""
-    for batch in _batches(answers, allotment):
+    for batch in _batches(answers, allotment, turns):
         if not batch:  # this rank still takes part in gathering the weights
             _write_batch(model, [Answer(0, np.zeros(1, np.int64), 1, np.random.default_rng(0))], sampling, stop_ids)
             continue

@@ -78,6 +78,7 @@ class Scheduler:
         self.slots: dict[Answer, np.ndarray] = {}  # of the running answers, in the order in which they started
         # The prompt that was let in last. Prompts are sorted, so the next one shares the most with it.
         self._last_prompt: _Cached | None = None
+        self._kept: dict[Answer, _Cached] = {}  # of turns that another will follow
 
     @property
     def slot_count(self) -> int:
@@ -85,7 +86,10 @@ class Scheduler:
         return self._pool.count
 
     def add(self, answers: Sequence[Answer]) -> None:
-        self.waiting.extend(sorted(answers, key=lambda answer: answer.prompt.tobytes()))
+        """Later turns go before the others, so that their episodes end and free their slots."""
+        in_order = sorted(answers, key=lambda answer: answer.prompt.tobytes())
+        self.waiting.extendleft(answer for answer in reversed(in_order) if answer.follows)
+        self.waiting.extend(answer for answer in in_order if not answer.follows)
 
     def _is_past_expiry(self, answer: Answer) -> bool:
         return self.expires_after is not None and answer.length > self.expires_after
@@ -93,7 +97,11 @@ class Scheduler:
     def _shared_slots(self, answer: Answer, tokens: np.ndarray) -> np.ndarray:
         """The slots of the longest start of these tokens that the cache has."""
         sources = [self._last_prompt] if self._last_prompt else []
-        if answer.tokens and self.shares_prefixes:  # it has waited, so its neighbours in the order started long ago
+        if answer.follows in self._kept:
+            sources = [self._kept[answer.follows]]
+        elif (
+            answer.tokens or answer.follows
+        ) and self.shares_prefixes:  # it has waited, so its neighbours in the order started long ago
             sources += [
                 _Cached(other.prompt[:-1], slots, self._is_past_expiry(other)) for other, slots in self.slots.items()
             ]
@@ -108,8 +116,15 @@ class Scheduler:
             self._pool.release(self._last_prompt.slots)
         self._last_prompt = prompt
 
+    def _free_up(self, needed: int) -> None:
+        """Let go of the keys that no running answer needs, until that many slots are free."""
+        if self._pool.free < needed:
+            self._keep_prompt(None)
+        while self._kept and self._pool.free < needed:
+            self._pool.release(self._kept.popitem()[1].slots)
+
     def _make_room_for_one(self, needed: int) -> None:
-        self._keep_prompt(None)
+        self._free_up(self._pool.count)
         if self._pool.free < needed:
             self._pool = _Slots(1 + needed + needed // 4)
 
@@ -135,12 +150,19 @@ class Scheduler:
             admitted.append(Admitted(answer, len(self.running), len(shared)))
             self.slots[answer] = slots
             self.running.append(self.waiting.popleft())
-            if self.shares_prefixes and not answer.tokens:
+            if answer.follows in self._kept:
+                self._pool.release(self._kept.pop(answer.follows).slots)
+            if self.shares_prefixes and not (answer.tokens or answer.follows):
                 self._keep_prompt(_Cached(tokens, slots, self._is_past_expiry(answer)) if self.waiting else None)
         return admitted
 
     def _remove(self, answer: Answer) -> None:
-        self._pool.release(self.slots.pop(answer))
+        slots = self.slots.pop(answer)
+        if answer.is_finished and answer.goes_on and self.shares_prefixes:
+            tokens = answer.all_tokens()[:-1]
+            is_past_expiry = self.expires_after is not None and len(tokens) > self.expires_after
+            self._kept[answer] = _Cached(tokens, self._pool.share(slots[: len(tokens)]), is_past_expiry)
+        self._pool.release(slots)
         row, last = self.running.index(answer), self.running.pop()
         if last is not answer:
             self.running[row] = last
@@ -157,8 +179,7 @@ class Scheduler:
     def reserve(self, most_steps: int) -> int:
         """Give each running answer a slot for each of the next steps, and return how many steps that is."""
         steps = min(itertools.chain([most_steps], self._steps_left()))
-        if self._pool.free < steps * len(self.running):
-            self._keep_prompt(None)
+        self._free_up(steps * len(self.running))
         while self._pool.free < steps * len(self.running):
             self._remove(next(reversed(self.slots)))
         new_slots = self._pool.take(steps * len(self.running)).reshape(-1, steps)

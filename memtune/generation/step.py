@@ -110,9 +110,12 @@ class Steps:
         step.has_run = True
 
     def run(
-        self, answers: Sequence[Answer], slots: Sequence[np.ndarray], steps: int
+        self, answers: Sequence[Answer], slots: Sequence[np.ndarray], steps: int, meanwhile: Callable[[], None]
     ) -> list[tuple[list[int], list[float]]]:
-        """Each answer's next tokens and their log-probabilities. `slots` has each one's, with those for the new tokens."""
+        """Each answer's next tokens and their log-probabilities. `slots` has each one's, with those for the new tokens.
+
+        `meanwhile` is called once the steps are launched, so on a GPU it runs while they do.
+        """
         device = self.cache.device
         shape = padded_rows(len(answers), device), _padded_width(max(map(len, slots)), device)
         if shape not in self._by_shape:
@@ -122,6 +125,7 @@ class Steps:
         step.load(answers, slots, steps)
         for _ in range(steps):
             self._run_once(step)
+        meanwhile()
         tokens, logprobs = step.results.cpu()[:steps, :, : len(answers)].permute(1, 2, 0)
         return list(zip(tokens.long().tolist(), logprobs.tolist(), strict=True))
 

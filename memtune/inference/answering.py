@@ -4,11 +4,12 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+from memtune.agents.player import single_turn
 from memtune.data.batching.batch import PackedBatch
 from memtune.data.tokens.prompts import Prompt
 from memtune.engine.engine import Engine
 from memtune.errors import NonFiniteError, UserError, counted, notice
-from memtune.generation.answers import Answer, Stops, answer_text
+from memtune.generation.answers import Answer, Stops
 from memtune.generation.generate import Request
 from memtune.generation.sampling import Sampling
 from memtune.hub.description import stated_positions
@@ -91,7 +92,7 @@ def answer_all(
         def watch(answer: Answer) -> None:
             if answer.is_finished and answer.number not in finished:
                 finished.add(answer.number)
-                keep(answer.number, share[answer.number].read(answer_text(answer.tokens, engine.stop_ids, tokenizer)))
+                keep(answer.number, single_turn(share[answer.number], answer.tokens, engine.stop_ids, tokenizer).reply)
             bar.update(len(done) + len(finished) - bar.n)
 
         ids, images = [prompt.ids for prompt in share], [prompt.images for prompt in share]
@@ -104,7 +105,4 @@ def answer_all(
             f"cut off. {limit_setting} sets that limit."
         )
     asked = [prompt for number, prompt in enumerate(prompts) if number not in done]
-    return [
-        prompt.read(answer_text(tokens, engine.stop_ids, tokenizer))
-        for prompt, tokens in zip(asked, answers, strict=True)
-    ]
+    return [single_turn(*pair, engine.stop_ids, tokenizer).reply for pair in zip(asked, answers, strict=True)]

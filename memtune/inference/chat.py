@@ -3,11 +3,14 @@
 import contextlib
 import dataclasses
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+from memtune.agents.player import Player
 from memtune.config import Config
+from memtune.config.functions import UserCode
+from memtune.data.chat.replies import Reply
 from memtune.data.images.processors import open_processor
 from memtune.data.rows.row import BadRow, Row
 from memtune.data.rows.turns import Message
@@ -23,8 +26,11 @@ from memtune.inference.answer_file import AnswerFile
 from memtune.inference.answering import answer_all, check_lengths, classify
 from memtune.inference.engine import open_engine, with_weights_where_they_fit
 from memtune.inference.opening import Result
+from memtune.inference.playing import play_all
 from memtune.methods.registry import method_of
+from memtune.reporting.transcript import transcript
 from memtune.runtime.checksums import checksum, file_checksum
+from memtune.scoring.metrics import Metrics
 
 
 class Chat:
@@ -61,6 +67,11 @@ class Chat:
             raise UserError("--system needs a chat template. Put that text in the prompt instead.")
         settings = dataclasses.replace(trained.dataset, system_prompt=system or trained.dataset.system_prompt)
         prompter = self.method.result_prompter(result.trained_on_chat, bool(system), raw)
+        agent, self.toolbox = self.method.agent(), None
+        if agent and not (as_is or raw):
+            result.refuse_untrusted(agent.code, "ask without its tools: --as-is")
+            self.toolbox = self.method.toolbox(UserCode())
+        prompter = prompter.offering(self.toolbox.schemas if self.toolbox else None)
         self.prompter = prompter(self.tokenizer, settings, self.processor, (), raw)
         if as_is:
             settings = dataclasses.replace(settings, transform=None, template=None)
@@ -92,6 +103,25 @@ class Chat:
             hint = " --raw skips the template." if "chat template" in str(error) else ""
             raise UserError(f"{sentence(f'Cannot ask this question: {error}')}{hint}") from error
 
+    def answer_all(
+        self,
+        engine: Engine,
+        prompts: Sequence[Prompt],
+        sampling: Sampling,
+        limit_setting: str,
+        done: Collection[int] = (),
+        keep: Callable[[int, str], None] = lambda number, text: None,
+    ) -> Sequence[str]:
+        """As the function of that name, but an agent plays an episode for each prompt, and its last turn is the answer."""
+        if not self.toolbox:
+            return answer_all(engine, self.tokenizer, prompts, sampling, limit_setting, done, keep)
+        player, no_metrics = (
+            Player(engine, self.tokenizer, self.processor, self.toolbox),
+            Metrics([], "", limits=self.method.call_limits()),
+        )
+        answers, _ = play_all(player, prompts, sampling, no_metrics, done, keep)
+        return answers
+
     def reply(
         self, engine: Engine, prompt: Prompt, sampling: Sampling, show: Callable[[str], None]
     ) -> tuple[str, bool]:
@@ -102,6 +132,12 @@ class Chat:
             (label,) = classify(engine, [prompt])
             show(label)
             return label, False
+
+        if self.toolbox:
+            (last_turn,) = self.answer_all(engine, [prompt], sampling, "--max-new-tokens")
+            assert isinstance(last_turn, Reply) and last_turn.messages is not None
+            show(transcript(last_turn.messages[last_turn.prompt_turns :]))
+            return last_turn, False
 
         def watch(answer: Answer) -> None:
             nonlocal shown
@@ -140,4 +176,4 @@ class Chat:
                     f"{output} has {counted(len(kept.answers), 'answer')} from this command, which goes on from there."
                 )
             with self.open(any(prompt.images for prompt in prompts), prompts, shares_prefixes=True) as engine:
-                answer_all(engine, self.tokenizer, prompts, sampling, "--max-new-tokens", set(kept.answers), kept.add)
+                self.answer_all(engine, prompts, sampling, "--max-new-tokens", set(kept.answers), kept.add)

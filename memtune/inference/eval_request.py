@@ -77,18 +77,13 @@ def _config(result: Result | None, request: Request) -> Config:
     return dataclasses.replace(config, model=result.config.model, lora=result.config.lora)
 
 
-def metric_references(config: Config, request: Request) -> tuple[list[str], str]:
-    """The metrics that score the answers, and the setting that names them. GRPO's rewards are the default."""
-    method = method_of(config)
-    references = [name for name in request.metrics if not (name == "accuracy" and method.has_score_head)]
-    if method.rewards and not references:
-        return list(method.rewards), method.rewards_key
-    return references, "--metric"
+def metric_references(config: Config, request: Request) -> list[str]:
+    """The metrics that were asked for. With none, a method's rewards score the answers."""
+    return [name for name in request.metrics if not (name == "accuracy" and method_of(config).has_score_head)]
 
 
 def generates_answers(config: Config, request: Request) -> bool:
-    references, _ = metric_references(config, request)
-    return bool(references or request.predictions)
+    return bool(metric_references(config, request) or method_of(config).rewards_key or request.predictions)
 
 
 def _refuse_idle_overrides(request: Request) -> None:
@@ -131,4 +126,6 @@ def open_request(request: Request) -> tuple[Result | None, Config]:
         method = method_of(config)
         if method.rewards and not (request.metrics or request.sets(method.rewards_key)):
             result.refuse_untrusted(method.rewards, "name other metrics with --metric")
+        if agent := method.agent():
+            result.refuse_untrusted(agent.code, "name the config to evaluate with in --config")
     return result, config

@@ -6,16 +6,18 @@ import functools
 import gc
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from memtune.agents.player import Player
 from memtune.api.data import Data, with_findings
 from memtune.api.model import Model
 from memtune.config import Config
 from memtune.config.fields import with_values
-from memtune.config.functions import refuse_taken_names
+from memtune.config.functions import UserCode, refuse_taken_names
 from memtune.data import summary
+from memtune.data.chat.replies import conversation_of
 from memtune.data.tokens.prompts import answer_limit
 from memtune.engine.engine import Engine
 from memtune.errors import NonFiniteError, UserError, notice, notices_about
@@ -26,6 +28,7 @@ from memtune.inference.eval_request import Request, generates_answers, metric_re
 from memtune.inference.eval_rows import rows_to_score
 from memtune.inference.opening import Result
 from memtune.inference.output_files import check_writable
+from memtune.inference.playing import play_all
 from memtune.inference.predictions import holds_predictions, write_predictions
 from memtune.methods.annotator import Job
 from memtune.methods.registry import method_of
@@ -34,7 +37,8 @@ from memtune.plan.estimate import Planner
 from memtune.runtime.device import claim_device, is_host
 from memtune.runtime.progress import progress_bar
 from memtune.scoring.intervals import interval
-from memtune.scoring.metrics import Metrics, Scores
+from memtune.scoring.metrics import Metrics
+from memtune.scoring.scoring import Scores
 
 
 @dataclass
@@ -42,16 +46,18 @@ class _Outcome:
     """One model's results in an evaluation."""
 
     means: dict[str, float]  # of the loss and its metrics
-    answers: list[str]
+    answers: Sequence[str]
     scores: Scores = field(default_factory=dict)
 
     def figures(self) -> dict[str, Any]:
         figures: dict[str, Any] = dict(self.means)
-        figures |= {name: statistics.fmean(scores.values()) for name, scores in self.scores.items()}
-        return figures | {"intervals": {name: interval(list(scores.values())) for name, scores in self.scores.items()}}
+        scored = {name: list(scores.values()) for name, scores in self.scores.items() if scores}
+        figures |= {name: statistics.fmean(scores) for name, scores in scored.items()}
+        return figures | {"intervals": {name: interval(scores) for name, scores in scored.items()}}
 
     def prediction(self, index: int) -> dict[str, Any]:
-        return {"answer": self.answers[index], **{name: scores.get(index) for name, scores in self.scores.items()}}
+        answer, scores = self.answers[index], {name: scores.get(index) for name, scores in self.scores.items()}
+        return {"answer": answer} | scores | conversation_of(answer)
 
 
 def _open_data(config: Config, tokenizer: Any, request: Request) -> Data:
@@ -88,20 +94,28 @@ class Evaluation:
         self.request, self._kept_engine = request, kept_engine
         result, config = open_request(request)
         self.result = result
-        references, setting = metric_references(config, request)
-        self.metrics = Metrics(references, setting, are_rewards=not request.metrics)
+        references, code, asked = metric_references(config, request), UserCode(), method_of(config)
+        self.metrics = Metrics(references, "--metric", code=code, limits=asked.call_limits())
+        self._toolbox = asked.toolbox(code)
+        if not request.metrics:
+            asked.add_rewards(self.metrics, self._toolbox)
         generates = generates_answers(config, request)
         self._reward_method = None if request.metrics else method_of(config)  # its rewards are the metrics
         self.data = data = _open_data(config, result.vocabulary().tokenizer if result else None, request)
         config, method = data.config, method_of(data.config)
-        refuse_taken_names(references, method.loss_figures, setting)
+        refuse_taken_names(references, method.loss_figures, "--metric")
+        if self._toolbox:  # the limit on an episode may have followed the data
+            self._toolbox.settings = method.agent() or self._toolbox.settings
         self.start = _start(result, config, request) if result else config
         for line in summary.losses(data):
             notice(line)
         self.rows, self.prompts = rows_to_score(data, result, request), []
         if generates:
-            self.prompts = self.metrics.checked(data.prompts(self.rows, self.metrics.asks_at_calls))
+            self.prompts = self.metrics.checked(
+                data.prompts(self.rows, self.metrics.asks_at_calls), bool(self._toolbox and self._toolbox.environment)
+            )
         usual_limit = self._reward_method.shape.answer_tokens if self._reward_method else 0
+        usual_limit = method.shape.answer_tokens if self._toolbox else usual_limit
         self.sampling = Sampling(request.max_new_tokens or usual_limit or answer_limit(self.prompts))
         if request.max_new_tokens and (not self.prompts or method.has_score_head):
             notice("--max-new-tokens does nothing here: no answer is generated.")
@@ -113,7 +127,7 @@ class Evaluation:
                 request.predictions,
                 "--predictions",
                 files,
-                functools.partial(holds_predictions, self.metrics.functions),
+                functools.partial(holds_predictions, self.metrics.scorers),
             )
         if result is None:
             self.models = [_model(config, data)]
@@ -147,13 +161,16 @@ class Evaluation:
             engine = annotator.load(job)
             if method.has_validation_loss:
                 shown = progress_bar(steps(), total=-(-len(self.rows) // data.rows_per_step), leave=False)
-                means = engine.measure(map(annotator, shown), loss)
+                means = engine.measure(map(annotator.for_scoring, shown), loss)
             if not math.isfinite(means.get("loss", 0)):
                 raise NonFiniteError(
                     f"The loss is {means['loss']}: the weights have diverged. Evaluate an earlier checkpoint."
                 )
             if method.perplexity_figure in means:
                 means["perplexity"] = math.exp(min(means[method.perplexity_figure], 700))
+            if self.prompts and self._toolbox:
+                player = Player(engine, data.tokenizer, data.processor, self._toolbox)
+                return _Outcome(means, *play_all(player, self.prompts, self.sampling, self.metrics))
             if self.prompts:
                 answers = answer_all(engine, data.tokenizer, self.prompts, self.sampling, "--max-new-tokens")
         return _Outcome(means, answers)
@@ -178,7 +195,8 @@ class Evaluation:
                 with notices_about(["Tuned", "Before tuning"][len(outcomes)] if self.request.against_base else ""):
                     outcomes.append(self._evaluate(self.models.pop(0), is_the_result=not outcomes))
                 gc.collect()
-                outcomes[-1].scores = self.metrics.scores(self.prompts, outcomes[-1].answers)
+                if not self._toolbox:  # an agent's episodes were scored as they ended
+                    outcomes[-1].scores = self.metrics.scores(self.prompts, outcomes[-1].answers)
                 if self._reward_method:
                     outcomes[-1].scores |= self._reward_method.total_scores(outcomes[-1].scores)
         finally:  # the answers are kept even if a metric fails

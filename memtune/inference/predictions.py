@@ -19,6 +19,8 @@ _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 
 def _cell(value: Any) -> Any:
     """A spreadsheet would run a text that starts as a formula does, so such a text gets an apostrophe before it."""
+    if isinstance(value, list):  # an episode's messages
+        return json.dumps(value, ensure_ascii=False)
     is_formula = isinstance(value, str) and _FORMULA.match(value) and not re.fullmatch(r"[-+]?[\d.]+", value)
     return f"'{value}" if is_formula else value
 
@@ -36,7 +38,7 @@ def write_predictions(path: Path, lines: list[dict[str, Any]]) -> None:
 
 def holds_predictions(metrics: Collection[str], path: Path) -> bool:
     """Whether a file holds earlier predictions, with no column that the user has added, such as grades of their own."""
-    others = {*BUILT_IN, *metrics, "reward", "base"}
+    others = {*BUILT_IN, *metrics, "reward", "base", "messages"}
     others |= {f"base_{name}" for name in (*others, "answer")}
     with path.open(encoding="utf-8-sig", newline="\n") as file, contextlib.suppress(ValueError, TypeError):
         if delimiter := _DELIMITERS.get(path.suffix.lower()):

@@ -15,7 +15,7 @@ from memtune.engine.engine import Engine
 from memtune.errors import UserError, forget_notices, sentence
 from memtune.generation.sampling import Sampling
 from memtune.inference import exporting
-from memtune.inference.answering import answer_all, check_lengths
+from memtune.inference.answering import check_lengths
 from memtune.inference.chat import Chat
 from memtune.inference.eval_request import Request
 from memtune.inference.evaluating import Evaluation
@@ -79,7 +79,8 @@ class Result:
             return chat.prompt([], asked)
         try:
             row = chat.editor.edited({"messages": asked} if isinstance(asked, list) else asked)
-            return chat.prompter.prompt(Row(where, row, Path()), {}, needs_answer=False)
+            columns = dict(asked) if isinstance(asked, Mapping) else {}  # for an environment's `reset`
+            return chat.prompter.prompt(Row(where, row, Path()), columns, needs_answer=False)
         except BadRow as error:
             raise UserError(sentence(f"Cannot ask {where}: {error}")) from error
 
@@ -110,7 +111,7 @@ class Result:
             return []
         engine = self._loaded(any(prompt.images for prompt in asked))
         check_lengths(engine.model, asked)
-        answers = list(map(str, answer_all(engine, chat.tokenizer, asked, sampling, "max_new_tokens")))
+        answers = list(map(str, chat.answer_all(engine, asked, sampling, "max_new_tokens")))
         return answers[0] if is_one else answers
 
     def evaluate(

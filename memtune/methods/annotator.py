@@ -7,7 +7,7 @@ from memtune.config import Config
 from memtune.data.batching.batch import PackedBatch
 from memtune.data.loader import StepLoader
 from memtune.engine.engine import Engine
-from memtune.loading.model import ModelSpec
+from memtune.loading.model import ModelSpec, with_vision
 from memtune.loading.task import Task
 from memtune.methods.second_model import SecondModel
 from memtune.reporting.log import MetricsLog
@@ -38,6 +38,7 @@ class Job(NamedTuple):
 
     def frozen_engine(self, config: Config) -> Engine:
         """An engine that runs another model on this job's batches."""
+        config = with_vision(config) if self.data.has_images else config
         model = ModelSpec(config, Task(), self.data.vocabulary, frozen=True)
         return Engine(model, config, max_tokens=self.data.max_tokens)
 
@@ -57,6 +58,10 @@ class BatchAnnotator:
 
     def __call__(self, batches: Batches) -> Batches:
         return batches
+
+    def for_scoring(self, batches: Batches) -> Batches:
+        """The same for held-out batches. Whatever is drawn at random for them is the same at every step."""
+        return self(batches)
 
     def write_files(self, log: MetricsLog) -> None:
         """Put what is new in the run's folder. The first rank calls it after each step, when the folder is this run's."""

@@ -7,7 +7,8 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from memtune.config.functions import function_name, refuse_taken_names
+from memtune.agents.settings import AgentSettings
+from memtune.config.functions import UserCode, function_name, refuse_taken_names
 from memtune.config.schema import Config
 from memtune.data.rows.samples import SampleShape
 from memtune.errors import UserError
@@ -15,13 +16,16 @@ from memtune.loading.task import Task
 from memtune.methods.second_model import SecondModel
 
 if TYPE_CHECKING:
+    from memtune.agents.toolbox import Toolbox
     from memtune.data.row_format import RowFormat
     from memtune.data.tokens.prompts import Prompter
     from memtune.generation.sampling import Sampling
     from memtune.loading.model import ModelSpec
     from memtune.losses.loss import Loss
     from memtune.methods.annotator import BatchAnnotator
-    from memtune.scoring.metrics import Scores
+    from memtune.runtime.calls import CallLimits
+    from memtune.scoring.metrics import Metrics
+    from memtune.scoring.scoring import Scores
 
 
 class Method:
@@ -35,7 +39,7 @@ class Method:
     has_validation_loss: ClassVar[bool] = True
     perplexity_figure: ClassVar[str | None] = None  # the figure that is a cross-entropy, and so gives a perplexity
     second_model_place_key: ClassVar[str | None] = None  # the key that says where the second model's weights are kept
-    rewards_key: ClassVar[str] = ""
+    rewards_key: ClassVar[str] = ""  # empty if it has no rewards
 
     # For the settings that a config leaves open.
     rate_factor = 1.0  # its learning rate, as a share of supervised training's
@@ -97,6 +101,27 @@ class Method:
     def second_model(self, model: "ModelSpec", on_host: bool) -> SecondModel | None:
         """Returns the frozen model that is loaded beside `model`, if any. `on_host` says that the run has no accelerator."""
         return None
+
+    def reward_model(self, on_host: bool) -> SecondModel | None:
+        """Returns the frozen model that scores its answers, if any."""
+        return None
+
+    def agent(self) -> AgentSettings | None:
+        """Returns the tools and the environment with which its model answers, if it has any."""
+        return None
+
+    def call_limits(self) -> "CallLimits":
+        from memtune.runtime.calls import CallLimits
+
+        return CallLimits()
+
+    def toolbox(self, code: UserCode) -> "Toolbox | None":
+        from memtune.agents.toolbox import Toolbox
+
+        return Toolbox(settings, code) if (settings := self.agent()) else None
+
+    def add_rewards(self, metrics: "Metrics", toolbox: "Toolbox | None") -> None:
+        """Add all that scores every answer. This may load a model, so all ranks must call it together."""
 
     def sampling(self) -> "Sampling | None":
         """Returns the settings with which the method generates between steps, or None if it does not."""

@@ -26,7 +26,7 @@ class Detected(NamedTuple):
 
 def _is_a_pair(value: Any, settings: DatasetConfig) -> bool:
     with contextlib.suppress(BadRow):
-        return bool(read_pair(value, settings, sees_images=False))
+        return bool(read_pair(value, settings, sees_images=True))
     return False
 
 

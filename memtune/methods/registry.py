@@ -12,6 +12,8 @@ from memtune.methods.supervised import Supervised
 
 METHODS: tuple[type[Method], ...] = (Supervised, Preference, Distillation, Classification, Grpo)
 SECTIONS = {method.section: method for method in METHODS if method.section}
+# What the methods of earlier releases did before there was such a key, where that is not the key's default.
+UNRECORDED_SETTINGS = {"grpo.mask_cut_off": None}
 
 
 def method_of(config: Config) -> Method:

@@ -8,6 +8,7 @@ from memtune.config.schema import Config, LoraConfig, ModelConfig
 from memtune.errors import UserError
 from memtune.hub.adapters import CONFIG_FILE
 from memtune.hub.download import split_revision
+from memtune.loading.task import Task
 
 # The settings of a run that affect a forward pass.
 _FOR_INFERENCE = (
@@ -20,6 +21,7 @@ class SecondModel(NamedTuple):
     config: Config
     runs_first: bool = False  # It has the device to itself, and is gone before the model that trains is loaded.
     keeps_head: bool = False  # Its head, and a step's final hidden states, stay on the device for the loss.
+    task: Task = Task()
 
 
 def inference_config(config: Config, model: ModelConfig, lora: LoraConfig | None, place: str | None) -> Config:

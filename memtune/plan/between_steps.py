@@ -24,6 +24,7 @@ class FrozenMemory(NamedTuple):
     passing_activations: int = 0
     place: str = "none"  # where the rest of its weights are
     offloaded: int = 0
+    on_host: int = 0  # a reward model's weights, which are streamed
 
 
 class Generation(NamedTuple):
@@ -68,6 +69,10 @@ def rollout_demand(config: Config, shape: SampleShape, sampling: Sampling, share
     """What generating a step's answers asks for, if every prompt and every answer is as long as it may be."""
     prompts, prompt = config.batch_size * config.gradient_accumulation_steps, config.dataset.max_seq_len
     answers, longest = prompts * shape.answers, shape.longest_example(prompt)
+    if shape.turns:  # an episode that has waited for room is prefilled again
+        return Demand(
+            answers, most_rows(answers, sampling) * longest, longest, longest, answers * longest, shape.written(prompt)
+        )
     computed = prompts if shares else answers
     slots = min(computed * prompt + answers * (longest - prompt), most_rows(answers, sampling) * longest + prompt)
-    return Demand(answers, slots, prompt, longest, computed * (prompt - 1))
+    return Demand(answers, slots, prompt, longest, computed * (prompt - 1), shape.answer_tokens)

@@ -86,6 +86,9 @@ class Planner:
         if second := self.second_model(model.config):
             frozen = ModelSpec(second.config, Task(), shape_only=True, frozen=True)
             self._second_sizes = {count: Sizes(frozen, count) for count in shard_counts}
+        self._reward_model = self.method.reward_model(is_host(device))
+        if judge := self._reward_model:
+            self._reward_sizes = Sizes(ModelSpec(judge.config, judge.task, shape_only=True, frozen=True), 1)
         # Where the data is at hand: the most tokens in a micro-batch, and the most micro-batches, at each batch size.
         self.tokens_at: Callable[[int], int] | None = None
         self.micro_batches_at: Callable[[int], int] | None = None
@@ -164,7 +167,7 @@ class Planner:
             return Sharing()
         tokens = trained = config.batch_size * self._row_tokens(config)
         if (shape := self.method.shape).answers:
-            trained = config.batch_size * shape.answers * shape.answer_tokens
+            trained = config.batch_size * shape.answers * shape.written(config.dataset.max_seq_len)
         keys = round(tokens * min(config.gradient_accumulation_steps, self.growth))
         return Sharing(keys, round(trained) if reads_only_trained_rows(self.loss) or self.growth == 1 else keys)
 
@@ -172,9 +175,11 @@ class Planner:
         shape, length = self.method.shape, config.dataset.max_seq_len
         if self.tokens_at and length == self.model.config.dataset.max_seq_len:
             return self.tokens_at(config.batch_size)
-        if shape.answers and self._shares(config):
+        if shape.answers and not shape.turns and self._shares(config):
             return config.batch_size * (length + shape.answers * shape.answer_tokens)
-        if config.dataset.source == SYNTHETIC and self._shares(config):  # half of each sequence is the common prompt
+        if (
+            config.dataset.source == SYNTHETIC and not shape.turns and self._shares(config)
+        ):  # half of each sequence is the common prompt
             return round(config.batch_size * length * (1 + shape.sequences) / 2)
         return config.batch_size * round(max(length, self._row_tokens(config)))
 
@@ -203,6 +208,12 @@ class Planner:
             else:
                 frozen = memory
                 moments.append(job.between_steps().plus(frozen.passing_weights, frozen.passing_activations))
+        if judge := self._reward_model:
+            memory = frozen_model(
+                self._reward_sizes, judge, self.device, False, judge.config.dataset.max_seq_len, Sharing()
+            )
+            moments.append(job.between_steps().plus(memory.passing_weights, memory.passing_activations))
+            frozen = frozen._replace(weights=frozen.weights + memory.weights, on_host=memory.offloaded)
         if sampling := self.method.sampling():
             at_rest = job.between_steps().total + frozen.weights + frozen.activations + overhead
             generation = self._generation(job, sampling, self.peak_limit - at_rest)
@@ -233,6 +244,7 @@ class Planner:
         if is_host(self.device):
             return Estimate(peak, {}, peak.total, disk, savers, generation)
         offloaded = job.resting("host") | ({"frozen_model": frozen.offloaded} if frozen.place == "host" else {})
+        offloaded |= {"reward_model": frozen.on_host} if frozen.on_host else {}
         passing = max(sizes.head.weights, sizes.embedding.weights)  # a tensor on its way from or to a file
         host = sum(offloaded.values()) + process + _CUDA_PROCESS + passing
         if savers.step_on_host:

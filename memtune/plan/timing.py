@@ -176,8 +176,8 @@ class _StepTime:
         if self.savers.weights == "none" and not self.layout.is_sharded and fetched:  # to compare with: memory enough
             allotment, fetched = allotment._replace(slots=demand.slots), 0
         at_once = max(1, allotment.rows * min(1, allotment.slots / demand.slots))
-        steps = (demand.longest - demand.longest_prompt) * math.ceil(demand.answers / at_once)
-        keys = at_once * (demand.longest + demand.longest_prompt) / 2 * sizes.slot
+        steps = demand.new_tokens * math.ceil(demand.answers / at_once)
+        keys = at_once * (demand.longest - demand.new_tokens / 2) * sizes.slot
         read = (
             self.work.stored_bytes
             + self.sizes.head.weights

@@ -62,8 +62,10 @@ def as_figure(name: str, value: Any) -> Any:
 
 
 def warm_speed(lines: list[dict[str, Any]]) -> float:
-    """Tokens a second, leaving out the first step, which compiles."""
-    warm = lines[1:] or lines
+    """Tokens a second, leaving out the first step, which compiles, and any that had nothing to train on."""
+    warm = [line for line in lines[1:] or lines if line["tokens"]]
+    if not warm:
+        return 0
     return sum(line["tokens"] for line in warm) / sum(line["tokens"] / line["tokens_per_second"] for line in warm)
 
 

@@ -13,7 +13,16 @@ from memtune.config import syntax
 from memtune.config.sizes import GiB
 from memtune.errors import UserError
 from memtune.reporting.charts import Curve, draw
-from memtune.reporting.log import FILE, SAMPLES_FILE, read_lines, read_metrics, training_steps, warm_speed
+from memtune.reporting.log import (
+    FILE,
+    ROLLOUTS_FILE,
+    SAMPLES_FILE,
+    read_lines,
+    read_metrics,
+    training_steps,
+    warm_speed,
+)
+from memtune.reporting.transcript import transcript
 
 
 class _Chart(NamedTuple):
@@ -50,6 +59,7 @@ class _Run:
     lines: list[dict[str, Any]]
     samples: list[dict[str, Any]]
     settings: dict[str, str]
+    rollouts: list[dict[str, Any]]
 
 
 def _flat(values: dict[str, Any], prefix: str = "") -> dict[str, str]:
@@ -64,7 +74,7 @@ def _read(folder: Path, name: str, colour: str) -> _Run:
         raise UserError(f"{folder} has no steps in a {FILE}. Name a run's output_dir.")
     settings = _flat(syntax.read_file(folder / "config.yaml")) if (folder / "config.yaml").is_file() else {}
     settings.pop("output_dir", None)
-    return _Run(name, colour, lines, read_lines(folder / SAMPLES_FILE), settings)
+    return _Run(name, colour, lines, read_lines(folder / SAMPLES_FILE), settings, read_lines(folder / ROLLOUTS_FILE))
 
 
 def _points(run: _Run, key: str) -> list[tuple[int, float]]:
@@ -121,6 +131,19 @@ def _samples(run: _Run) -> _Table:
     return _Table(["question", "reference", *answers], rows)
 
 
+def _rollouts(run: _Run) -> _Table:
+    """What the model wrote in the first step and in the last. An agent's episodes are shown whole."""
+    steps, rows = (run.rollouts[0]["step"], run.rollouts[-1]["step"]), []
+    for sample in (sample for sample in run.rollouts if sample["step"] in steps):
+        episode = (
+            transcript(sample["messages"])
+            if "messages" in sample
+            else f"[user] {sample['question']}\n{sample['answer']}"
+        )
+        rows.append([str(sample["step"]), "" if sample["reward"] is None else f"{sample['reward']:.3g}", episode])
+    return _Table(["step", "reward", "episode"], rows)
+
+
 def _settings(runs: Sequence[_Run]) -> _Table:
     """Returns a table of the settings that differ between the runs, or for one run of those that have a value."""
     keys = dict.fromkeys(key for run in runs for key in run.settings)
@@ -151,8 +174,14 @@ def render(folders: Sequence[Path]) -> str:
     runs = _read_all(folders)
     template = jinja2.Template(Path(__file__).with_name("report.html").read_text("utf-8"), autoescape=True)
     samples = [(run, _samples(run)) for run in runs if run.samples]
+    rollouts = [(run, _rollouts(run)) for run in runs if run.rollouts]
     return template.render(
-        runs=runs, summary=_summary(runs), charts=_charts(runs), samples=samples, settings=_settings(runs)
+        runs=runs,
+        rollouts=rollouts,
+        summary=_summary(runs),
+        charts=_charts(runs),
+        samples=samples,
+        settings=_settings(runs),
     )
 
 

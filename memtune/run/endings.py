@@ -19,7 +19,7 @@ from memtune.run.checkpoints import Checkpoints
 from memtune.run.preparing import PreparedRun
 from memtune.runtime import ranks
 from memtune.runtime.memory import is_out_of_memory, release_cached
-from memtune.scoring.metrics import MetricFailed
+from memtune.scoring.scoring import MetricFailed
 
 _SECONDS_FOR_OTHER_RANKS = 10
 _LEANER = 0.85  # a restart's predicted peak, as a share of the one that did not fit

@@ -38,7 +38,7 @@ from memtune.runtime.allocator import configure_allocators
 from memtune.runtime.device import claim_device
 from memtune.runtime.files import writing
 from memtune.runtime.memory import reset_peak_memory
-from memtune.scoring.metrics import MetricFailed
+from memtune.scoring.scoring import MetricFailed
 
 Kept = TypeVar("Kept")
 

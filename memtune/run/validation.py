@@ -6,30 +6,37 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
+from memtune.agents.player import Player
+from memtune.agents.toolbox import Toolbox
 from memtune.api.data import Data
 from memtune.checkpoint.progress import Progress
 from memtune.config import Config
+from memtune.config.functions import UserCode
+from memtune.data.chat.replies import conversation_of
 from memtune.data.loader import Step
 from memtune.data.tokens.prompts import Prompt, answer_limit
 from memtune.engine.engine import Engine
 from memtune.errors import NonFiniteError
 from memtune.generation.sampling import Sampling
 from memtune.inference.answering import answer_all
+from memtune.inference.playing import play_all
 from memtune.losses.loss import LossFunction
 from memtune.methods.annotator import BatchAnnotator
 from memtune.methods.registry import method_of
 from memtune.runtime import ranks
 from memtune.runtime.progress import show
-from memtune.scoring.metrics import MetricFailed, Metrics, on_all_ranks, trial_answer
+from memtune.scoring.metrics import Metrics, on_all_ranks
+from memtune.scoring.scoring import MetricFailed, Scores
 
 
-def validation_metrics(config: Config) -> Metrics:
-    """What a run scores its held-out rows with, which includes its method's rewards."""
-    references, method = config.validation.metrics if config.validation else [], method_of(config)
-    metrics = Metrics([reference for reference in references if reference not in method.rewards], "validation.metrics")
+def validation_metrics(config: Config) -> tuple[Metrics, Toolbox | None]:
+    """What a run scores its held-out rows with, which includes its method's rewards, and the tools that it answers them with."""
+    references, method, code = config.validation.metrics if config.validation else [], method_of(config), UserCode()
+    others = [reference for reference in references if reference not in method.rewards]
+    metrics, toolbox = Metrics(others, "validation.metrics", code=code, limits=method.call_limits()), None
     if config.validation:
-        metrics.add(method.rewards, method.rewards_key, are_rewards=True)
-    return metrics
+        method.add_rewards(metrics, toolbox := method.toolbox(code))
+    return metrics, toolbox
 
 
 def out_of_patience(config: Config, progress: Progress) -> bool:
@@ -46,21 +53,24 @@ class Validation:
     def __init__(
         self, config: Config, data: Data, progress: Progress, loss: LossFunction | None, annotator: BatchAnnotator
     ) -> None:
-        self.settings, self.method, self.metrics = config.validation, method_of(config), validation_metrics(config)
+        self.settings, self.method = config.validation, method_of(config)
+        self.metrics, self.toolbox = validation_metrics(config)
         self.data, self.progress, self.annotator = data, progress, annotator
         self.loss = loss or self.method.loss_and_annotator()[0]
         self._new_samples: list[dict[str, Any]] = []
         self.prompts: list[Prompt] = []
-        settings, has_metrics = self.settings, bool(self.metrics.functions)
+        settings, has_metrics = self.settings, bool(self.metrics.scorers)
         if not (settings and data.held_out and (has_metrics or settings.samples)):
             return
         prompts = data.prompts(data.held_out, self.metrics.asks_at_calls)
-        self.prompts = self.metrics.checked(itertools.islice(prompts, None if has_metrics else settings.samples))
+        prompts = itertools.islice(prompts, None if has_metrics else settings.samples)
+        self.prompts = self.metrics.checked(prompts, bool(self.toolbox and self.toolbox.environment))
         self.sampling = Sampling(
             settings.max_new_tokens or self.method.shape.answer_tokens or answer_limit(self.prompts)
         )
         self.samples = settings.samples
-        self._means(self.prompts[:1], list(map(trial_answer, self.prompts[:1])))
+        if self.prompts and not self.toolbox:
+            on_all_ranks(lambda: None if ranks.rank() else self.metrics.try_out(self.prompts[0]))
 
     def is_due(self, step: Step) -> bool:
         if self.settings is None:
@@ -71,7 +81,7 @@ class Validation:
     def loss_figures(self, engine: Engine) -> dict[str, float]:
         if not (self.settings and self.method.has_validation_loss):
             return {}
-        figures = engine.measure(map(self.annotator, self.data.validation()), self.loss)
+        figures = engine.measure(map(self.annotator.for_scoring, self.data.validation()), self.loss)
         return {f"val_{name}": value for name, value in figures.items()}
 
     def at_start(self, engine: Engine) -> dict[str, float]:
@@ -105,11 +115,14 @@ class Validation:
         _note_best(self.progress, figures, self.settings.best_margin if self.settings else 0)
         _show_figures(self.progress, figures)
 
-    def _means(self, prompts: list[Prompt], answers: Sequence[str]) -> dict[str, float]:
-        """Returns each metric's mean, as the first rank scores it: a metric may be random, and ranks must agree on the best step."""
-        scores, *_ = on_all_ranks(lambda: None if ranks.rank() else self.metrics.scores(prompts, answers))
-        scores |= self.method.total_scores(scores)
-        return {name: statistics.fmean(values.values()) for name, values in scores.items() if values}
+    def _answers_and_scores(self, engine: Engine) -> tuple[Sequence[str], Scores]:
+        """Each answer is scored by one rank alone: a metric may be random, and ranks must agree on the best step."""
+        if self.toolbox:
+            player = Player(engine, self.data.tokenizer, self.data.processor, self.toolbox)
+            return play_all(player, self.prompts, self.sampling, self.metrics)
+        answers = answer_all(engine, self.data.tokenizer, self.prompts, self.sampling, "validation.max_new_tokens")
+        scores, *_ = on_all_ranks(lambda: None if ranks.rank() else self.metrics.scores(self.prompts, answers))
+        return answers, scores
 
     def score(self, engine: Engine, step: int, figures: dict[str, float]) -> dict[str, float]:
         """Each metric's mean over the model's answers.
@@ -119,15 +132,19 @@ class Validation:
         self._check_finite(figures)
         if not self.prompts:
             return {}
-        for name, setting in self.metrics.settings.items():
+        for name, scorer in self.metrics.scorers.items():
             if f"val_{name}" in figures:
-                raise MetricFailed(f"{setting}: the recipe also logs 'val_{name}'. Give the metric another name.")
-        answers = answer_all(engine, self.data.tokenizer, self.prompts, self.sampling, "validation.max_new_tokens")
+                raise MetricFailed(
+                    f"{scorer.setting}: the recipe also logs 'val_{name}'. Give the metric another name."
+                )
+        answers, scores = self._answers_and_scores(engine)
         samples = [
             {"step": step, "question": prompt.question, "reference": prompt.row.get("reference", ""), "answer": answer}
+            | conversation_of(answer)
             for prompt, answer in zip(self.prompts[: self.samples], answers, strict=False)
         ]
-        means = self._means(self.prompts, answers)
+        scores |= self.method.total_scores(scores)
+        means = {name: statistics.fmean(values.values()) for name, values in scores.items() if values}
         if samples and ranks.rank() == 0:
             self._new_samples += samples
             for sample in samples:

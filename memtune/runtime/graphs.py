@@ -11,6 +11,7 @@ import torch
 from memtune.errors import first_line
 from memtune.runtime.device import has_streams
 from memtune.runtime.fast_kernels import Kernel, may_use
+from memtune.runtime.memory import release_cached
 
 
 class CaptureFailed(Exception):
@@ -64,6 +65,7 @@ class Graphs:
 
         A replay reads the same addresses, so it sees what has been written to those tensors in the meantime.
         """
+        release_cached(self.device)  # a capture can neither use the memory that torch has cached, nor release it
         stream, current = _capturing_stream(self.device), torch.cuda.current_stream(self.device)
         stream.wait_stream(current)
         try:

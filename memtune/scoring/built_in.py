@@ -9,7 +9,7 @@ from decimal import Decimal
 from typing import Any
 
 from memtune.data.chat.replies import Reply, read_plain
-from memtune.scoring import mathematics
+from memtune.scoring import math_process
 from memtune.scoring.numbers import final_number, reference_number
 
 Metric = Callable[[str, dict[str, Any]], Any]
@@ -97,10 +97,13 @@ def _has_number(text: str, reference: str) -> bool:
     return final_number(text) == expected
 
 
-def _is_same_in_mathematics(text: str, reference: str) -> bool:
-    if not mathematics.parsed(reference):
-        raise BadReference("its answer has no number or expression")
-    return bool(text) and mathematics.is_equal(text, reference)
+def _in_mathematics(compare: Callable[[str, str], bool | None]) -> Metric:
+    def is_same(text: str, reference: str) -> bool:
+        if (verdict := compare(text, reference)) is None:
+            raise BadReference("its answer has no number or expression")
+        return verdict
+
+    return _on_text(is_same)
 
 
 def _values_in(text: str) -> Iterator[str]:
@@ -149,7 +152,9 @@ BUILT_IN: dict[str, Metric] = {
     "exact_match": _on_text(_is_equal),
     "contains": _on_text(_contains),
     "number": _on_text(_has_number),
-    "math": _on_text(_is_same_in_mathematics),
+    "math": _in_mathematics(math_process.compare),
     "json": _on_text(_has_json, takes_any_listed=False),
     "tool_calls": tool_calls,
 }
+# What these names stand for as rewards. They are safe in any thread.
+BESIDE_GENERATION: dict[str, Metric] = {"math": _in_mathematics(math_process.compare_in_own_process)}

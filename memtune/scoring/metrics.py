@@ -1,111 +1,115 @@
-"""Loading the metrics that a user names, and scoring answers with them."""
+"""Loading the metrics and rewards that a user names, and checking that they suit the rows."""
 
 import inspect
-import math
-import numbers
-import traceback
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from memtune.config.functions import function_name, load_function, refuse_taken_names
+from memtune.config.functions import UserCode, function_name, refuse_taken_names
 from memtune.data.chat.replies import Reply, read_plain
 from memtune.data.tokens.prompts import Prompt
-from memtune.errors import RunFailed, UserError, first_line, listing, suggestion
+from memtune.errors import UserError, listing, suggestion
 from memtune.runtime import ranks
-from memtune.scoring.built_in import BUILT_IN, BadReference, Metric
+from memtune.runtime.calls import CallLimits
+from memtune.scoring import trl_form
+from memtune.scoring.built_in import BESIDE_GENERATION, BUILT_IN, BadReference
+from memtune.scoring.scoring import Form, MetricFailed, Scorer, Scores, Scoring, unscorable
 
-Scores = dict[str, dict[int, float]]  # by the metric's name, and then by the number of each answer that it scores
 _AT_CALLS = "tool_calls"
 _TAKEN_NAMES = ("loss", "perplexity", "examples", "intervals", "base", "answer", "reference", "question", "row")
 
 
-class MetricFailed(RunFailed):
-    """The user's function has raised, or returned no number. A run saves before it stops for this."""
-
-
-def _load(reference: str, setting: str) -> Metric:
+def _load(reference: str, setting: str, is_a_reward: bool, code: UserCode) -> Scorer:
     if ":" not in reference:
         if reference not in BUILT_IN:
             raise UserError(
                 f"{setting}: there is no metric '{reference}'.{suggestion(reference, BUILT_IN)} "
                 f"Use {listing(BUILT_IN)}, or my_file.py:function."
             )
-        return BUILT_IN[reference]
-    function = load_function(reference, setting)
+        if is_a_reward and reference in BESIDE_GENERATION:
+            return Scorer(BESIDE_GENERATION[reference], setting, is_built_in=True, is_thread_safe=True)
+        return Scorer(
+            BUILT_IN[reference], setting, is_built_in=True, at_calls=reference == _AT_CALLS and not is_a_reward
+        )
+    function = code.load(reference, setting)
+    signature = inspect.signature(function)
+    if trl_form.is_in_trl_form(signature):
+        return Scorer(function, setting, Form.TRL)
     try:
-        inspect.signature(function).bind("", {})
+        signature.bind("", {})
     except TypeError as error:
-        raise UserError(f"{setting}: {reference} must take two arguments, (answer, row).") from error
-    return function
+        raise UserError(f"{setting}: {reference} takes {signature}. {trl_form.BOTH_FORMS}") from error
+    return Scorer(function, setting)
 
 
 class Metrics:
     """`references` are built-in names, or functions as `file.py:function`. `setting` is where the user gave them."""
 
-    def __init__(self, references: Sequence[str], setting: str, are_rewards: bool = False) -> None:
-        self.functions: dict[str, Metric] = {}
-        self.settings: dict[str, str] = {}  # by the metric's name
-        self.asks_at_calls = False
+    def __init__(
+        self,
+        references: Sequence[str],
+        setting: str,
+        are_rewards: bool = False,
+        code: UserCode | None = None,
+        limits: CallLimits | None = None,
+    ) -> None:
+        self.scorers: dict[str, Scorer] = {}
+        self.code, self.limits = code or UserCode(), limits or CallLimits()
+        self._columns: list[str] = []
         self.add(references, setting, are_rewards)
 
     def add(self, references: Sequence[str], setting: str, are_rewards: bool = False) -> None:
         """A metric scores each row's last answer. Unless it is a reward, `tool_calls` scores each turn that has a call."""
         for reference in dict.fromkeys(references):
-            refuse_taken_names([reference], (*_TAKEN_NAMES, *self.functions), setting)
-            name = function_name(reference)
-            self.functions[name], self.settings[name] = _load(reference, setting), setting
-            self.asks_at_calls |= reference == _AT_CALLS and not are_rewards
+            self.add_scorer(reference, _load(reference, setting, are_rewards, self.code))
 
-    def _applies(self, name: str, prompt: Prompt) -> bool:
-        if name == _AT_CALLS and self.asks_at_calls:
-            return bool(getattr(prompt.row.get("reference"), "tool_calls", None))
-        return prompt.is_last
+    def add_scorer(self, reference: str, scorer: Scorer) -> None:
+        refuse_taken_names([reference], (*_TAKEN_NAMES, *self.scorers), scorer.setting)
+        self.scorers[function_name(reference)] = scorer
 
-    def checked(self, prompts: Iterable[Prompt]) -> list[Prompt]:
-        """Returns the prompts that a metric will score, or all if there is no metric. Rows that a built-in metric cannot score
+    @property
+    def asks_at_calls(self) -> bool:
+        return any(scorer.at_calls for scorer in self.scorers.values())
+
+    def checked(self, prompts: Iterable[Prompt], has_environments: bool = False) -> list[Prompt]:
+        """Returns the prompts that a metric will score, or all if there is no metric. Rows that a metric is sure to fail on
         are refused now, before any answer is written."""
-        names = self.functions
-        scored = [prompt for prompt in prompts if not names or any(self._applies(name, prompt) for name in names)]
-        for name, function in self.functions.items():
-            own = [prompt for prompt in scored if self._applies(name, prompt)]
+        scorers = self.scorers.values()
+        scored = [prompt for prompt in prompts if not scorers or any(scorer.applies(prompt) for scorer in scorers)]
+        self._columns = list(dict.fromkeys(str(name) for prompt in scored for name in prompt.row))
+        for name, scorer in self.scorers.items():
+            own = list(filter(scorer.applies, scored))
             if not own:
                 lacks = "a tool call" if name == _AT_CALLS else "a good answer"
-                raise UserError(f"{self.settings[name]}: {name} has nothing to score, since no row has {lacks}.")
-            if function in BUILT_IN.values():
-                for prompt in own:
-                    self._score(name, read_plain(""), prompt)
+                raise UserError(f"{scorer.setting}: {name} has nothing to score, since no row has {lacks}.")
+            if scorer.form is Form.TRL and (
+                missing := trl_form.missing_arguments(scorer.function, self._columns, has_environments)
+            ):
+                raise UserError(
+                    f"{scorer.setting}: {name} needs {listing(missing)}, and the rows have {listing(self._columns)}. "
+                    f"{trl_form.BOTH_FORMS}"
+                )
+            for prompt in own if scorer.is_built_in else ():
+                try:
+                    scorer.function(read_plain(""), dict(prompt.row))
+                except BadReference as error:
+                    raise unscorable(name, scorer, prompt, error) from None
         return scored
 
-    def _score(self, name: str, answer: str, prompt: Prompt) -> float:
-        try:
-            score = self.functions[name](answer, dict(prompt.row))
-        except BadReference as error:
-            raise UserError(
-                f"{self.settings[name]}: {name} cannot score {prompt.where}: {error}. Fix the row, or use another metric."
-            ) from None
-        except (Exception, SystemExit) as error:  # a reward may run the code that the model wrote
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            raise MetricFailed(
-                f"{self.settings[name]}: on {prompt.where}, {name} raised {type(error).__name__}: {first_line(error)} "
-                f"({frame.filename}, line {frame.lineno})."
-            ) from error
-        if getattr(score, "shape", None) in ((), (1,)):  # NumPy's, or a tensor
-            score = score.item()
-        if not (isinstance(score, numbers.Real) and math.isfinite(score)):
-            raise MetricFailed(
-                f"{self.settings[name]}: on {prompt.where}, {name} returned {score!r:.40}. It must return a number."
-            )
-        return float(score)
+    def scoring(self, step: int = 0, steps: int = 0) -> Scoring:
+        """What scores answers as they come. `step` is how many of the run's `steps` have been taken."""
+        return Scoring(self.scorers, self.limits, self._columns, step, steps)
 
     def scores(self, prompts: Sequence[Prompt], answers: Sequence[str]) -> Scores:
-        pairs = list(zip(answers, prompts, strict=True))
-        return {
-            name: {index: self._score(name, *pair) for index, pair in enumerate(pairs) if self._applies(name, pair[1])}
-            for name in self.functions
-        }
+        with self.scoring() as scoring:
+            scoring.add(range(len(prompts)), prompts, answers)
+            return scoring.finish()
+
+    def try_out(self, prompt: Prompt) -> None:
+        """Score a stand-in answer, so that a mistake in a function shows before the model has written anything."""
+        self.scores([prompt], [_trial_answer(prompt)])
 
 
-def trial_answer(prompt: Prompt) -> Reply:
+def _trial_answer(prompt: Prompt) -> Reply:
     """Returns a stand-in answer, for trying a metric before the model has written anything."""
     reference = prompt.row.get("reference") or "This is an answer."
     return reference if isinstance(reference, Reply) else read_plain(str(reference))

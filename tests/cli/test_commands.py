@@ -117,7 +117,7 @@ def test_each_kind_of_built_in_config_trains_with_no_download(command, offline, 
     if config.distillation:
         job.append(f"distillation.teacher_overrides={json.dumps(small)}")
     if config.grpo:
-        job.append("grpo.max_new_tokens=4")
+        job += ["grpo.max_new_tokens=4", "grpo.tools=[]", "grpo.mask_cut_off=false"]  # tools need a tokenizer
     assert command("validate", *job)[0] == 0
     job += ["dataset.max_seq_len=16", "max_steps=2", "compile=false", f"output_dir={tmp_path}"]
     assert command("run", recipe_name(config), *job)[0] == 0

@@ -110,20 +110,26 @@ def kernels_of(name, *overrides, blocks=BLOCKS):
     return names
 
 
-def method_step(name, *overrides):
-    """Two steps of a config's own recipe. Its models are drawn on the card, which takes no time."""
+def _own_token(answer):
+    """The null GPU would sample the same token every time, and a group's answers would share them all."""
+    return [answer.number + 9] * (len(answer.tokens) + answer.tokens_left)
+
+
+def method_step(name, *overrides, script=None):
+    """Two steps of a config's own recipe. Its models are drawn on the card. `script(answer)` gives an answer's tokens."""
     empty_the_card()
     with tempfile.TemporaryDirectory(dir=".", prefix=".test-cuda-") as folder, pytest.MonkeyPatch.context() as patch:
         patch.setattr(
             "memtune.loading.model.RandomTensors", lambda shapes, _: DrawnOnDevice(shapes, claim_device("cuda"))
         )
-        if (
-            null_gpu.is_loaded()
-        ):  # it would sample the same token every time, and a group's answers would share them all
-            extend = Answer.extend
-            patch.setattr(
-                Answer, "extend", lambda own, tokens, *rest: extend(own, [own.number + 9] * len(tokens), *rest)
-            )
+        if script := script or (null_gpu.is_loaded() and _own_token):
+            extend, tokens_of = Answer.extend, functools.cache(script)
+
+            def extend_by_script(answer, tokens, logprobs, stops):
+                scripted = tokens_of(answer)[len(answer.tokens) :][: len(tokens)]
+                extend(answer, scripted, logprobs[: len(scripted)], stops)
+
+            patch.setattr(Answer, "extend", extend_by_script)
         job = [*RANDOM, "max_steps=2", "check_memory=false", f"output_dir={folder}", *fixed_savers(name)]
         config = load_config(name, [*job, *overrides])
         plan = Planner(Model(config), claim_device("cuda")).estimate(config)

@@ -142,12 +142,21 @@ def test_a_card_whose_replay_is_wrong_launches_each_kernel(distrusting):
         assert work_of(generate, engine, 4, 8).replays == 0
 
 
+@pytest.mark.null_gpu
+def test_a_capture_has_room_though_training_has_left_the_card_full_of_cached_memory(monkeypatch):
+    monkeypatch.setenv("NULLGPU_GIB", "8")
+    with engine_for("llama3_2_1B_qlora", "compile=false") as engine:
+        torch.empty(torch.cuda.mem_get_info()[0] - 40 * MiB, dtype=torch.uint8, device="cuda")
+        assert work_of(generate, engine, 64, 8).replays == 7
+
+
 def test_answers_wait_for_the_room_that_the_budget_leaves():
     """All at once, the keys alone would take 2.2 GiB."""
     with engine_for("llama3_8B_qlora", "memory_budget=5GiB", "compile=false") as engine:
         torch.cuda.reset_peak_memory_stats()
         assert len(engine.generate(prompts(128, 0, 1000), 2, stop_ids=[])) == 128
         assert 3.2 * GiB < torch.cuda.max_memory_allocated() < 3.6 * GiB
+        assert torch.cuda.max_memory_reserved() < 4 * GiB
 
 
 @pytest.mark.null_gpu

@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models
+from transformers import PreTrainedTokenizerFast
 
 from memtune import CrossEntropy, Data, Engine, Model, UserError
 from memtune.data.batching.batch import IGNORED, PackedBatch
@@ -127,11 +129,12 @@ def test_a_models_own_loop_gives_probabilities_too(bench, tmp_path):
 
 @pytest.mark.parametrize("more", [[], [*LORA, "lora.quantize_base=true"]], ids=["dense", "nf4"])
 def test_a_cpu_without_bf16_converts_each_weight_once_for_all_the_tokens(bench, monkeypatch, more):
-    engine, prompts = engine_for(bench, "dtype=bf16", *more), draw_prompts([5, 9])
+    engine, prompts = engine_for(bench, "dtype=bf16", *more), draw_prompts([5, 9, 2, 7])
     expected = engine.generate(prompts, 8, stop_ids=[])
     monkeypatch.setattr("memtune.runtime.device._native_bf16", lambda device: False)
     monkeypatch.setattr(few_rows, "linear", lambda *_: pytest.fail("A weight was converted for one step."))
-    for found, answer in zip(engine.generate(prompts, 8, stop_ids=[]), expected, strict=True):
+    monkeypatch.setattr(engine.loaded, "room", lambda: 20 << 20)  # less than a cache for answers of full length
+    for found, answer in zip(engine.generate(prompts, 10_000, stop_ids=range(0, 320, 5)), expected, strict=True):
         assert found.logprobs[0] == pytest.approx(answer.logprobs[0], abs=0.1)
 
 
@@ -157,6 +160,13 @@ def test_an_answer_ends_with_the_token_that_completes_a_stop_string(bench):
         engine.generate(PROMPTS, stop_strings=["a"])
     with pytest.raises(UserError, match="none of them empty"):
         engine.generate(PROMPTS, stop_strings=[""], tokenizer=tokenizer)
+
+
+def test_a_stop_string_is_seen_at_once_after_a_character_of_several_byte_tokens():
+    backend = Tokenizer(models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, [], byte_fallback=True))
+    backend.decoder = decoders.ByteFallback()
+    stops, tokens = Stops([], ["\n"], PreTrainedTokenizerFast(tokenizer_object=backend)), list("a😀\n".encode())
+    assert [stops.end(tokens[:count]) for count in range(1, 7)] == [False] * 5 + [True]
 
 
 @settings(max_examples=60, derandomize=True, deadline=None)

@@ -33,7 +33,9 @@ def assert_matches_oracle(config):
 @pytest.mark.slow
 @pytest.mark.parametrize("adapters", [[], ADAPTERS], ids=["full", "lora"])
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.breadth(keep="dpo-|kto-lora|forward_kl-lora|single_label-full|regression-lora|reward-lora|dapo-lora")
+@pytest.mark.breadth(
+    keep="dpo-|kto-lora|forward_kl-lora|single_label-full|regression-lora|reward-lora|dapo-lora|on_policy-lora"
+)
 def test_a_method_matches_its_plain_loop_under_drawn_savers_with_accumulation(bench, jobs, name, adapters, device):
     savers = draw_savers(random.Random(f"{name}{adapters}"))
     cut = random.Random(name).choice(
@@ -93,7 +95,7 @@ def test_another_model_can_be_the_reference(bench, jobs):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["dpo", "kto", "jsd", "single_label", "grpo"])
+@pytest.mark.parametrize("name", ["dpo", "kto", "jsd", "single_label", "grpo", "on_policy"])
 @pytest.mark.breadth(keep="dpo|grpo")
 def test_a_resumed_run_ends_with_the_same_bits_and_keeps_its_starting_reference(bench, jobs, name):
     """It is made longer, so preference training lacks references for the new steps."""
@@ -137,7 +139,7 @@ def test_dpo_starts_at_log_2_and_a_resume_reads_its_references_from_the_runs_fol
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["dpo", "forward_kl", "reward", "grpo"])
+@pytest.mark.parametrize("name", ["dpo", "forward_kl", "reward", "grpo", "on_policy"])
 @pytest.mark.breadth(keep="dpo")
 def test_a_method_trains_with_qlora_and_its_result_is_planned_previewed_evaluated_and_exported(
     bench, jobs, command, name
@@ -150,7 +152,7 @@ def test_a_method_trains_with_qlora_and_its_result_is_planned_previewed_evaluate
         "validation.share=0.2",
         "optimizer=memtune.optim.AdamW8bit",
     ]
-    if name == "forward_kl":
+    if name in ("forward_kl", "on_policy"):
         job += ["distillation.quantize_teacher=true", "distillation.offload_teacher=disk"]
     for checking in ("validate", "preview", "plan"):
         assert command(checking, *bench.arguments(*job))[0] == 0

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import random
+import types
 
 import numpy as np
 import torch
@@ -71,7 +72,8 @@ def jobs(folder):
         "reward": [pairs, "classification.task=reward"],
         "dapo": [*grpo, "grpo.temperature=0.7"],
         "grpo": [*grpo, "grpo.loss=grpo", "grpo.beta=0.3", "grpo.temperature=1.3"],
-        "dr_grpo": [*grpo, "grpo.loss=dr_grpo", "grpo.scale_rewards=false"],
+        "dr_grpo": [*grpo, "grpo.loss=dr_grpo", "grpo.scale_rewards=false", "grpo.mask_cut_off=false"],
+        "on_policy": [*grpo[:2], teacher, "distillation.on_policy=true", "distillation.max_new_tokens=6"],
     }
 
 
@@ -144,9 +146,15 @@ def _kto(config, reference, model, batches):
     return torch.stack(losses).mean()
 
 
-def _distillation(config, teacher, model, batches):
+def _own_answers(config, model, batches, step):
+    settings = types.SimpleNamespace(max_new_tokens=config.distillation.max_new_tokens, temperature=1)
+    for (ids, _), row in zip(_examples(batches), _column(batches, "row").tolist(), strict=True):
+        yield _sample(model, ids, derive_seed(config.seed, step, 0, row), settings, {1, 3, *range(200, 260)})
+
+
+def _distillation(config, teacher, steps, model, batches):
     settings, losses = config.distillation, []
-    for ids, labels in _examples(batches):
+    for ids, labels in _own_answers(config, model, batches, next(steps)) if settings.on_policy else _examples(batches):
         own, taught = (either(input_ids=ids[None]).logits[0, :-1][labels[1:] != -100] for either in (model, teacher))
         p, q = ((logits[:, : own.shape[1]] / settings.temperature).softmax(-1) for logits in (own, taught))
         middle = (p + q) / 2
@@ -218,7 +226,8 @@ class _Grpo:
             ratio = (own - old).exp()
             clipped = ratio.clamp(1 - settings.epsilon, 1 + (settings.epsilon_high or settings.epsilon))
             kl = ((start - own).exp() - (start - own) - 1) * ratio
-            losses.append(settings.beta * kl - torch.minimum(ratio * advantage, clipped * advantage))
+            if not settings.mask_cut_off or int(example[0][-1]) in self.stops:
+                losses.append(settings.beta * kl - torch.minimum(ratio * advantage, clipped * advantage))
         if settings.loss == "grpo":
             return torch.stack([values.mean() for values in losses]).mean()
         return (
@@ -243,7 +252,8 @@ def oracle(config):
         return plain_loop(config, step_loss=functools.partial(_classification, config), model=_classifier(config, data))
     if config.distillation:
         teacher = stock_model(config.distillation.teacher).requires_grad_(False)
-        return plain_loop(config, step_loss=functools.partial(_distillation, config, teacher))
+        found = plain_loop(config, step_loss=functools.partial(_distillation, config, teacher, itertools.count()))
+        return Oracle(*found) if config.distillation.on_policy else found
     if config.preference:
         function = _kto if config.preference.loss == "kto" else _preference
         return plain_loop(config, step_loss=functools.partial(function, config, starting_model(config)))

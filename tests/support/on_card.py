@@ -13,6 +13,7 @@ import torch
 import memtune
 from memtune import CrossEntropy, Data, Engine, Model
 from memtune.errors import NonFiniteError
+from memtune.models.native import rope
 from memtune.optim import layout, rounding
 from memtune.plan.estimate import Planner
 from tests.support.bad_gradients import assert_all_finite, spoilt_at_step, spoilt_loss
@@ -84,6 +85,7 @@ def _waits():
 def _steps(config, count=2):
     """The second step's peak on the card, and its count of waits for a value."""
     rounding._noise_tables.cache_clear()
+    rope._on_device.cache_clear()
     gc.collect()
     assert Meter.live == 0
     Meter.host = 0

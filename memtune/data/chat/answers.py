@@ -167,6 +167,16 @@ class AnswerWriter:
             result.sequences = [_as_written_in_turn(written)]
         return result
 
+    def text_after_last_answer(self, conversation: Conversation) -> str:
+        """For a conversation that awaits an answer: what the template writes from the end of the one before."""
+        fitted = self.fitter.fit(conversation, as_prompt=True)
+        messages, tools = fitted.conversation.messages, fitted.conversation.tools
+        index = max(index for index, message in enumerate(messages) if message["role"] == "assistant")
+        answer, _ = self._answer(
+            _Prompt(fitted.template, messages[:index], tools), messages[index], Rendered(fitted.template)
+        )
+        return _Prompt(fitted.template, messages, tools).text_after(index, answer)
+
     def _without_stop_token(self, message: Message) -> Message:
         """Strip the stop tokens from the end of an answer, so that it does not get a second one."""
         if message["role"] != "assistant":

@@ -95,6 +95,7 @@ class CallSyntax:
         def after_name(*arguments: dict[str, Any]) -> str:
             return (write(list(arguments)) or "").partition(NAME)[2]
 
+        self.opening_text = opening
         self.opening = re.compile(pattern_of(opening) + rf"\s*(?={_ANY_NAME})")
         numbers = dict(zip(_KEYS, _NUMBERS, strict=True))
         one, two = after_name(numbers), after_name(numbers, numbers)

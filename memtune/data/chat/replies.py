@@ -30,6 +30,17 @@ class Reply(str):
     text: str
     tool_calls: list[Call]
     accepted: Sequence[str] = ()
+    # Where the model wrote it:
+    ids: Sequence[int] = ()  # the tokens that followed the prompt
+    messages: list[Message] | None = None  # with tools: the whole conversation, of which this is the last turn
+    prompt_turns: int = 0  # how many of those the prompt had
+    environment: Any = None
+
+
+def conversation_of(answer: str) -> dict[str, Any]:
+    """The column to write beside an agent's last answer. Any other answer has none."""
+    messages = getattr(answer, "messages", None)
+    return {"messages": messages} if messages else {}
 
 
 class _Reasoning(NamedTuple):
@@ -141,6 +152,20 @@ class ReplyReader:
                     ends.add(pattern_of(after))
         start, end = ("|".join(sorted(patterns, key=len, reverse=True)) for patterns in (starts, ends))
         return re.compile(rf"^(?:{start})|(?:{end})$")
+
+    @functools.cached_property
+    def _call_markers(self) -> list[re.Pattern]:
+        """What shows that a call was begun: a tag that only calls have, or else all that comes before a call's name."""
+        without_calls = self._sample(_TEXT) + self._sample(_REASONING, _TEXT)
+        markers = []
+        for syntax in self._syntaxes:
+            tags = [tag for tag in re.findall(TAG, syntax.opening_text) if tag not in without_calls]
+            markers.append(re.compile(re.escape(tags[0])) if tags else syntax.opening)
+        return markers
+
+    def has_malformed_call(self, answer: str, tools: Sequence[Any] | None) -> bool:
+        _, pieces, _ = self._split(answer, tools)
+        return any(marker.search(piece) for marker in self._call_markers for piece in pieces)
 
     def read(self, answer: str, start: str = "", tools: Sequence[Any] | None = None) -> Reply:
         """`start` is what the prompt holds of the answer. The schemas of `tools` tell a number from a text that looks like one."""

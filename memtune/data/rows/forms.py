@@ -56,7 +56,7 @@ _PLURALS = ("questions", "prompts", "instructions", "inputs", "answers", "respon
 _MAY_BE_TURNS = (
     "prompt", "completion", "chosen", "rejected", "preferred_output", "non_preferred_output", "rejected_response",
 )  # fmt: skip
-IMAGES_NOT_READ = "it has images, and only supervised training reads those"
+IMAGES_NOT_READ = "it has images, which this method does not read"
 _MEDIA_FILES = (".mp4", ".avi", ".mov", ".mkv", ".webm", ".wav", ".mp3", ".flac", ".ogg", ".m4a")
 COLUMNS = {
     "chosen",

@@ -38,13 +38,18 @@ class SampleShape(NamedTuple):
 
     sequences: int = 1  # how many sequences each row gives
     answers: int = 0  # If there are any, the row is a prompt, and it is these answers to it that are trained.
-    answer_tokens: int = 0  # the most tokens in one answer
+    answer_tokens: int = 0  # the most tokens in one answer, or in one turn of it
+    turns: int = 0  # If there are any, an answer is an episode with tools, of up to this many.
 
     def longest_example(self, max_seq_len: int) -> int:
-        """Where rows are prompts, `max_seq_len` limits the prompt alone."""
-        return max_seq_len + self.answer_tokens
+        """Where rows are prompts, `max_seq_len` limits the prompt alone, unless they are the starts of episodes."""
+        return max_seq_len if self.turns else max_seq_len + self.answer_tokens
+
+    def written(self, max_seq_len: int) -> int:
+        """The most tokens that the model can write for one answer."""
+        return min(max_seq_len, self.turns * self.answer_tokens) if self.turns else self.answer_tokens
 
     @property
     def usual_length(self) -> int:
         """Where an open `max_seq_len` starts."""
-        return 256 if self.answers else 2048
+        return 256 if self.answers and not self.turns else 2048

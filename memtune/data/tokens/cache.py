@@ -212,7 +212,7 @@ def tokenize(
         if processor:  # where their paths start, and what decides their tokens
             about_images = [path.absolute() for path in (Path(), *inputs.files)], processor.description()
         folder = caches / _digest(
-            [_VERSION, origin, settings.date, tokenizer.chat_template, about_images, kind.__name__]
+            [_VERSION, origin, settings.date, tokenizer.chat_template, about_images, kind.__name__, kind.offered_tools]
         )
         partial = folder.with_suffix(".partial")
         with _locked(folder):

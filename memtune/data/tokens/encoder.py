@@ -5,7 +5,7 @@ import functools
 import json
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -54,6 +54,14 @@ class Encoder:
     sample_columns: list[str] | None = None  # if each row is a sample: the names of its columns
     header_names: Collection[str] = ("input_ids",)  # any of them shows a table's header, besides those of the forms
     one_example = False  # a conversation must not become several
+    offered_tools: list[Any] | None = (
+        None  # for an agent: the schemas that every prompt shows, in place of its row's own
+    )
+
+    @classmethod
+    def offering(cls, tools: list[Any] | None) -> type[Self]:
+        """This kind of encoder, for prompts that show these tools."""
+        return cls if tools is None else type(cls.__name__, (cls,), {"offered_tools": tools})
 
     def __init__(
         self,

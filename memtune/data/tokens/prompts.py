@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from memtune.config.schema import DatasetConfig
+from memtune.data.chat import answers
 from memtune.data.chat.answers import AnswerWriter
 from memtune.data.chat.replies import Reply, ReplyReader, read_plain
 from memtune.data.chat.template import ESCAPE, THINK_TAGS
@@ -23,6 +24,7 @@ from memtune.data.rows.samples import Sample
 from memtune.data.rows.tokenised import Tokens, read_tokens
 from memtune.data.rows.turns import Message
 from memtune.data.rows.values import accepted_answers, as_structure, as_text_or_json, is_filled
+from memtune.data.tokens.dialogue import Dialogue
 from memtune.data.tokens.encoder import Encoder
 from memtune.errors import listing
 from memtune.runtime.tensors import Tensors
@@ -44,6 +46,8 @@ class Prompt(NamedTuple):
     answer_room: int = _LEAST_ROOM  # tokens that should be enough for a right answer
     is_last: bool = True  # false if it asks for one of a conversation's earlier tool calls
     is_cut: bool = False  # it is a classifier's input that passed max_seq_len
+    dialogue: Dialogue | None = None  # if it is a conversation
+    image_paths: Sequence[Path] = ()
 
 
 def random_prompt(ids: list[int]) -> Prompt:
@@ -56,12 +60,12 @@ def answer_limit(prompts: Sequence[Prompt]) -> int:
 
 
 def _trained_answers(content: Conversation) -> list[int]:
-    answers = [
+    indices = [
         i for i, turn in enumerate(content.messages) if i and turn["role"] == "assistant" and "weight" not in turn
     ]
-    if not answers:
+    if not indices:
         raise BadRow("it has no question before an answer that is trained")
-    return answers
+    return indices
 
 
 def _up_to(content: Conversation, index: int) -> Conversation:
@@ -193,11 +197,14 @@ class Prompter(Encoder):
             if start or (writer.template.reasoning_key and not ending.rstrip().endswith(closing.strip())):
                 room = max(room, self.trained_length)  # the model may reason at length, whatever the reference does
             read = functools.partial(reader.read, start=start, tools=content.tools)
-            prompt = Prompt(ids, None, question, {}, row.where, read, room)
+            asked_so_far = Conversation(self.with_system_prompt(content.messages[:-1]), content.tools)
+            with_images = functools.partial(self._with_image_texts, image_texts)
+            dialogue = Dialogue(asked_so_far, writer, reader, self.texts, with_images)
+            prompt = Prompt(ids, None, question, {}, row.where, read, room, dialogue=dialogue)
         if not prompt.ids:
             raise BadRow("its prompt is empty")
         images = functools.partial(self._image_inputs, prompt.ids, paths) if paths else None
-        return prompt._replace(images=images, question=question), reference
+        return prompt._replace(images=images, question=question, image_paths=paths), reference
 
     def _tokens_prompt(self, tokens: Tokens, row: Row, columns: dict[str, Any], needs_answer: bool) -> Prompt:
         """The answer is the row's last run of trained tokens. A row in which all are trained is a prompt alone."""
@@ -211,6 +218,18 @@ class Prompter(Encoder):
         question = self.tokenizer.decode(ids, skip_special_tokens=True)
         return Prompt(ids, None, question, columns, row.where, answer_room=max(_LEAST_ROOM, 2 * len(answer)))
 
+    def _with_image_texts(self, image_texts: list[str], text: str) -> str:
+        return self.processor.expand(answers.Sequence(text, []), image_texts).text if self.processor else text
+
+    def _with_offered_tools(self, content: Conversation | Text) -> Conversation | Text:
+        if self.offered_tools is None:
+            return content
+        if isinstance(content, Text):
+            raise BadRow("its prompt is plain text, and tools need a conversation")
+        if (last := content.messages[-1]["content"]) != NO_ANSWER and last.endswith(NO_ANSWER):
+            raise BadRow("it ends with the start of an answer, which cannot be given beside tools")
+        return dataclasses.replace(content, tools=self.offered_tools or None)
+
     def _image_inputs(self, ids: list[int], paths: list[Path]) -> Tensors:
         assert self.processor is not None
         return self.processor.inputs(ids, paths)
@@ -222,7 +241,7 @@ class Prompter(Encoder):
             return self._tokens_prompt(tokens, row, columns, needs_answer)
         content = self._content(value) if needs_answer else self.unanswered_content(value)
         if not self.raw:
-            content = self.templated_once(content)
+            content = self._with_offered_tools(self.templated_once(content))
         if isinstance(content, Text):
             prompt, reference = self._text_prompt(content, row.where)
         else:

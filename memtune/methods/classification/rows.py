@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from memtune.data.rows.counts import RowCounts
-from memtune.data.rows.forms import ANSWER_COLUMNS, Conversation, Text, missing_column, take_answer
+from memtune.data.rows.forms import ANSWER_COLUMNS, IMAGES_NOT_READ, Conversation, Text, missing_column, take_answer
 from memtune.data.rows.keys import row_key
 from memtune.data.rows.row import BadRow, NumberCell, Row
 from memtune.data.rows.turns import Message, TurnReader
@@ -105,7 +105,7 @@ def as_number(label: str) -> float:
     return number / 100 if label.endswith("%") else number
 
 
-def _all_ids(encoder: Encoder, content: Conversation | Text, tally: RowCounts) -> np.ndarray:
+def input_ids(encoder: Encoder, content: Conversation | Text, tally: RowCounts) -> np.ndarray:
     """Returns an input's token ids. A long input may be cut short, but only after `max_seq_len` + 1 of them."""
     texts, limit = encoder.texts, encoder.settings.max_seq_len
     if isinstance(content, Text):
@@ -123,7 +123,7 @@ def _all_ids(encoder: Encoder, content: Conversation | Text, tally: RowCounts) -
 def _examples(encoder: Encoder, contents: Sequence[Conversation | Text], tally: RowCounts) -> list[Example]:
     """Tokenise and truncate one row's inputs. No token is marked as trained, since a score head predicts none."""
     row_tally, limit = RowCounts(), encoder.settings.max_seq_len
-    sequences = [_all_ids(encoder, content, row_tally) for content in contents]
+    sequences = [input_ids(encoder, content, row_tally) for content in contents]
     row_tally.count_if("cut", max(map(len, sequences)) > limit)
     tally.add_as_one_row(row_tally)
     return [(ids[:limit], np.zeros(len(ids[:limit]), bool)) for ids in sequences]
@@ -172,6 +172,8 @@ class NumberEncoder(LabelEncoder):
 class RewardEncoder(PairEncoder):
     def _encode_row(self, row: Row, tally: RowCounts) -> EncodedRow:
         chosen, rejected = read_pair(row.value, self.settings, bool(self.processor))
+        if any(isinstance(one.content, Conversation) and one.content.images for one in (chosen, rejected)):
+            raise BadRow(IMAGES_NOT_READ)
         examples = _examples(self, [chosen.content, rejected.content], tally)
         count_reading(chosen, tally)
         tally.forms["pairs"] += 1
@@ -202,7 +204,7 @@ class LabelPrompter(Prompter):
             label, content = _take_label(renamed), self._scored_input(renamed)
         shown = content.prompt + content.completion if isinstance(content, Text) else content.messages[-1]["content"]
         ids, columns = (
-            _all_ids(self, content, RowCounts()),
+            input_ids(self, content, RowCounts()),
             columns if label is None else columns | {"reference": label},
         )
         is_cut = len(ids) > self.trained_length

@@ -6,6 +6,7 @@ and kept in the run's folder. If a resumed run lacks some, it loads the starting
 
 import contextlib
 import gc
+import itertools
 from collections.abc import Iterator
 
 import torch
@@ -27,13 +28,18 @@ from memtune.peft.lora import trained_in_full
 from memtune.reporting.log import MetricsLog
 from memtune.runtime import ranks
 from memtune.runtime.progress import progress_bar
+from memtune.runtime.tensors import as_bytes
 
 
 def _keys(batch: PackedBatch) -> list[int]:
-    """Returns a hash for each sequence, of its tokens and of which of them are trained."""
-    trained = batch.positions[batch.trained_rows].split(batch.cu_trained.diff().tolist())
-    pairs = zip(examples_of(batch), trained, strict=True)
-    return [xxhash.xxh3_64_intdigest(ids.tobytes() + positions.numpy().tobytes()) >> 1 for ids, positions in pairs]
+    """Returns a hash for each sequence, of its tokens, of which of them are trained, and of its images."""
+    trained, keys = batch.positions[batch.trained_rows].split(batch.cu_trained.diff().tolist()), []
+    for ids, positions, images in zip(examples_of(batch), trained, batch.images or itertools.repeat({}), strict=False):
+        digest = xxhash.xxh3_64(ids.tobytes() + positions.numpy().tobytes())
+        for tensor in images.values():
+            digest.update(as_bytes(tensor.contiguous()).numpy().data)
+        keys.append(digest.intdigest() >> 1)
+    return keys
 
 
 def _logprobs(engine: Engine, batches: Batches, adapters: bool = True) -> list[torch.Tensor]:
@@ -46,6 +52,10 @@ class Reference(BatchAnnotator):
     def load(self, job: Job) -> Engine:
         assert job.config.preference is not None
         self.job, self.settings, self.known = job, job.config.preference, dict[int, float]()
+        if self.settings.loss == "kto" and job.data.has_images:
+            raise UserError(
+                "KTO puts answers after other rows' prompts, which cannot be done with images. Use pairs, and DPO."
+            )
         self.uses_adapters = not self.settings.reference and self._starts_from_base()
         finds_all_first = needs_reference(self.settings) and not self.uses_adapters
         if finds_all_first and job.kept and not job.is_untrained and (content := job.kept.read()):

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import re
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,6 @@ from memtune.config.schema import DatasetConfig
 from memtune.data.rows.counts import RowCounts
 from memtune.data.rows.forms import (
     ANSWER_COLUMNS,
-    IMAGES_NOT_READ,
     MARK_COLUMNS,
     QUESTION_COLUMNS,
     Conversation,
@@ -31,6 +31,7 @@ from memtune.data.tokens.encoder import EncodedRow, Encoder, count_reading
 from memtune.data.tokens.prompts import Prompter
 from memtune.data.tokens.text import Example
 from memtune.errors import listing
+from memtune.runtime.checksums import file_checksum
 
 # The sides part at a space, where the script has spaces. Thai, Lao, Burmese, Khmer, Chinese and Japanese have none.
 _LAST_WORD = re.compile(r" [^ \u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u2e80-\ua4cf\uff00-\uffef]*\Z")
@@ -137,8 +138,6 @@ def read_pair(value: Any, settings: DatasetConfig, sees_images: bool) -> tuple[R
     else:
         chosen, rejected = (_read_answer(row, answer, settings, sees_images) for answer in answers)
     if isinstance(chosen.content, Conversation) and isinstance(rejected.content, Conversation):
-        if chosen.content.images or rejected.content.images:
-            raise BadRow(IMAGES_NOT_READ)
         _untrain_common_turns(chosen.content, rejected.content)
     return chosen._replace(mapped=mapped), rejected
 
@@ -161,8 +160,9 @@ class PairEncoder(Encoder):
     header_names = ("chosen", "rejected", "rejected_response", "rejected_messages", "preferred_output")
     one_example = True
 
-    def _one_example(self, content: Conversation | Text, tally: RowCounts) -> Example:
-        return next(self._examples(content, [], tally), (np.zeros(0, np.int32), np.zeros(0, bool)))
+    def _one_example(self, content: Conversation | Text, folder: Path | None, tally: RowCounts) -> EncodedRow:
+        encoded = self._encode_content(content, folder, tally)
+        return encoded._replace(examples=encoded.examples[:1] or [(np.zeros(0, np.int32), np.zeros(0, bool))])
 
     def _unless_identical(self, encoded: EncodedRow, tally: RowCounts) -> EncodedRow:
         if not encoded.examples:
@@ -175,15 +175,18 @@ class PairEncoder(Encoder):
 
     def _encode_row(self, row: Row, tally: RowCounts) -> EncodedRow:
         pair, row_tally = read_pair(row.value, self.settings, bool(self.processor)), RowCounts()
-        chosen, rejected = (self._one_example(reading.content, row_tally) for reading in pair)
+        sides = [self._one_example(reading.content, row.folder, row_tally) for reading in pair]
+        (chosen,), (rejected,), images = sides[0].examples, sides[1].examples, sides[0].images
+        if sides[1].images != images:
+            raise BadRow("its two answers have different images. Both must follow the same ones")
         count_reading(pair[0], tally)
         tally.add_as_one_row(row_tally)
         tally.forms["pairs"] += 1
-        key = row_key(*(reading.content for reading in pair))
+        key = row_key(*(reading.content for reading in pair), *(file_checksum(self.folder / name) for name in images))
         if not all(trained.any() for _, trained in (chosen, rejected)):
             tally.counts["dropped"] += 1
             return EncodedRow(key=key)
-        encoded = EncodedRow(_parted_at_last_common_token(chosen, rejected), columns=[[1], [0]], key=key)
+        encoded = EncodedRow(_parted_at_last_common_token(chosen, rejected), images, [[1], [0]], key=key)
         return self._unless_identical(self._within_limit(encoded, is_sample=True, tally=tally), tally)
 
 
@@ -197,8 +200,6 @@ def _read_marked(value: Any, settings: DatasetConfig, sees_images: bool) -> tupl
         raise BadRow(f"its label is {mark!r:.40}, and KTO needs true or false")
     reading = read_row(row, {}, settings.form, sees_images)
     if isinstance(reading.content, Conversation):
-        if reading.content.images:
-            raise BadRow(IMAGES_NOT_READ)
         *earlier, last = reading.content.messages
         messages = [*untrained_turns(earlier), last]
         reading = reading._replace(content=dataclasses.replace(reading.content, messages=messages))
@@ -214,9 +215,7 @@ class KtoEncoder(PairEncoder):
         reading, is_desirable = marked
         count_reading(reading, tally)
         tally.forms["good answers" if is_desirable else "bad answers"] += 1
-        encoded = EncodedRow(
-            [self._one_example(reading.content, tally)], columns=[[is_desirable]], key=row_key(reading.content)
-        )
+        encoded = self._one_example(reading.content, row.folder, tally)._replace(columns=[[is_desirable]])
         return self._within_limit(encoded, is_sample=True, tally=tally)
 
 

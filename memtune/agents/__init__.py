@@ -1,0 +1,1 @@
+"""Agents: the tools and environments that a user names, and the episodes that a model plays with them."""
