@@ -1,4 +1,4 @@
-"""DPO and GRPO against TRL, on SmolLM2-135M: speed and memory on the same rows in the same steps.
+"""DPO, GRPO and GRPO with a tool against TRL, on SmolLM2-135M: speed and memory on the same rows in the same steps.
 
 Each of TRL's micro-batch sizes runs once. Then memtune and TRL's fastest take turns. Speed is against that one,
 and memory is against the one with the lowest peak.
@@ -9,6 +9,7 @@ import statistics
 from pathlib import Path
 from typing import Any
 
+from benchmarks.agents import agent_rows, model_with_tools
 from benchmarks.harness import GiB, Measured, hardware, measure, print_table, timed
 from benchmarks.trainers import peer_python
 from memtune import Config, Data, load_config
@@ -52,20 +53,28 @@ def _compare(method: str, mode: str, data: str, arguments: argparse.Namespace) -
     name, folder = f"smollm2_135M_{mode}", arguments.folder / f"{method}-{mode}"
     overrides = [f"dataset.source={data}", "dataset.packed=false", f"max_steps={arguments.steps}", "lr_scheduler=null"]
     overrides += ["export=false", "save_every_minutes=null", "optimizer.lr=1e-5", "batch_size=1"]
+    model = fetch(MODEL, (*DESCRIPTION, *WEIGHTS))
+    if method == "agent":
+        model = model_with_tools(arguments.folder / "model")
+        overrides += [f"model.source={model}"]
+        overrides += ["grpo.tools=[memtune.agents.demo:stock]", "grpo.max_turns=2", "dataset.max_seq_len=448"]
     if method == "dpo":
         overrides += ["preference.loss=dpo", "gradient_accumulation_steps=4"]
         command, sizes = ["-m", "benchmarks.jobs.memtune_dpo_job"], arguments.pairs_at_once
         job = {"steps": _pair_rows(load_config(name, overrides))}
     else:
-        overrides += ["grpo.rewards=[benchmarks/jobs/rewards.py:brevity]", "grpo.max_new_tokens=64", "shuffle=false"]
+        overrides += ["grpo.rewards=[benchmarks/jobs/rewards.py:brevity]", "shuffle=false"]
+        answer_tokens = 96 if method == "agent" else 64  # TRL's limit is on all turns together, and memtune's on each
+        overrides += [f"grpo.max_new_tokens={answer_tokens}", "grpo.mask_cut_off=false"]  # as in TRL
         overrides += ["gradient_accumulation_steps=2", "dataset.max_rows=100"]
         command, sizes = ["-m", "memtune", "run", "grpo_single_device"], (8, 16)
-        job = {"steps": _prompt_rows(load_config(name, overrides)), "generations": 8, "max_new_tokens": 64}
+        steps = agent_rows(arguments.steps, 2) if method == "agent" else _prompt_rows(load_config(name, overrides))
+        job = {"steps": steps, "generations": 8, "max_new_tokens": answer_tokens}
     dtype = "bf16" if has_native_bf16(claim_device("auto")) else "fp32"  # TRL's faster choice
     job |= {
         "method": method,
         "mode": mode,
-        "model": str(fetch(MODEL, (*DESCRIPTION, *WEIGHTS))),
+        "model": str(model),
         "dtype": dtype,
         "lr": 1e-5,
     }
@@ -88,7 +97,7 @@ def _compare(method: str, mode: str, data: str, arguments: argparse.Namespace) -
     lowest_peak = min(medians[size][1] for size in sizes)
     return [
         [
-            f"{method.upper()}, {mode}",
+            f"{'GRPO with a tool' if method == 'agent' else method.upper()}, {mode}",
             f"TRL, {size} in a micro-batch" if size else "memtune",
             len(runs[size]),
             f"{seconds:.1f} ({min(runs[size])[0]:.1f} to {max(runs[size])[0]:.1f})",
@@ -105,13 +114,15 @@ def main() -> None:
     parser.add_argument("--pairs", help="a file of pairs, for DPO")
     parser.add_argument("--pairs-at-once", nargs="+", type=int, default=[1, 4], help="TRL's micro-batch sizes for DPO")
     parser.add_argument("--prompts", help="a file of questions, for GRPO")
+    parser.add_argument("--agent", action="store_const", const="demo_stock", help="GRPO with the demo's tool")
     parser.add_argument("--modes", nargs="+", choices=("full", "lora"), default=["lora", "full"])
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--folder", type=Path, default=Path("runs/benchmark-method-peers"))
     parser.add_argument("--environments", type=Path, default=Path(".peers"))
     arguments = parser.parse_args()
-    jobs = [(method, data) for method, data in (("dpo", arguments.pairs), ("grpo", arguments.prompts)) if data]
+    given = {"dpo": arguments.pairs, "grpo": arguments.prompts, "agent": arguments.agent}
+    jobs = [(method, data) for method, data in given.items() if data]
     rows = [row for method, data in jobs for mode in arguments.modes for row in _compare(method, mode, data, arguments)]
     print(hardware())
     print_table(["job", "trainer", "runs", "seconds a step (range)", "peak GiB", "speed", "memory"], rows)

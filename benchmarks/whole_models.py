@@ -1,4 +1,6 @@
-"""The peak of whole models beside the plan: newer ones at 2 x 2,048 tokens, an agent and a teacher. It runs on a card or on the null GPU:
+"""The peak of whole models beside the plan: newer ones at 2 x 2,048 tokens, an agent and a teacher.
+
+It runs on a card or on the null GPU:
 
 .venv-cuda/bin/python -m tests.null_gpu -m benchmarks.whole_models
 """

@@ -5,6 +5,7 @@ import difflib
 import logging
 import os
 import sys
+import traceback
 from collections.abc import Iterable, Iterator
 
 log = logging.getLogger("memtune")
@@ -97,3 +98,9 @@ def counted(count: int, noun: str) -> str:
 def first_line(error: BaseException) -> str:
     """The part of a library's error that fits in a short message."""
     return next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
+
+
+def with_its_line(error: BaseException) -> str:
+    """An error in the user's code, with the file and the line that raised it."""
+    place = "".join(f" ({one.filename}, line {one.lineno})" for one in traceback.extract_tb(error.__traceback__)[-1:])
+    return f"{type(error).__name__}: {first_line(error)}{place}"

@@ -1,5 +1,7 @@
 """TRL's trainers for DPO and GRPO. Pairs are given as the tokens that memtune trains on."""
 
+import runpy
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -44,7 +46,12 @@ def _trainer() -> Any:
         "train_dataset": Dataset.from_list([row for step in JOB["steps"] for row in step]),
         "peft_config": LoraConfig(r=8, lora_alpha=16, target_modules="all-linear") if JOB["mode"] == "lora" else None,
     }
-    if JOB["method"] == "grpo":
+    if JOB["method"] == "agent":
+        demo = runpy.run_path(
+            str(Path(__file__).parents[2] / "memtune/agents/demo.py")
+        )  # memtune is not installed here
+        parts["tools"], common["max_tool_calling_iterations"] = [demo["stock"]], 1
+    if JOB["method"] != "dpo":
         settings = GRPOConfig(
             **common,
             shuffle_dataset=False,
@@ -53,7 +60,7 @@ def _trainer() -> Any:
         )
 
         def reward(completions: list[Any], **_: Any) -> list[float]:
-            return [brevity(turns[0]["content"], {}) for turns in completions]
+            return [brevity(turns[-1].get("content") or "", {}) for turns in completions]
 
         return GRPOTrainer(reward_funcs=reward, args=settings, **parts)
     common |= {"train_sampling_strategy": "sequential", "max_length": None}

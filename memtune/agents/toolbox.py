@@ -3,7 +3,6 @@
 import functools
 import inspect
 import json
-import traceback
 import types
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 from memtune.agents.settings import AgentSettings
 from memtune.config.functions import UserCode, function_name
 from memtune.data.chat.call_syntax import Call
-from memtune.errors import UserError, first_line, listing
+from memtune.errors import UserError, first_line, listing, with_its_line
 from memtune.runtime.calls import Outcome
 from memtune.scoring.scoring import MetricFailed
 
@@ -105,12 +104,7 @@ class Toolbox:
         return hasattr(self.environment, "get_reward")
 
     def failure(self, method: str, where: str, error: BaseException) -> MetricFailed:
-        place = "".join(
-            f" ({one.filename}, line {one.lineno})" for one in traceback.extract_tb(error.__traceback__)[-1:]
-        )
-        return MetricFailed(
-            f"{self._key}: on {where}, {method} raised {type(error).__name__}: {first_line(error)}{place}."
-        )
+        return MetricFailed(f"{self._key}: on {where}, {method} raised {with_its_line(error)}.")
 
     def environments(self, count: int, where: str) -> list[Any]:
         """An instance for each episode, or None for each. As in TRL they serve again in later steps, each time after a `reset`."""

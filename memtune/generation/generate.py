@@ -1,5 +1,6 @@
 """Answering prompts with the weights that are being trained, in the memory that training is not using."""
 
+import contextlib
 import heapq
 import itertools
 from collections.abc import Callable, Collection, Sequence
@@ -93,9 +94,12 @@ def write_answers(model: RunningModel, request: Request, may_share_prefixes: boo
     allotment = _allot(model, answers, request, shares_prefixes)
     with without_rounding_weights(decoder), model.holding(allotment.held_units) as on_device:
         layers = PreparedLayers(on_device, decoder.dtype, model.device, allotment.copies)
-        if in_stages:
-            Writer(model, layers, allotment, sampling, shares_prefixes, compile).write(answers, record, request.turns)
-        else:
-            with layers.in_use():
-                write_by_own_loop(model, answers, allotment, sampling, request.stops.ids, record, request.turns)
+        # The traceback of a tool's error keeps these frames alive, so the memory is freed by closing, and not by leaving them.
+        with contextlib.closing(layers):
+            if in_stages:
+                writer = Writer(model, layers, allotment, sampling, shares_prefixes, compile)
+                writer.write(answers, record, request.turns)
+            else:
+                with layers.in_use():
+                    write_by_own_loop(model, answers, allotment, sampling, request.stops.ids, record, request.turns)
     return [answer.tokens for answer in answers]

@@ -52,3 +52,6 @@ class PreparedLayers:
         finally:
             for module in self._prepared:
                 del vars(module)["prepared"]
+
+    def close(self) -> None:
+        self._prepared.clear()

@@ -22,9 +22,8 @@ from memtune.runtime.graphs import CaptureFailed, Graphs
 READ_EVERY = {"cpu": 1, "other": 8}  # steps between reads. A read shows who has finished, but waits for a GPU.
 # A batch is padded to one of these sizes, or to a multiple of the last. A GPU captures each, and a CPU builds kernels for each.
 ROWS = {"cpu": (1, 2, 4), "other": (2, 4, 8, 16, 32)}
-_LEAST_WIDTH_IN_PLACE = (
-    4096  # a kernel that reads the keys in place does not mind a wide table, so few widths are captured
-)
+# A kernel that reads the keys in place does not mind a wide table, so few widths are captured.
+_LEAST_WIDTH_IN_PLACE = 4096
 
 _compiled = functools.cache(Compiled)
 
@@ -132,3 +131,4 @@ class Steps:
     def close(self) -> None:
         self._by_shape.clear()
         self._graphs.close()
+        self.cache.close()

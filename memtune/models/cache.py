@@ -53,6 +53,10 @@ class Cache:
                 ]
         return self._states[layer]
 
+    def close(self) -> None:
+        self._keys.clear()
+        self._states.clear()
+
     def clear_state(self, row: int) -> None:
         for tensor in itertools.chain(*self._states.values()):
             tensor[row].zero_()

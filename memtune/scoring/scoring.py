@@ -5,7 +5,6 @@ import enum
 import functools
 import math
 import numbers
-import traceback
 import types
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple
 
 from memtune.data.chat.replies import Reply, read_plain
 from memtune.data.tokens.prompts import Prompt
-from memtune.errors import RunFailed, UserError, first_line, notice
+from memtune.errors import RunFailed, UserError, notice, with_its_line
 from memtune.runtime import ranks
 from memtune.runtime.calls import Caller, CallLimits, may_pass
 from memtune.scoring import trl_form
@@ -122,10 +121,7 @@ class Scoring:
     def _raised(self, call: _Call, error: BaseException) -> Exception:
         if isinstance(error, BadReference):
             return unscorable(call.name, self._scorers[call.name], self._given[call.numbers[0]][0], error)
-        place = "".join(
-            f" ({one.filename}, line {one.lineno})" for one in traceback.extract_tb(error.__traceback__)[-1:]
-        )
-        return self._failure(call, f"raised {type(error).__name__}: {first_line(error)}{place}.")
+        return self._failure(call, f"raised {with_its_line(error)}.")
 
     def _numbers_in(self, call: _Call, value: Any) -> list[float | None]:
         values, gives_a_list = [value], self._scorers[call.name].form in (Form.TRL, Form.ALL_ANSWERS)

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import random
+import weakref
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from memtune import Data, Engine, Result, UserError, load_config
 from memtune.data.rows.forms import Conversation
 from memtune.errors import RunFailed
 from memtune.generation import decoding
+from memtune.models.cache import Cache
 from memtune.reporting.log import ROLLOUTS_FILE, read_lines
 from tests.support import agents
 from tests.support.agents import CODE, END, TEMPLATES, agent_job, call, scripted, varied
@@ -322,3 +324,21 @@ def test_under_any_template_a_turn_is_sampled_in_what_a_server_would_show_it(ben
         first, sampled, {"role": "assistant", "content": "oops"}, [{"role": "tool", "content": "told"}], 2000
     )
     assert "told" in tokenizer.decode(told.ids)
+
+
+def test_a_call_that_fails_does_not_keep_the_cache_from_training(bench, tmp_path, monkeypatch):
+    keys, store, train_step = [], Cache.store_keys, Engine.train_step
+
+    def store_and_watch(*arguments):
+        keys.append(weakref.ref((stored := store(*arguments))[0]))
+        return stored
+
+    def check_and_train(*arguments, **options):
+        assert keys and not any(tensor() is not None for tensor in keys)
+        return train_step(*arguments, **options)
+
+    monkeypatch.setattr(Cache, "store_keys", store_and_watch)
+    monkeypatch.setattr(Engine, "train_step", check_and_train)
+    job = agent_job(tmp_path / "job", code=CODE.replace("a + b", "a / 0"))
+    with scripted(one_call_then_answers(call(a=1, b=2) + call("unknown"))):
+        assert metrics(bench.train(*job))[0]["failed_calls"] == 2

@@ -35,7 +35,9 @@ class Dialogue:
     with_images: Callable[[str], str]
 
     def asked(self) -> list[Message]:
-        return copy.deepcopy(self.conversation.messages)
+        """A copy of the prompt's turns, without the mark that says that one is not trained."""
+        turns = copy.deepcopy(self.conversation.messages)
+        return [{key: value for key, value in turn.items() if key != "weight"} for turn in turns]
 
     def _rendered(self, messages: list[Message]) -> str:
         return self.writer.fitter.fit(Conversation(messages, self.conversation.tools), as_prompt=True).text
