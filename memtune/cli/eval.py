@@ -23,6 +23,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--predictions", type=Path, metavar="FILE", help="write each answer there, as JSON Lines or CSV"
     )
+    parser.add_argument(
+        "--export",
+        type=Path,
+        metavar="PATH",
+        help="score the weights of this folder or GGUF file, which the result gave",
+    )
     parser.add_argument("--against-base", action="store_true", help="also evaluate the model from before the tuning")
     parser.add_argument(
         "--max-new-tokens", type=int, metavar="N", help="default: twice the longest reference, and at least 256"
@@ -53,6 +59,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError("--base is for a run, a checkpoint or an adapter. With a config alone, set model.source.")
     if arguments.against_base and not source:
         raise UserError("--against-base compares a result with its base. Name a run, a checkpoint or an adapter.")
+    if arguments.export and not source:
+        raise UserError("--export scores an export of a result. Name that result too.")
     if arguments.max_new_tokens is not None and arguments.max_new_tokens < 1:
         raise UserError("--max-new-tokens must be at least 1.")
     from memtune.inference.eval_request import Request
@@ -68,6 +76,7 @@ def run(arguments: argparse.Namespace) -> None:
         predictions=arguments.predictions and arguments.predictions.expanduser(),
         against_base=arguments.against_base,
         max_new_tokens=arguments.max_new_tokens,
+        export=arguments.export,
     )
     figures = Evaluation(request).run()
     if arguments.json:

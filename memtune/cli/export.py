@@ -6,7 +6,6 @@ import shlex
 from pathlib import Path
 
 from memtune.cli.launch import add_result_arguments
-from memtune.export.gguf import QUANTIZATIONS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +15,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--to", required=True, type=Path, metavar="PATH", help="a new or empty folder, or a new .gguf file"
     )
     parser.add_argument("--dtype", choices=("bf16", "fp32"), help="default: the type it was trained in")
-    parser.add_argument("--quantize", choices=QUANTIZATIONS, type=str.lower, help="the same, for a GGUF file")
+    parser.add_argument(
+        "--quantize",
+        type=str.lower,
+        metavar="TYPE",
+        help="fp8 or int4 for a folder; one of llama.cpp's, such as q8_0 or q4_k_m, for a GGUF file; default: that of quantize_aware",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -12,7 +12,7 @@ from memtune.cli.launch import add_config_arguments, config_from
 from memtune.cli.torchrun import TORCHRUN_OPTIONS, run_on_ranks
 from memtune.config import Config
 from memtune.errors import UserError, log
-from memtune.methods.recipes import RECIPES, find_recipe
+from memtune.methods.recipes import RECIPES, TORCHTUNE_NAMES, find_recipe
 from memtune.methods.registry import settle_method
 
 
@@ -56,6 +56,7 @@ def collect_garbage_rarely() -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     collect_garbage_rarely()
+    given, arguments.recipe = arguments.recipe, TORCHTUNE_NAMES.get(arguments.recipe, arguments.recipe)
     command = [str(find_recipe(arguments.recipe)), "--config", arguments.config, *arguments.overrides]
     options = [f"--{name}={value}" for name in TORCHRUN_OPTIONS if (value := getattr(arguments, name)) is not None]
     alone = all(option.startswith("--nproc_per_node") for option in options)
@@ -64,6 +65,8 @@ def run(arguments: argparse.Namespace) -> None:
     sys.path.insert(0, os.path.dirname(os.path.abspath(command[0])))  # as `python` does, for the files beside a recipe
     log.disabled = bool(options)  # the first rank will say the same
     config = config_from(arguments)
+    if given in TORCHTUNE_NAMES and not config.quantize_aware:
+        raise UserError(f"{given} needs a format to train for. Add quantize_aware=int4, or quantize_aware=q4_0.")
     _check_mode(arguments, config, under_torchrun=bool(options))
     if options:
         return run_on_ranks(options, command, config.output_dir, restarts=alone)

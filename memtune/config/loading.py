@@ -109,6 +109,8 @@ def _check_relations(config: Config) -> None:
         raise UserError(f"dataset.date is '{config.dataset.date}'. Write it as 2025-01-31.") from error
     if config.memory_budget not in (None, "auto"):
         parse_size(str(config.memory_budget), "memory_budget")
+    if config.quantize_aware and config.matmul_dtype != "auto":
+        raise UserError("matmul_dtype would round the weights again after quantize_aware. Set matmul_dtype=auto.")
     if config.dataset.train_on_input and config.dataset.last_turn_only:
         raise UserError("dataset.train_on_input and dataset.last_turn_only contradict each other. Set one.")
     if config.lr_scheduler and config.lr_scheduler.warmup_steps and config.lr_scheduler.warmup_ratio is not None:

@@ -308,6 +308,9 @@ class Config(KeepsMarks):
     matmul_dtype: str = setting(
         "auto", "`fp8` or `int8`: the blocks' matmuls round their operands to that.", choices=("auto", "fp8", "int8")
     )
+    quantize_aware: str | None = setting(
+        None, "`int4` or `q4_0`: train through the rounding of that export.", FIXED, choices=("int4", "q4_0")
+    )
     compile: bool = setting(True, "Compile the block, the loss and memtune's optimizers.", FREE)
     share_prefixes: bool = setting(True, "Tokens that start several examples of a step are computed once.", FREE)
     enable_activation_checkpointing: bool | None = setting(None, "Keep only each block's input, and recompute.", FREE)

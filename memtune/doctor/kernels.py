@@ -51,6 +51,8 @@ CASES = {
     "experts in bitsandbytes' NF4": Case(Kernel.QUANTIZED_EXPERTS, ("nf4", 1536, 2048)),
     "experts in MXFP4": Case(Kernel.QUANTIZED_EXPERTS, ("mxfp4", 5760, 2880)),
     "a norm and a softmax, compile=true": Case(Kernel.COMPILED_CODE),
+    "quantize_aware=int4, compile=true": Case(Kernel.ROUNDING, ("int4",)),
+    "quantize_aware=q4_0, compile=true": Case(Kernel.ROUNDING, ("q4_0",)),
     "Gemma 2's capped attention in bf16, compile=true": Case(Kernel.CAPPED_ATTENTION, (256, True, 50.0, False)),
 }
 SLOW_CASES = {"the delta net": Case(Kernel.DELTA_RULE, (32, 128, 128))}  # its library first tunes its kernels

@@ -24,6 +24,8 @@ def write_adapter(
     shapes = {peft.peft_name(peft.moved(name, paths)): model.shapes[owner] for name, owner in names.items()}
     trained_on = {"quantize_base": str(model.lora.quantize_base), "dtype": model.config.dtype}
     trained_on["requantize"] = str(bool(model.lora.requantize))
+    if model.config.quantize_aware:
+        trained_on["quantize_aware"] = model.config.quantize_aware
     if model.config.model.overrides:
         trained_on["overrides"] = json.dumps(model.config.model.overrides)
     if model.lora.quantize_experts:

@@ -1,22 +1,24 @@
 """A model's folder for stock `transformers`, written a tensor at a time."""
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+import shutil
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from memtune.config.sizes import format_size
+from memtune.errors import UserError
+from memtune.export.compressed import Compression
 from memtune.export.description import Vocabulary, padding_token, write_description
+from memtune.export.weights import MergedTensors, Reader
 from memtune.hub.description import text_settings, with_text_setting
 from memtune.hub.tensor_files import write_safetensors
-from memtune.loading.adapted import AdaptedTensors
 from memtune.loading.model import ModelSpec
 from memtune.models.stages import FileMapping, StagedModel
 from memtune.peft.lora import LoraLinear
-from memtune.quant.narrowing import narrowed
 from memtune.runtime.files import write_json
-from memtune.runtime.tensors import Tensors
 
 SHARD_BYTES = 4 << 30
 # Settings that serve training alone, with the values that serving needs. Stock `generate` fails with router logits.
@@ -26,7 +28,6 @@ _FOR_SERVING = {
     "output_hidden_states": False,
     "output_attentions": False,
 }
-Reader = Callable[[str], torch.Tensor]
 
 
 def plain_model(model: ModelSpec, dtype: torch.dtype) -> tuple[dict[str, Any], StagedModel]:
@@ -40,29 +41,6 @@ def plain_model(model: ModelSpec, dtype: torch.dtype) -> tuple[dict[str, Any], S
         name = str(dtype).removeprefix("torch.")
         settings = with_text_setting(settings, key, name) | {key: name}
     return settings, model.builder.build(settings, dtype)
-
-
-def _is_trained_finer_than_bf16(model: ModelSpec, name: str) -> bool:
-    """Whether a trained tensor has more precision than bf16. In a whole model's folder, every tensor counts as trained."""
-    if name not in model.shapes or not model.shapes[name].requires_grad:
-        return False
-    if model.trained:
-        return model.shapes[name].dtype == torch.float32
-    return bool(model.adapter or (model.base.files and model.base.files.is_finer_than_bf16(name)))
-
-
-def merged_tensors(model: ModelSpec, shapes: Tensors) -> Reader:
-    """Returns a reader of the model's tensors, with adapters merged in, in the dtypes of `shapes`."""
-    source = model.tensors()
-    read_rows = source.merged if isinstance(source, AdaptedTensors) else source.read
-
-    def read(name: str) -> torch.Tensor:
-        rows, dtype = range(len(shapes[name])), shapes[name].dtype
-        if _is_trained_finer_than_bf16(model, name):
-            return narrowed(read_rows(name, rows, torch.float32), dtype, name)
-        return read_rows(name, rows, dtype)
-
-    return read
 
 
 def _for_serving(settings: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
@@ -80,16 +58,22 @@ def write_model(
     dtype: torch.dtype,
     read: Reader | None = None,
     recipes: Sequence[dict[str, Any]] = (),
+    quantize: str | None = None,
 ) -> None:
     """A Hugging Face folder. Tensors come from `read`, or else from the model's sources, with adapters merged in."""
     settings, plain = plain_model(model, dtype)
     shapes = {name: parameter.detach() for name, parameter in plain.named_parameters()}
-    read = read or merged_tensors(model, shapes)
+    checks_room, read = read is None, read or MergedTensors(model, shapes)  # a run has checked for its own result
+    compression = Compression(plain, settings, quantize) if quantize else None
 
     def saved(parts: list[FileMapping], value: Reader | None) -> Iterator[tuple[str, torch.Tensor]]:
         """Yields the tensors as the files hold them. If `value` is None, they are meta tensors."""
         for part in parts:
-            tensors = part.as_saved({name: value(name) if value else shapes[name] for name in part.names})
+            if compression and compression.applies_to(part):
+                assert value is None or isinstance(value, MergedTensors)
+                tensors = compression.saved(part, value)
+            else:
+                tensors = part.as_saved({name: value(name) if value else shapes[name] for name in part.names})
             yield from ((key, tensor if value else tensor.to("meta")) for key, tensor in tensors.items())
 
     shards: list[list[FileMapping]] = []
@@ -100,16 +84,21 @@ def write_model(
             room = SHARD_BYTES
         shards[-1].append(part)
         room -= size
-    files: dict[str, str] = {}
-    total = 0
-    for number, shard in enumerate(shards, 1):
+    files, contents = dict[str, str](), [dict(saved(shard, None)) for shard in shards]
+    layout = {key: shape for of_a_shard in contents for key, shape in of_a_shard.items()}
+    total = sum(shape.nbytes for shape in layout.values())
+    if checks_room and total > (free := shutil.disk_usage(folder).free):
+        raise UserError(
+            f"The model takes {format_size(total)}, and {format_size(free)} is free there. Export elsewhere."
+        )
+    for number, (shard, content) in enumerate(zip(shards, contents, strict=True), 1):
         file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
-        contents = dict(saved(shard, None))
-        write_safetensors(folder / file, contents, map(operator.itemgetter(1), saved(shard, read)), read_back=True)
-        files |= dict.fromkeys(contents, file)
-        total += sum(shape.nbytes for shape in contents.values())
+        write_safetensors(folder / file, content, map(operator.itemgetter(1), saved(shard, read)), read_back=True)
+        files |= dict.fromkeys(content, file)
     if len(shards) > 1:
         write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": files})
+    if compression:
+        settings["quantization_config"] = compression.settings(layout)
     if not model.config.model.trust_remote_code:  # what trained is transformers' class, whatever code came with it
         settings.pop("auto_map", None)
     if plain.has_score_head and vocabulary.tokenizer is not None:

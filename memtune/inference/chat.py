@@ -47,7 +47,8 @@ class Chat:
     ) -> None:
         trained = result.config
         # None of training's savers applies. It answers as its export will, with no 8-bit matmuls.
-        kept = {name: getattr(trained, name) for name in ("model", "lora", "dataset", "output_dir", "dtype", "seed")}
+        keys = "model", "lora", "dataset", "output_dir", "dtype", "seed", "quantize_aware"
+        kept = {key: getattr(trained, key) for key in keys}
         config, self.method = Config(**kept, device=device, compile=False), method_of(trained)
         if self.method.has_score_head:
             config = self.method.applied_to(method_of(config))

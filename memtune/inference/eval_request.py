@@ -34,6 +34,7 @@ class Request:
     against_base: bool
     max_new_tokens: int | None
     rows: Any = None  # from Python, in place of a source
+    export: Path | None = None  # of the result, whose weights are scored in the place of its own
 
     def sets(self, *keys: str) -> bool:
         return any(re.match(rf"~?{re.escape(key)}(\W|$)", override) for key in keys for override in self.overrides)
@@ -62,7 +63,8 @@ def _config(result: Result | None, request: Request) -> Config:
     untrained = dataclasses.replace(
         result.config, optimizer=Config().optimizer, param_groups=[], lr_scheduler=None, memory_budget=None, recipe={}
     )
-    config = load_config(config_name or untrained, ["matmul_dtype=auto", *overrides])  # as its export will run
+    as_its_export_runs = ["matmul_dtype=auto", f"quantize_aware={result.config.quantize_aware or 'null'}"]
+    config = load_config(config_name or untrained, [*as_its_export_runs, *overrides])
     # The rows that came from Python are gone, but a validation source can be read without them.
     if config.dataset.source == PYTHON_ROWS and (validation := config.validation) and validation.source:
         dataset = dataclasses.replace(config.dataset, source=validation.source, split=validation.split or "train")

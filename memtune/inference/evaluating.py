@@ -26,6 +26,7 @@ from memtune.inference.answering import answer_all, check_lengths
 from memtune.inference.engine import open_engine, with_output_dir, with_weights_where_they_fit
 from memtune.inference.eval_request import Request, generates_answers, metric_references, open_request
 from memtune.inference.eval_rows import rows_to_score
+from memtune.inference.exporting import with_weights_of
 from memtune.inference.opening import Result
 from memtune.inference.output_files import check_writable
 from memtune.inference.playing import play_all
@@ -91,7 +92,7 @@ class Evaluation:
     """
 
     def __init__(self, request: Request, kept_engine: Callable[[bool], Engine] | None = None) -> None:
-        self.request, self._kept_engine = request, kept_engine
+        self.request, self._kept_engine, self._exits = request, kept_engine, contextlib.ExitStack()
         result, config = open_request(request)
         self.result = result
         references, code, asked = metric_references(config, request), UserCode(), method_of(config)
@@ -132,11 +133,15 @@ class Evaluation:
         if result is None:
             self.models = [_model(config, data)]
         else:
-            self.models = [dataclasses.replace(result, config=config).model(data.has_images)]
+            scored = dataclasses.replace(result, config=config)
+            if request.export:
+                scored = self._exits.enter_context(with_weights_of(request.export, scored))
+            self.models = [scored.model(data.has_images)]
         check_lengths(self.models[0], self.prompts)
         if result and request.against_base:
             start = result.before_tuning()
-            self.models.append(_model(dataclasses.replace(config, model=start.model, lora=start.lora), data))
+            untuned = dataclasses.replace(config, model=start.model, lora=start.lora, quantize_aware=None)
+            self.models.append(_model(untuned, data))
 
     def _evaluate(self, model: Model, is_the_result: bool) -> _Outcome:
         config, data, means, answers = model.config, self.data, {}, []
@@ -200,6 +205,7 @@ class Evaluation:
                 if self._reward_method:
                     outcomes[-1].scores |= self._reward_method.total_scores(outcomes[-1].scores)
         finally:  # the answers are kept even if a metric fails
+            self._exits.close()
             if self.result:
                 self.result.close()
             if outcomes and self.request.predictions:

@@ -151,6 +151,7 @@ def _adapter_config(source: str) -> Config:
     model.image_processor = json.loads(trained_on.get("image_processor", "{}"))
     model.overrides = json.loads(trained_on.get("overrides", "{}"))
     config = Config(model=model, lora=lora, dataset=DatasetConfig(UNRECORDED), dtype=trained_on.get("dtype", "auto"))
+    config.quantize_aware = trained_on.get("quantize_aware")
     return with_score_head(config, adapter.labels) if adapter.labels else config
 
 
@@ -201,6 +202,8 @@ def _find_and_lock(folder: Path) -> tuple[Path, Lock | None]:
 
 
 def _open(source: str, base: str | None) -> Result:
+    if source.lower().endswith(".gguf") and Path(source).expanduser().is_file():
+        raise UserError(f"{source} is for llama.cpp. To score it, name its run: memtune eval RUN --export {source}")
     named = download.fetch(source, download.DESCRIPTION)
     folder, lock = _find_and_lock(named)
     if folder != named:

@@ -122,6 +122,7 @@ class Result:
         overrides: Overrides = (),
         against_base: bool = False,
         max_new_tokens: int | None = None,
+        export: str | Path | None = None,
     ) -> dict[str, Any]:
         """Returns what `memtune eval --json` prints. `rows` are rows or a source, and by default those that the run held out."""
         forget_notices()
@@ -135,9 +136,11 @@ class Result:
         request = Request(
             self._source, None, settings, self._trusts, self._base, names, None, against_base, max_new_tokens, rows
         )
-        if against_base:  # there may be no room for both models
+        request.export = Path(export) if export else None
+        loads_another = against_base or bool(export)
+        if loads_another:  # there may be no room for both models
             self._unload()
-        return Evaluation(request, None if against_base else self._loaded).run()
+        return Evaluation(request, None if loads_another else self._loaded).run()
 
     def export(self, to: str | Path, *, quantize: str | None = None, dtype: str | None = None) -> Path:
         """Write a Hugging Face folder, or a file that ends in `.gguf`, with any adapter merged in. Returns its path."""

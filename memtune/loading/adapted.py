@@ -11,6 +11,7 @@ from memtune.models.stages import StagedModel
 from memtune.peft.experts import LoraExperts, by_expert
 from memtune.peft.lora import LoraLinear
 from memtune.quant.formats import WeightFormat
+from memtune.quant.grids import exact_factors
 from memtune.quant.grouped import Stack, decoded_tiles
 from memtune.quant.linear import Linear
 from memtune.quant.narrowing import narrowed
@@ -99,22 +100,42 @@ class AdaptedTensors:
             return self.base.read(name, rows, dtype)
         return whole[rows.start : rows.stop].to(dtype, copy=True)
 
-    def _merged_experts(self, name: str, experts: Experts, dtype: torch.dtype) -> torch.Tensor:
-        wide = torch.promote_types(dtype, self.decoder.dtype)
-        if experts.weight_format.is_quantized:
-            shape = experts.shapes[name.rpartition(".")[2]]
-            stack, merged = (
-                Stack(experts.count, *shape, experts.weight_format.name),
-                torch.empty(experts.count, *shape, dtype=wide),
-            )
-            for first, tile in decoded_tiles(self._quantized_experts(name, experts), stack, self.decoder.dtype):
-                merged[first : first + len(tile)] = tile
+    def _frozen_experts(self, name: str, experts: Experts, dtype: torch.dtype) -> torch.Tensor:
+        """[experts, out_features, in_features], however the files hold them."""
+        if not experts.weight_format.is_quantized:
+            matrices = self.read(name, range(experts.count), dtype)
+            return matrices.mT if experts.transposed else matrices
+        shape = experts.shapes[name.rpartition(".")[2]]
+        stack = Stack(experts.count, *shape, experts.weight_format.name)
+        matrices = torch.empty(experts.count, *shape, dtype=dtype)
+        for first, tile in decoded_tiles(self._quantized_experts(name, experts), stack, self.decoder.dtype):
+            matrices[first : first + len(tile)] = tile
+        return matrices
+
+    def _adapter(self, prefix: str) -> list[torch.Tensor]:
+        names = f"{prefix}lora_A", f"{prefix}lora_B"
+        return [self.read(name, range(len(self.decoder.get_parameter(name))), torch.float32) for name in names]
+
+    def before_rounding(self, name: str) -> torch.Tensor:
+        """The sum of a weight and its adapter, in fp32, exactly as quantisation-aware training finds it."""
+        path, dtype = name.rpartition(".")[0], self.decoder.dtype
+        if (experts := self.experts.get(path)) is not None:
+            weight = self._frozen_experts(name, experts, dtype).float()
+            if not isinstance(experts, LoraExperts):
+                return weight
+            a, b = self._adapter(f"{name}_")
+            a, b = exact_factors(*by_expert(a, b, experts.count), experts.scale)
+        elif isinstance(layer := self.layers[path], LoraLinear):
+            a, b = self._adapter(f"{path}.")
+            weight, (a, b) = self._frozen_weight(path).float(), exact_factors(a, b, layer.scale)
         else:
-            merged = self.read(name, range(experts.count), wide)
-            merged = merged.mT if experts.transposed else merged
+            return self.merged(name, range(layer.out_features), dtype).float()
+        return weight + b @ a
+
+    def _merged_experts(self, name: str, experts: Experts, dtype: torch.dtype) -> torch.Tensor:
+        merged = self._frozen_experts(name, experts, torch.promote_types(dtype, self.decoder.dtype))
         if isinstance(experts, LoraExperts):
-            names = f"{name}_lora_A", f"{name}_lora_B"
-            a, b = (self.read(part, range(len(self.decoder.get_parameter(part))), torch.float32) for part in names)
+            a, b = self._adapter(f"{name}_")
             for number, (matrix, expert_a, expert_b) in enumerate(
                 zip(merged, *by_expert(a, b, experts.count), strict=True)
             ):

@@ -14,12 +14,14 @@ from memtune.hub.description import (
     read_generation_settings,
     read_settings,
     stop_ids,
+    text_settings,
 )
 from memtune.loading.adapted import AdaptedTensors
 from memtune.loading.base import Base
 from memtune.loading.building import choose_builder, multiply_in, with_room_for
 from memtune.loading.factory import Builder
 from memtune.loading.quantized import expansion_notice, file_format
+from memtune.loading.rounding import train_through_rounding
 from memtune.loading.score_head import as_classifier, head_labels, stated_labels
 from memtune.loading.sources import GrownVocabulary, Overlay, RandomTensors
 from memtune.loading.task import Task
@@ -115,6 +117,8 @@ class ModelSpec:
                 decoder.get_parameter(name).requires_grad_(False)
         if self.config.matmul_dtype != "auto":
             multiply_in(decoder, self.config.matmul_dtype, rounds_once=bool(self.lora))
+        if self.config.quantize_aware:
+            train_through_rounding(decoder, self.config, self.lora, text_settings(self.settings).get("model_type", ""))
         if self.adapter:
             self.adapter.check_fits(decoder)
         return decoder

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -13,18 +14,36 @@ from memtune.quant import mxfp4, nf4
 from memtune.quant.formats import MXFP4, NF4, NF4_FP32_SCALES, WeightFormat
 
 _NF4_STATE = ".quant_state.bitsandbytes__nf4"
+_COMPRESSED = "compressed-tensors"
+
+
+def need_compressed_tensors() -> None:
+    if not find_spec("compressed_tensors"):
+        raise UserError(f"This format needs the {_COMPRESSED} package. Run: pip install {_COMPRESSED}")
+
+
+def _compressed_scheme(settings: dict[str, Any]) -> dict[str, Any] | None:
+    """The one scheme of a `compressed-tensors` folder, if each weight is a code times a scale and no more."""
+    schemes = list((settings.get("config_groups") or {}).values())
+    weights = (schemes[0].get("weights") or {}) if len(schemes) == 1 else {}
+    is_known = settings.get("format") in ("pack-quantized", "float-quantized", "int-quantized")
+    is_reordered = weights.get("actorder") not in (None, False, "weight", "static")
+    has_more = settings.get("sparsity_config") or settings.get("transform_config")
+    return schemes[0] if is_known and weights.get("symmetric") and not (is_reordered or has_more) else None
 
 
 def file_format(settings: dict[str, Any]) -> str:
-    """Returns "NF4", "MXFP4" or "FP8" for the `quantization_config` of a config.json, and refuses any other method."""
+    """Returns "NF4", "MXFP4", "FP8" or "compressed-tensors" for a model's `quantization_config`, and refuses any other."""
     method = settings.get("quant_method")
     if settings.get("load_in_4bit") and settings.get("bnb_4bit_quant_type") == "nf4":
         return "NF4"
     if method in ("mxfp4", "fp8"):
         return method.upper()
+    if method == _COMPRESSED and _compressed_scheme(settings):
+        return _COMPRESSED
     raise UserError(
         f"This model is quantised with {method or 'an unnamed method'}. Of quantised models, memtune loads bitsandbytes "
-        "NF4, MXFP4 and FP8. Use the 16-bit model."
+        "NF4, MXFP4, FP8, and compressed-tensors with one symmetric scheme. Use the 16-bit model."
     )
 
 
@@ -39,6 +58,10 @@ def expansion_notice(settings: dict[str, Any], lora: LoraConfig) -> str | None:
         )
     if kind == "FP8" and not lora.quantize_base:
         return "The model is stored in FP8 and is expanded to 16 bits."
+    if kind == _COMPRESSED and not lora.quantize_base:
+        rounds_inputs = (_compressed_scheme(settings) or {}).get("input_activations")
+        more = " A server also rounds each layer's input, and memtune does not." if rounds_inputs else ""
+        return f"The model's quantised weights are expanded to 16 bits.{more}"
     return None
 
 
@@ -165,9 +188,31 @@ class _Fp8(QuantizedWeight):
         return out.view(self.shape)
 
 
+class _Compressed(QuantizedWeight):
+    """A weight in the `compressed-tensors` format, which that package decodes."""
+
+    def __init__(self, files: SafetensorsFiles, key: str, settings: dict[str, Any]) -> None:
+        super().__init__(files, key)
+        need_compressed_tensors()
+        self.settings, is_packed = settings, settings["format"] == "pack-quantized"
+        self.parts = [f"{key}_scale", *((f"{key}_packed", f"{key}_shape") if is_packed else (key,))]
+        self._need(*self.parts)
+        self.shape = tuple(files.whole(f"{key}_shape").tolist()) if is_packed else files.shapes[key]
+
+    def decode(self, dtype: torch.dtype) -> torch.Tensor:
+        from compressed_tensors.compressors import BaseCompressor
+        from compressed_tensors.quantization import QuantizationScheme
+
+        scheme = QuantizationScheme.model_validate(_compressed_scheme(self.settings))
+        state = {part.rpartition(".")[2]: self.files.whole(part) for part in self.parts}
+        compressor = BaseCompressor.get_value_from_registry(self.settings["format"])
+        return compressor.decompress(state, scheme)["weight"].to(dtype)
+
+
 def quantized_weights(files: SafetensorsFiles, settings: dict[str, Any], requantize: bool) -> Iterator[QuantizedWeight]:
     """Yields each quantised weight in the files. `settings` is the `quantization_config` of config.json."""
     method = settings.get("quant_method")
+    scale_ending = "_scale" if method == _COMPRESSED else "_scale_inv"
     for key in files.shapes:
         if key.endswith(_NF4_STATE):
             yield _Nf4(files, key.removesuffix(_NF4_STATE), requantize)
@@ -175,5 +220,7 @@ def quantized_weights(files: SafetensorsFiles, settings: dict[str, Any], requant
             yield _Mxfp4(files, key.removesuffix("_blocks"))
         elif method == "fp8" and key.endswith("_scale_inv"):
             yield _Fp8(files, key.removesuffix("_scale_inv"), settings.get("weight_block_size", [128, 128]))
-        elif files.type_names[key].startswith("F8") and f"{key}_scale_inv" not in files.shapes:
+        elif method == _COMPRESSED and key.endswith(".weight_scale"):
+            yield _Compressed(files, key.removesuffix("_scale"), settings)
+        elif files.type_names[key].startswith("F8") and f"{key}{scale_ending}" not in files.shapes:
             raise UserError(f"The model's files hold {key} in 8 bits, and no scales for it. Use the 16-bit model.")

@@ -27,6 +27,14 @@ RECIPES = {
 }
 
 
+# torchtune has recipes of its own for quantisation-aware training. Here that is a key of the config.
+TORCHTUNE_NAMES = {
+    "qat_single_device": "full_finetune_single_device",
+    "qat_distributed": "full_finetune_distributed",
+    "qat_lora_finetune_distributed": "lora_finetune_distributed",
+}
+
+
 def recipe_name(config: Config, distributed: bool = False) -> str:
     """The built-in recipe that runs this config."""
     name = next(name for name, lora in method_of(config).recipes.items() if lora in (None, bool(config.lora)))

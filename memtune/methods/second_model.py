@@ -32,9 +32,13 @@ def inference_config(config: Config, model: ModelConfig, lora: LoraConfig | None
 
 
 def reference_config(config: Config, model: ModelConfig, lora: LoraConfig | None) -> Config:
-    """Returns the config of a frozen model that is offloaded as the run's model is, and has the same `matmul_dtype`."""
+    """Returns the config of a frozen model that is offloaded and rounded as the run's model is."""
     place = "host" if config.fsdp_cpu_offload else config.offload_weights
-    return dataclasses.replace(inference_config(config, model, lora, place), matmul_dtype=config.matmul_dtype)
+    return rounded_alike(inference_config(config, model, lora, place), config)
+
+
+def rounded_alike(other: Config, config: Config) -> Config:
+    return dataclasses.replace(other, matmul_dtype=config.matmul_dtype, quantize_aware=config.quantize_aware)
 
 
 def other_model(config: Config, source: str) -> ModelConfig:

@@ -6,6 +6,7 @@ from memtune.config.schema import LoraConfig
 from memtune.models.kernels.experts import Experts
 from memtune.peft.lora import Adapted, adapter_scale, meta_parameter
 from memtune.quant.grouped import grouped_linear
+from memtune.quant.rounded import Weight
 
 
 def by_expert(a: torch.Tensor, b: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -34,11 +35,14 @@ class LoraExperts(Experts, Adapted):
         """Each adapter's matrices as the matmuls read them, so that a step reads only those of the chosen experts."""
         return {name: [matrices.to(dtype) for matrices in self._adapter(name)] for name in self.shapes}
 
+    def to_round(self, name: str) -> Weight:
+        return super().to_round(name)._replace(adapter=(*self._adapter(name), self.scale) if self.enabled else None)
+
     def project(
         self, name: str, rows: torch.Tensor, bounds: torch.Tensor, skip_output: torch.Tensor | None = None
     ) -> torch.Tensor:
         out = super().project(name, rows, bounds, skip_output)
-        if not self.enabled:
+        if not self.enabled or self.rounding:  # a rounded weight has the adapter merged in
             return out
         a, b = self.prepared[name] if self.prepared else self._adapter(name)
         low_rank = grouped_linear(rows, a, bounds, self.rank) * self.scale

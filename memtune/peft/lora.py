@@ -13,6 +13,7 @@ from memtune.config.schema import LoraConfig
 from memtune.quant.linear import Linear, Update
 from memtune.quant.matmul import as_operands, restored
 from memtune.quant.operators import input_gradient, linear, output, weight_gradient
+from memtune.quant.rounded import Weight
 
 
 def meta_parameter(*size: int, trained: bool = True) -> nn.Parameter:
@@ -94,8 +95,8 @@ class LoraLinear(Linear, Adapted):
         return self.dropout > 0 and self.training and self.enabled  # this order spares validation a graph of its own
 
     def forward(self, x: torch.Tensor, skip_output: torch.Tensor | None = None) -> torch.Tensor:
-        if self.prepared:
-            return self.prepared(x)[0]
+        if self.prepared or self.rounding:
+            return super().forward(x, skip_output)
         rows = x.reshape(-1, self.in_features)
         dropped = F.dropout(rows, self.dropout) if self._drops() else None
         if self.magnitude is None or not self.enabled:
@@ -106,11 +107,15 @@ class LoraLinear(Linear, Adapted):
             out = out + self._extra_gain(x.dtype) * scaled
         return self.add_bias(out.view(*x.shape[:-1], self.out_features))
 
+    def to_round(self) -> Weight:
+        return super().to_round()._replace(adapter=(self.lora_A, self.lora_B, self.scale) if self.enabled else None)
+
     def beside(self, others: Sequence[Linear], x: torch.Tensor) -> list[torch.Tensor]:
         """Layers are joined unless each needs an input of its own, for dropout, or its own gain, for DoRA."""
         layers = [self, *(layer for layer in others if isinstance(layer, LoraLinear))]
         are_alike = len(layers) > len(others) and all(layer.weight_format is self.weight_format for layer in layers)
-        if self.prepared or not are_alike or self.magnitude is not None or self._drops():
+        is_rounded = any(layer.rounding for layer in layers)
+        if self.prepared or is_rounded or not are_alike or self.magnitude is not None or self._drops():
             return super().beside(others, x)
         return [layer.add_bias(out) for layer, out in zip(layers, self._adapted(layers, x, None, None), strict=True)]
 
@@ -128,7 +133,7 @@ class LoraLinear(Linear, Adapted):
         return _AdaptedLinears.apply(x, dropped, a, self.weight_format.name, scale, skip_output, *matrices)
 
     def update(self, dtype: torch.dtype) -> Update | None:
-        if not self.enabled:
+        if not self.enabled or self.rounding:  # a rounded weight has it merged in
             return None
         return Update(self.lora_A, self.lora_B, self.scale, None if self.magnitude is None else self._extra_gain(dtype))
 

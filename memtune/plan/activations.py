@@ -14,6 +14,7 @@ from memtune.plan.cards import Card
 from memtune.plan.sizes import Sizes, compiles, has_bf16
 from memtune.quant.eight_bit import DTYPES, product_dtype
 from memtune.quant.formats import EIGHT_BIT_ROWS, tile_elements
+from memtune.quant.rounded import rounding_workspace
 from memtune.runtime.device import is_host
 
 
@@ -106,6 +107,9 @@ def activations(
         at_head += model.saved + embedding + 4 * sizes.itemsize * tokens * sizes.vocab_size
     conversion = _conversion(sizes, device, card, min(tokens, tile_tokens or tokens))
     conversion += _rounding(sizes, config, device, compiled and sizes.can_compile, min(tokens, tile_tokens or tokens))
+    conversion += max(
+        (rounding_workspace(weight, sizes.itemsize, device, compiled) for weight in sizes.rounded_weights), default=0
+    )
     attentions = [mixer for mixer in sizes.mixers if isinstance(mixer, AttentionSize)]
     attention = (
         tokens * sum(one.heads * (one.head_dim * sizes.itemsize + 4) for one in attentions) // max(1, sizes.blocks)

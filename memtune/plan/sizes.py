@@ -1,7 +1,7 @@
 """The sizes of a job that no saver changes. They come from the engine's own units and buckets, on the meta device."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,13 +11,15 @@ from memtune.engine.state_queue import StateQueue
 from memtune.engine.units import Unit, Units
 from memtune.engine.weights import resident_indices
 from memtune.loading.model import ModelSpec
-from memtune.models.stages import Footprint, Workload
+from memtune.models.kernels.experts import MATRICES, Experts
+from memtune.models.stages import Footprint, StagedModel, Workload
 from memtune.optim.groups import Optimizers
 from memtune.optim.layout import BucketLayout, divide
 from memtune.optim.rounding import NOISE_BYTES
 from memtune.plan.arithmetic import block_arithmetic
 from memtune.plan.cards import Card
 from memtune.quant.linear import Linear
+from memtune.quant.rounded import Weight
 from memtune.runtime.compiler import why_cannot_compile
 from memtune.runtime.device import has_native_bf16, is_present
 from memtune.runtime.pinning import pinned_by_torch
@@ -54,6 +56,15 @@ def _measure(units: Iterable[Unit], ranks: int) -> UnitSizes:
         shard_weights=sum(largest_shard_bytes(shape, ranks) for shape in weights),
         shard_gradients=sum(largest_shard_bytes(shape, ranks) for shape in trained),
     )
+
+
+def _rounded_weights(decoder: StagedModel) -> Iterator[Weight]:
+    """Those that quantisation-aware training rounds."""
+    for module in decoder.modules():
+        if isinstance(module, Linear) and module.rounding:
+            yield module.to_round()
+        elif isinstance(module, Experts) and module.rounding:
+            yield from map(module.to_round, MATRICES)
 
 
 def _host_step_buffers(layouts: Mapping[str, Sequence[BucketLayout]]) -> int:
@@ -155,3 +166,4 @@ class Sizes:
         self.largest_layer = max((layer.in_features * layer.out_features for layer in layers), default=0)
         self.weight_formats = {module.weight_format for module in decoder.modules() if isinstance(module, Linear)}
         self.is_quantized = any(weight_format.is_quantized for weight_format in self.weight_formats)
+        self.rounded_weights = list(_rounded_weights(decoder))

@@ -19,6 +19,7 @@ SMALL_CHUNK = 128  # the loss.chunk_tokens that the search tries
 _DISK_RATE = 1e9  # bytes a second
 _UNCOMPILED_PASSES = 2.5  # over the activations, for each one that compiled code makes
 _UNCOMPILED_ROUNDING = 16  # passes of a value's size: rounding and scaling each take four operations on copies in fp32
+_UNCOMPILED_GRID = 12  # times the traffic of the compiled kernel that rounds a weight for an export
 _DELTA_NET_PASSES = 12  # over its values, in the forward pass: its chunks' states are several times their size
 _HOST_SECONDS = 2e-3  # for the host to issue one pass of a compiled block
 _SMALL_KERNELS_SECONDS = 6e-5  # in a block of a decoding step, besides its matmuls
@@ -59,6 +60,9 @@ class _StepTime:
                 work.weights if self.converts_to_fp16 and not work.converted_weights else 0
             )
             seconds += tiles * share * (work.stored_bytes + 2 * converted) * bool(converted) / self.memory_rate
+            for weight in self.sizes.rounded_weights:  # it is read and written, and so is an adapter's update, in fp32
+                traffic = (2 * self.sizes.itemsize + 8 * bool(weight.adapter)) * math.prod(weight.shape)
+                seconds += tiles * share * traffic * (1 if self.is_compiled else _UNCOMPILED_GRID) / self.memory_rate
         if self.in_8_bits:  # an operand is read and rounded, and the product is read and scaled
             seconds += self._over(share * work.features * (1 if self.is_compiled else _UNCOMPILED_ROUNDING))
         if self.converts_to_fp16:

@@ -3,7 +3,8 @@
 All that does not depend on the input is done once: adapters are joined and cast, and a weight's parts are found.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,7 @@ from memtune.quant.formats import DENSE, NormalFloat4, row_tiles
 from memtune.quant.linear import Linear
 from memtune.quant.matmul import as_operands, restored
 from memtune.quant.operators import linear
+from memtune.quant.rounded import Rounding, Weight, rounded_weight
 from memtune.runtime.compiler import runs_triton
 from memtune.runtime.device import has_amx, has_gpu_kernels, has_native_bf16, has_packed_matmul, is_host
 from memtune.runtime.fast_kernels import Kernel, may_use
@@ -76,13 +78,27 @@ class _InPlace:
         return restored(_nf4_matmul(operand / _FP16_HEADROOM, *weight), factor * _FP16_HEADROOM, x.dtype)
 
 
+def _multiplier(layer: Linear, dtype: torch.dtype) -> Callable[[torch.Tensor], torch.Tensor]:
+    """A weight that is rounded for an export has no rounded copy, so it is rounded again for each token."""
+    if layer.rounding:
+        return functools.partial(_rounded_matmul, layer.to_round(), layer.rounding)
+    return _InPlace(layer, dtype)
+
+
+def _rounded_matmul(weight: Weight, rounding: Rounding, x: torch.Tensor) -> torch.Tensor:
+    return linear(x, rounded_weight(weight, rounding, x), weight.shape[0])
+
+
 def _joined_weights(layers: Sequence[Linear], dtype: torch.dtype, wider_dtype: torch.dtype) -> torch.Tensor:
     """The layers' weights, each below the one before, with the values that they have in `dtype`."""
-    if len(layers) == 1 and layers[0].weight.dtype == dtype == wider_dtype:
+    if len(layers) == 1 and layers[0].weight.dtype == dtype == wider_dtype and not layers[0].rounding:
         return layers[0].weight.detach()
     sizes = [layer.out_features for layer in layers]
     joined = torch.empty(sum(sizes), layers[0].in_features, dtype=wider_dtype)
     for layer, target in zip(layers, joined.split(sizes), strict=True):
+        if layer.rounding:
+            target.copy_(rounded_weight(layer.to_round(), layer.rounding, torch.empty(0, dtype=dtype)))
+            continue
         for rows in row_tiles(layer.shape, joined.device):
             target[rows] = layer.weight_format.decode(layer.weight, layer.shape, dtype, rows)
     return joined
@@ -117,7 +133,7 @@ class FewRows:
 
     def __init__(self, layers: Sequence[Linear], dtype: torch.dtype, copies: bool) -> None:
         self.copy = _HostCopy(layers, dtype) if copies else None
-        self.matmuls = [] if copies else [_InPlace(layer, dtype) for layer in layers]
+        self.matmuls = [] if copies else [_multiplier(layer, dtype) for layer in layers]
         self.dtype = fast_dtype(dtype, layers[0].weight.device)
         self.biases = [None if layer.bias is None else layer.bias.to(dtype) for layer in layers]
         updates = {index: update for index, layer in enumerate(layers) if (update := layer.update(dtype))}

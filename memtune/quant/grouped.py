@@ -140,6 +140,30 @@ def _operand(x: torch.Tensor) -> torch.Tensor:
     return x.float() if is_host(x.device) else x
 
 
+def output(
+    x: torch.Tensor,
+    stored: torch.Tensor,
+    bounds: torch.Tensor,
+    out_features: int,
+    format_name: str,
+    skip_output: torch.Tensor | None,
+) -> torch.Tensor:
+    """This and the next two are the three matmuls, for a caller that has a backward pass of its own."""
+    out = _grouped_matmul(_operand(x), stored, bounds, out_features, format_name, x.dtype, False, skip_output)
+    return out.to(x.dtype)
+
+
+def input_gradient(
+    gradient: torch.Tensor, stored: torch.Tensor, bounds: torch.Tensor, in_features: int, format_name: str
+) -> torch.Tensor:
+    out = _grouped_matmul(_operand(gradient), stored, bounds, in_features, format_name, gradient.dtype, True, None)
+    return out.to(gradient.dtype)
+
+
+def weight_gradient(gradient: torch.Tensor, x: torch.Tensor, bounds: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return _weight_gradient(_operand(gradient), x, bounds, dtype)
+
+
 class _GroupedLinear(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -147,19 +171,16 @@ class _GroupedLinear(torch.autograd.Function):
     ) -> torch.Tensor:
         ctx.in_features, ctx.format_name = x.shape[1], format_name
         ctx.save_for_backward(x if stored.requires_grad else None, stored, bounds)
-        out = _grouped_matmul(_operand(x), stored, bounds, out_features, format_name, x.dtype, False, skip_output)
-        return out.to(x.dtype)
+        return output(x, stored, bounds, out_features, format_name, skip_output)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
         x, stored, bounds = ctx.saved_tensors
-        operand, dtype = _operand(gradient), gradient.dtype
         grad_x = grad_stored = None
         if ctx.needs_input_grad[0]:
-            grad_x = _grouped_matmul(operand, stored, bounds, ctx.in_features, ctx.format_name, dtype, True, None)
-            grad_x = grad_x.to(dtype)
+            grad_x = input_gradient(gradient, stored, bounds, ctx.in_features, ctx.format_name)
         if ctx.needs_input_grad[1]:
-            grad_stored = _weight_gradient(operand, x, bounds, stored.dtype)
+            grad_stored = weight_gradient(gradient, x, bounds, stored.dtype)
         return grad_x, grad_stored, None, None, None, None
 
 

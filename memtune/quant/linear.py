@@ -10,6 +10,7 @@ from torch import nn
 from memtune.quant import eight_bit
 from memtune.quant.formats import DENSE, EIGHT_BIT_ROWS, IN_EIGHT_BITS, Shape, WeightFormat
 from memtune.quant.operators import linear
+from memtune.quant.rounded import Rounding, Weight, rounded_linear
 
 
 class Update(NamedTuple):
@@ -27,6 +28,7 @@ class Linear(nn.Module):
     # While answers are written: what gives the outputs of this layer and of those beside it. See `few_rows.py`.
     prepared: Callable[[torch.Tensor], list[torch.Tensor]] | None = None
     rank = 0  # of its adapter
+    rounding: Rounding | None = None  # for quantisation-aware training
 
     def __init__(
         self, in_features: int, out_features: int, bias: bool = False, stored_transposed: bool = False
@@ -57,7 +59,13 @@ class Linear(nn.Module):
     def forward(self, x: torch.Tensor, skip_output: torch.Tensor | None = None) -> torch.Tensor:
         if self.prepared:
             return self.prepared(x)[0]
+        if self.rounding:
+            rows = rounded_linear(x.reshape(-1, self.in_features), self.to_round(), self.rounding, None, skip_output)
+            return self.add_bias(rows.view(*x.shape[:-1], self.out_features))
         return self.add_bias(linear(x, self.weight, self.out_features, self.weight_format.name, skip_output))
+
+    def to_round(self) -> Weight:
+        return Weight(self.weight, self.weight_format.name, self.shape)
 
     def beside(self, others: Sequence["Linear"], x: torch.Tensor) -> list[torch.Tensor]:
         """The outputs of this layer and of `others` for the same input."""

@@ -56,7 +56,7 @@ def _start(model: str, full: bool) -> dict[str, Any]:
         raise UserError(f"{model} {what}. Write one with `memtune export {model} --to FOLDER`, and train that.")
     if earlier.lora:
         lora = {key: getattr(earlier.lora, key) for key in ("init_from", "quantize_base", "quantize_experts")}
-    return {"model": dataclasses.asdict(earlier.model), "lora": lora}
+    return {"model": dataclasses.asdict(earlier.model), "lora": lora, "quantize_aware": earlier.quantize_aware}
 
 
 def _name(source: str) -> str:

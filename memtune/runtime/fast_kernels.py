@@ -23,6 +23,7 @@ class Kernel(enum.StrEnum):
     NF4_MATMUL = "nf4-matmul"
     BATCHED_NF4_MATMUL = "batched-nf4-matmul"
     CUDA_GRAPH = "cuda-graph"
+    ROUNDING = "rounding"
 
 
 replaced: set[str] = set()  # the kernels whose twins run in their place

@@ -12,6 +12,8 @@ from tests.support.vision import make_vision_model
 
 FULL = ["~model.lora_attn_modules", "~model.apply_lora_to_mlp", "~model.lora_rank", "~model.lora_alpha"]
 
+QUANTIZER = "quantizer._component_=torchtune.training.quantization.Int4WeightOnlyQATQuantizer"
+
 
 @pytest.fixture
 def theirs(assets, tmp_path):
@@ -56,6 +58,8 @@ def test_a_capped_epoch_draws_new_rows(theirs):
         ("offload_optimizer=disk lora.dropout=0.1 model.source=a/b", {"offload_optimizer": "disk", "model.source": "a/b"}),
         ("dataset={_component_:\ttorchtune.datasets.alpaca_cleaned_dataset}", {"dataset.source": "yahma/alpaca-cleaned", "dataset.train_on_input": True}),
         ("dataset=torchtune.datasets.instruct_dataset ~dataset.conversation_column dataset.column_map.input=q", {"dataset.columns": {"instruction": "q"}}),
+        (f"{QUANTIZER} quantizer.groupsize=128", {"quantize_aware": "int4"}),
+        (f"{QUANTIZER} quantizer.groupsize=32", {"quantize_aware": "q4_0"}),
         ("dataset.data_files=[a.json,b.json]", {"dataset.mix": [{"source": f"{n}.json", "form": "messages", "split": "train"} for n in "ab"]}),
     ],
 )  # fmt: skip
@@ -80,6 +84,16 @@ def test_overrides_are_translated_and_a_migrated_config_is_the_same(theirs, comm
 def test_what_cannot_be_translated_is_refused_by_name(theirs, override):
     with pytest.raises(UserError, match=re.escape(override.partition("=")[0])):
         load_config(theirs, [override])
+
+
+def test_only_a_quantiser_whose_scheme_memtune_has_is_taken(theirs, command):
+    with pytest.raises(UserError, match="Int8DynActInt4WeightQATQuantizer cannot be translated"):
+        load_config(theirs, [QUANTIZER.replace("Int4WeightOnly", "Int8DynActInt4Weight")])
+    with pytest.raises(UserError, match="groupsize=256 cannot be translated"):
+        load_config(theirs, [QUANTIZER])
+    assert "needs a format to train for" in command("run", "qat_single_device", "--config", "smollm2_135M_full")[2]
+    said = command("run", "qat_lora_finetune_distributed", "--config", theirs, QUANTIZER, "quantizer.groupsize=32")[2]
+    assert "runs on several devices" in said
 
 
 def test_validate_says_when_the_model_is_still_to_be_downloaded(theirs, command):

@@ -222,3 +222,17 @@ def test_a_recipes_own_functions_keep_the_peak_and_the_one_sync():
     edited = last_step("llama3_8B_lowmem", on_embeddings=on_embeddings)
     assert_plan_holds(edited)
     assert not own.work or own.work.syncs == edited.work.syncs == 1
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        "llama3_8B_lowmem quantize_aware=int4",
+        "llama3_8B_qlora quantize_aware=q4_0",
+        "qwen3_30B_A3B_qlora quantize_aware=int4",
+    ],
+)
+def test_training_through_a_rounding_keeps_to_its_plan(job):
+    step = last_step(*job.split())
+    assert_plan_holds(step)
+    assert step.work is None or step.work.syncs == 1 or not compiles_here()

@@ -4,6 +4,28 @@ from typing import Any
 
 from memtune.config.torchtune.keys import SAME, Keys
 
+_FORMAT_BY_GROUP_SIZE = {128: "int4", 32: "q4_0"}
+
+
+def _quantize_aware(keys: Keys) -> dict[str, Any]:
+    """torchtune's weight-only quantiser is for torchao's own kernel. The format that serves in its place has its group size."""
+    if not (path := keys.take("quantizer._component_")):
+        keys.take("quantizer")
+        return {}
+    if not str(path).rpartition(".")[2].startswith("Int4WeightOnlyQATQuantizer"):
+        reason = (
+            "memtune rounds only weights, as Int4WeightOnlyQATQuantizer does. Name that, with a groupsize of 128 or 32"
+        )
+        keys.refuse("quantizer._component_", path, reason)
+    if (size := keys.take("quantizer.groupsize", 256)) not in _FORMAT_BY_GROUP_SIZE:
+        keys.refuse("quantizer.groupsize", size, "int4 has groups of 128, and q4_0 has groups of 32")
+    keys.only("fake_quant_after_n_steps", 0, "memtune rounds from the first step")
+    name = _FORMAT_BY_GROUP_SIZE[size]
+    keys.result.differences.append(
+        f"The weights are rounded to {name}'s symmetric grid, as `memtune export` writes them."
+    )
+    return {"quantize_aware": name}
+
 
 def translate_training(keys: Keys) -> dict[str, Any]:
     values = {key: value for key in SAME if (value := keys.take(key)) is not None}
@@ -30,4 +52,4 @@ def translate_training(keys: Keys) -> dict[str, Any]:
     if keys.take("profiler.enabled"):
         values["profile_step"] = keys.take("profiler.wait_steps", 5) + keys.take("profiler.warmup_steps", 5) + 1
     keys.needless("profile_step writes a trace of one step", "profiler")
-    return values
+    return values | _quantize_aware(keys)

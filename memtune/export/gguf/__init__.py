@@ -20,3 +20,8 @@ class CannotWrite(UserError):
 def need_gguf() -> None:
     if not find_spec("gguf"):
         raise UserError("Writing GGUF needs the gguf package. Run: pip install gguf")
+
+
+def check_quantization(name: str | None) -> None:
+    if name not in (None, *QUANTIZATIONS):
+        raise UserError(f"quantize is '{name}'. Use one of: {', '.join(QUANTIZATIONS)}.")

@@ -16,7 +16,7 @@ from memtune.config.sizes import format_size
 from memtune.data.chat.fitting import Fitter
 from memtune.data.chat.template import ChatTemplate
 from memtune.data.rows.forms import Conversation
-from memtune.errors import RunFailed, UserError, notice
+from memtune.errors import RunFailed, UserError, listing, notice
 from memtune.export.chat_defaults import template_with_defaults, with_fixed_thinking
 from memtune.export.description import Vocabulary
 from memtune.export.gguf import CannotWrite
@@ -26,9 +26,11 @@ from memtune.export.gguf.rope import rope_description
 from memtune.export.gguf.settings import ignored_window, model_keys, sampling_keys
 from memtune.export.gguf.tensors import converted, stays_in_fp32
 from memtune.export.gguf.vocabulary import GgufVocabulary
-from memtune.export.huggingface import merged_tensors, plain_model
+from memtune.export.huggingface import plain_model
+from memtune.export.weights import MergedTensors, trained_grid
 from memtune.loading.model import ModelSpec
 from memtune.methods.registry import method_of
+from memtune.quant.grids import GRIDS
 from memtune.quant.narrowing import narrowed
 from memtune.runtime.files import scratch_beside, sync, writing
 from memtune.runtime.progress import progress_bar
@@ -38,12 +40,8 @@ _SIXTEEN_BITS = {Kind.F16: torch.float16, Kind.BF16: torch.bfloat16}
 _CHAT = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
 
 
-def _kind(name: str, tensor: torch.Tensor, wanted: Kind) -> Kind:
-    if stays_in_fp32(name, tensor):
-        return Kind.F32
-    if tensor.shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0]:  # its rows are not whole blocks
-        return Kind.F16
-    return Kind.Q8_0 if wanted == Kind.Q4_0 and name in _TABLES else wanted  # in 4 bits, they would cost the most
+def _as_trained(model: ModelSpec) -> str:
+    return "f32" if model.decoder.dtype == torch.float32 else "bf16"
 
 
 def _encoded(name: str, tensor: torch.Tensor, kind: Kind) -> np.ndarray:
@@ -84,7 +82,16 @@ class GgufExport:
         if self.window:
             notice(f"llama.cpp has no sliding window for this model, so it is exact only up to {self.window:,} tokens.")
         self.shapes = {name: parameter.detach() for name, parameter in self.plain.named_parameters()}
+        self._body = self.plain.embedding_path.removesuffix("embed_tokens")
         self.layout = dict(self._tensors(self.shapes.__getitem__))
+        self._rounded_in_training = {
+            key
+            for name, like in self.shapes.items()
+            if trained_grid(model, name) is GRIDS["q4_0"]
+            for key, _ in self.converted(name, like)
+        }
+        if self._rounded_in_training and getattr(self.config, "linear_value_head_dim", 32) % 32:
+            raise CannotWrite("llama.cpp reorders its delta net's heads, which would split the groups that q4_0 rounds")
         self._read_vocabulary(vocabulary)
 
     def _read_vocabulary(self, vocabulary: Vocabulary) -> None:
@@ -104,22 +111,37 @@ class GgufExport:
         )
         self.tokenizer_keys = self.vocabulary.keys(self.stop_ids)
 
+    def converted(self, name: str, tensor: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
+        """What one of the model's tensors becomes in the file. One outside the text tower becomes nothing."""
+        if name == self.plain.head_weight:
+            yield "output.weight", tensor
+        elif name.startswith(self._body):
+            yield from converted(self.config, self.family, name.removeprefix(self._body), tensor)
+
     def _tensors(self, read: Callable[[str], torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
-        plain, body = self.plain, self.plain.embedding_path.removesuffix("embed_tokens")
+        plain = self.plain
         yield from self.rope_tensors.items()
         for name in self.shapes:
-            if name == plain.head_weight:
-                yield "output.weight", read(name)
-            elif name.startswith(body):
-                yield from converted(self.config, self.family, name.removeprefix(body), read(name))
+            if name == plain.head_weight or name.startswith(self._body):
+                yield from self.converted(name, read(name))
         if plain.tied and not self.family.can_tie:
             yield "output.weight", read(plain.embedding_weight)
+
+    def _kind(self, name: str, wanted: Kind) -> Kind:
+        """After training for q4_0, the file has the very weights that it used. So what that did not round is not rounded here."""
+        if stays_in_fp32(name, self.layout[name]):
+            return Kind.F32
+        if wanted == Kind.Q4_0 and self._rounded_in_training:
+            return wanted if name in self._rounded_in_training else Kind[_as_trained(self.model).upper()]
+        if self.layout[name].shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0]:  # its rows are not whole blocks
+            return Kind.F16
+        return Kind.Q8_0 if wanted == Kind.Q4_0 and name in _TABLES else wanted  # in 4 bits, they would cost the most
 
     def size(self, quantization: str) -> int:
         return sum(self._bytes(name, Kind[quantization.upper()]) for name in self.layout)
 
     def _bytes(self, name: str, wanted: Kind) -> int:
-        block, block_bytes = gguf.GGML_QUANT_SIZES[_kind(name, self.layout[name], wanted)]
+        block, block_bytes = gguf.GGML_QUANT_SIZES[self._kind(name, wanted)]
         return self.layout[name].numel() // block * block_bytes
 
     def _describe(self, writer: gguf.GGUFWriter, name: str, quantization: str) -> None:
@@ -144,17 +166,19 @@ class GgufExport:
     def write(self, path: Path, name: str, quantization: str) -> None:
         wanted, writer = Kind[quantization.upper()], gguf.GGUFWriter(path, self.family.architecture)
         self._describe(writer, name, quantization)
+        if unsuited := {key.split(".")[-2] for key in self.layout if self._kind(key, wanted) == Kind.F16 != wanted}:
+            notice(f"Layers whose size does not suit {quantization} are not quantised: {listing(sorted(unsuited))}.")
         for key, shape in self.layout.items():
             writer.add_tensor_info(
-                key, shape.shape, np.dtype("float32"), self._bytes(key, wanted), _kind(key, shape, wanted)
+                key, shape.shape, np.dtype("float32"), self._bytes(key, wanted), self._kind(key, wanted)
             )
         try:
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
             writer.write_ti_data_to_file()
-            tensors = self._tensors(merged_tensors(self.model, self.shapes))
+            tensors = self._tensors(MergedTensors(self.model, self.shapes))
             for key, tensor in progress_bar(tensors, total=len(self.layout), desc="Writing", leave=False, delay=2):
-                writer.write_tensor_data(_encoded(key, tensor, _kind(key, tensor, wanted)))
+                writer.write_tensor_data(_encoded(key, tensor, self._kind(key, wanted)))
                 del tensor
         finally:
             writer.close()
@@ -182,7 +206,7 @@ def _quantize_with_llama_cpp(program: str, source: Path, target: Path, quantizat
 
 def write_gguf(target: Path, model: ModelSpec, vocabulary: Vocabulary, quantization: str | None) -> Path:
     """Write the model, and return the path of its Modelfile. The file gets its final name only once it is complete."""
-    as_trained = "f32" if model.decoder.dtype == torch.float32 else "bf16"
+    as_trained = _as_trained(model)
     quantization = quantization or as_trained
     is_k_quant, program = "_k" in quantization, shutil.which("llama-quantize")
     if is_k_quant and not program:

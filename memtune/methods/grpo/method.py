@@ -13,7 +13,7 @@ from memtune.data.rows.samples import SampleShape
 from memtune.errors import UserError, notice
 from memtune.loading.task import Task
 from memtune.methods.base import Method
-from memtune.methods.second_model import SecondModel, inference_config, other_model
+from memtune.methods.second_model import SecondModel, inference_config, other_model, rounded_alike
 
 if TYPE_CHECKING:
     from memtune.agents.toolbox import Toolbox
@@ -149,7 +149,7 @@ class Grpo(Method):
         place = config.offload_weights if config.offload_weights == "disk" or on_host else "host"
         start = inference_config(config, config.model, config.lora, place)
         longest = self.shape.longest_example(config.dataset.max_seq_len)
-        return SecondModel(with_values(start, {"matmul_dtype": config.matmul_dtype, "dataset.max_seq_len": longest}))
+        return SecondModel(with_values(rounded_alike(start, config), {"dataset.max_seq_len": longest}))
 
     def sampling(self) -> "Sampling":
         from memtune.generation.sampling import Sampling

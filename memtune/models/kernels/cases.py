@@ -80,6 +80,9 @@ def cases_for(decoder: StagedModel, device: torch.device, compile: bool) -> Iter
     if compile and not why_cannot_compile(device):
         yield Case(Kernel.COMPILED_CODE, (), decoder.dtype)
     yield Case(Kernel.CUDA_GRAPH)
+    for module in decoder.modules():
+        if isinstance(module, Linear | Experts) and module.rounding and compile and not why_cannot_compile(device):
+            yield Case(Kernel.ROUNDING, (module.rounding.grid,))
     formats = {module.weight_format.storage for module in decoder.modules() if isinstance(module, Linear | Experts)}
     if any(isinstance(weight_format, NormalFloat4) for weight_format in formats):
         yield Case(Kernel.NF4, (), decoder.dtype)

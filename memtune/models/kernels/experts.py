@@ -8,6 +8,7 @@ from torch import nn
 
 from memtune.quant.formats import DENSE, WeightFormat
 from memtune.quant.grouped import Stack, grouped_linear, stack_workspace
+from memtune.quant.rounded import Rounding, Weight, rounded_linear
 from memtune.runtime.tensors import gather_rows
 
 MATRICES = ("gate_up_proj", "down_proj")
@@ -100,6 +101,7 @@ class Experts(nn.Module):
     gate_up_proj_bias: torch.Tensor
     down_proj_bias: torch.Tensor
     rank = 0  # of each expert's adapters
+    rounding: Rounding | None = None  # for quantisation-aware training
 
     def __init__(
         self,
@@ -141,14 +143,21 @@ class Experts(nn.Module):
         adapters = (2 * 4 + itemsize) * self.count * self.rank * sum(stack.out_features for stack in stacks)
         return adapters + max(stack_workspace(stack, itemsize, device) for stack in stacks)
 
+    def _stored(self, name: str) -> torch.Tensor:
+        stored = getattr(self, name)
+        return stored.mT if self.transposed and not self.weight_format.is_quantized else stored
+
+    def to_round(self, name: str) -> Weight:
+        return Weight(self._stored(name), self.weight_format.name, (self.count, *self.shapes[name]))
+
     def project(
         self, name: str, rows: torch.Tensor, bounds: torch.Tensor, skip_output: torch.Tensor | None = None
     ) -> torch.Tensor:
         """One of the two matmuls, for rows that are sorted by expert."""
-        stored = getattr(self, name)
-        if self.transposed and not self.weight_format.is_quantized:
-            stored = stored.mT
-        return grouped_linear(rows, stored, bounds, self.shapes[name][0], self.weight_format.name, skip_output)
+        if self.rounding:
+            return rounded_linear(rows, self.to_round(name), self.rounding, bounds, skip_output)
+        out_features = self.shapes[name][0]
+        return grouped_linear(rows, self._stored(name), bounds, out_features, self.weight_format.name, skip_output)
 
     def forward(
         self, x: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor, skip_output: torch.Tensor | None = None

@@ -4,6 +4,7 @@ A problem goes through the same function as training does. On a GPU that takes t
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from memtune.quant.formats import DENSE, EIGHT_BIT_ROWS, FORMATS, IN_EIGHT_BITS
 from memtune.quant.grouped import grouped_linear
 from memtune.quant.matmul import MANY_ROWS, adapted_matmul, as_operands, matmul, restored
 from memtune.quant.operators import linear
+from memtune.quant.rounded import COMPILED_ROUNDING, Rounding, Weight, rounded_weight
 from memtune.runtime.compiler import Compiled
 from memtune.runtime.device import HOST, is_host
 from memtune.runtime.fast_kernels import Kernel
@@ -222,6 +224,17 @@ def _compiled_code(device: torch.device, dtype: torch.dtype) -> Results:
     return results
 
 
+def _rounding(device: torch.device, _: torch.dtype, grid: str) -> Results:
+    """With and without an adapter. The host's result is that of an export, so the two must be equal to the bit."""
+    stored, a, b = (random_values(*shape, seed=0).to(device) for shape in ((256, 512), (8, 512), (256, 8)))
+    results = []
+    for dtype, adapter in itertools.product((torch.bfloat16, torch.float32), (None, (a, b, 0.03))):
+        weight = Weight(stored.to(dtype), DENSE.name, stored.shape, adapter)
+        results.append(rounded_weight(weight, Rounding(grid, compiles=not is_host(device)), weight.stored))
+    _raise_if_uncompiled(COMPILED_ROUNDING)
+    return results
+
+
 TWINS = {
     Kernel.COMPILED_CODE: Pair("uncompiled code", _compiled_code, 0.02),
     Kernel.FLASH_ATTENTION: Pair("attention in fp32", _attention, 0.02),
@@ -239,6 +252,7 @@ TWINS = {
     Kernel.BATCHED_NF4_MATMUL: Pair(
         "bitsandbytes' matmul", decoding_problems.batched_nf4_matmul, 0.02, decoding_problems.timed_batched_nf4_matmul
     ),
+    Kernel.ROUNDING: Pair("rounding in uncompiled code", _rounding, 0.0),
     Kernel.CUDA_GRAPH: Pair("a launch for each kernel", decoding_problems.replayed_steps, 0.01),
 }
 

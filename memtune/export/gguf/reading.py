@@ -1,0 +1,36 @@
+"""Reading a GGUF file's matrices back under the model's own names, so that `eval` can score their rounding."""
+
+from pathlib import Path
+
+import gguf
+import torch
+
+from memtune.errors import UserError, first_line
+from memtune.export.gguf.writing import GgufExport
+from memtune.export.weights import MergedTensors
+
+
+class GgufTensors:
+    """A reader of the file that `export` wrote. Vectors are not quantised, so they come from the model itself."""
+
+    def __init__(self, path: Path, export: GgufExport) -> None:
+        try:
+            self.stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+        except (OSError, ValueError, IndexError) as error:
+            raise UserError(f"Cannot read {path} ({first_line(error)}). Export it again.") from error
+        shapes = {key: tensor.shape[::-1].tolist() for key, tensor in self.stored.items()}
+        if any(shapes.get(key) != list(like.shape) for key, like in export.layout.items() if like.dim() > 1):
+            raise UserError(f"{path} is not an export of this model: its tensors have other names or shapes.")
+        self.export, self.merged = export, MergedTensors(export.model, export.shapes)
+
+    def __call__(self, name: str) -> torch.Tensor:
+        """A matrix is only rearranged on its way to the file. Doing that to its indices shows where each value went."""
+        like = self.export.shapes[name]
+        if like.dim() == 1:
+            return self.merged(name)
+        values, index_type = self.merged(name).flatten(), torch.int32 if like.numel() < 1 << 31 else torch.int64
+        for key, places in self.export.converted(name, torch.arange(like.numel(), dtype=index_type).view(like.shape)):
+            stored = self.stored[key]
+            if stored.tensor_type != gguf.GGMLQuantizationType.F32:
+                values[places] = torch.tensor(gguf.dequantize(stored.data, stored.tensor_type))
+        return values.view(like.shape)
