@@ -34,7 +34,7 @@ def check_target(to: Path, dtype: str | None, quantize: str | None) -> None:
         need_gguf()
     elif quantize and quantize not in FORMATS:
         raise UserError(
-            f"A folder can be quantised as {' or '.join(FORMATS)}. For llama.cpp's types, such as q4_0, export to {to}.gguf."
+            f"A folder can be quantised as {' or '.join(FORMATS)}. Any other type is for a GGUF file: export to {to}.gguf."
         )
     elif target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{to} is not empty. Export to a new folder.")
