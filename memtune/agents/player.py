@@ -105,11 +105,10 @@ class _Game(Turns):
         resets: list[Future | None] = []
         environments = toolbox.environments(len(self.episodes), self.episodes[0].prompt.where)
         for episode, environment in zip(self.episodes, environments, strict=True):
-            episode.environment, row = environment, copy.deepcopy(episode.prompt.row)
-            row.pop("reference", None)
-            resets.append(
-                None if environment is None else self.caller.start_tool(functools.partial(environment.reset, **row))
-            )
+            episode.environment, reset = environment, None
+            if environment is not None:
+                reset = self.caller.start_tool(toolbox.bound_reset(environment, episode.prompt))
+            resets.append(reset)
         for number, (episode, reset_call) in enumerate(zip(self.episodes, resets, strict=True)):
             prompt = episode.prompt
             observation, error = self.caller.outcome(reset_call) if reset_call else Outcome()

@@ -1,5 +1,6 @@
 """The functions that a model may call: those that the user names, and an environment's methods. Nothing else is ever run."""
 
+import copy
 import functools
 import inspect
 import json
@@ -10,6 +11,7 @@ from typing import Any
 from memtune.agents.settings import AgentSettings
 from memtune.config.functions import UserCode, function_name
 from memtune.data.chat.call_syntax import Call
+from memtune.data.tokens.prompts import Prompt
 from memtune.errors import UserError, first_line, listing, with_its_line
 from memtune.runtime.calls import Outcome
 from memtune.scoring.scoring import MetricFailed
@@ -104,7 +106,7 @@ class Toolbox:
         return hasattr(self.environment, "get_reward")
 
     def failure(self, method: str, where: str, error: BaseException) -> MetricFailed:
-        return MetricFailed(f"{self._key}: on {where}, {method} raised {with_its_line(error)}.")
+        return MetricFailed(f"{self._key}: on {where or 'this question'}, {method} raised {with_its_line(error)}.")
 
     def environments(self, count: int, where: str) -> list[Any]:
         """An instance for each episode, or None for each. As in TRL they serve again in later steps, each time after a `reset`."""
@@ -114,6 +116,20 @@ class Toolbox:
             except Exception as error:
                 raise self.failure("__init__", where, error) from error
         return self._instances[:count] if self.environment else [None] * count
+
+    def bound_reset(self, environment: Any, prompt: Prompt) -> Callable[[], Any]:
+        """The call of `reset`, with those of the row's columns that it takes."""
+        row, parameters = copy.deepcopy(dict(prompt.columns or {})), inspect.signature(environment.reset).parameters
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            row = {name: value for name, value in row.items() if name in parameters}
+        try:
+            inspect.signature(environment.reset).bind(**row)
+        except TypeError as error:
+            raise MetricFailed(
+                f"{self._key}: `reset` cannot be given {prompt.where or 'a question alone'}: {error}. It needs rows with that "
+                "column, which `generate` takes as --input FILE."
+            ) from error
+        return functools.partial(environment.reset, **row)
 
     def bound(self, call: Call, environment: Any) -> Callable[[], Any]:
         """The call, ready to be made. Raises `BadCall`."""

@@ -15,7 +15,7 @@ def run(arguments: argparse.Namespace) -> None:
     from memtune.api.choices import for_model
     from memtune.api.model import Model
     from memtune.config import catalog, syntax, torchtune
-    from memtune.config.functions import UserCode
+    from memtune.config.functions import code_of_the_run
     from memtune.data.batching.mixing import source_settings
     from memtune.engine.savers import step_device
     from memtune.errors import notice
@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     config = config_from(arguments)
     source_settings(config.dataset)
-    method, code = method_of(config), UserCode()
+    method, code = method_of(config), code_of_the_run()
     Metrics(config.validation.metrics if config.validation else [], "validation.metrics", code=code)
     Metrics(method.rewards, method.rewards_key, code=code)
     method.toolbox(code)

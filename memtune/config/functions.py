@@ -1,5 +1,6 @@
 """Functions that a config names, as `my_file.py:function` or `module:function`."""
 
+import functools
 import importlib
 import os
 import sys
@@ -46,6 +47,17 @@ class UserCode:
                 f"{setting}: {reference.rpartition(':')[0]} has no function '{name}'.{suggestion(name, dir(module))}"
             )
         return function
+
+
+@functools.cache
+def code_of_the_run() -> UserCode:
+    """A run's data, training and validation all need its tools and rewards. A file may open a database or load a model."""
+    return UserCode()
+
+
+def forget_code() -> None:
+    """The next run reads the user's files again."""
+    code_of_the_run.cache_clear()
 
 
 def load_function(reference: str, setting: str) -> Callable[..., Any]:

@@ -99,7 +99,8 @@ class Chat:
             if earlier or images or isinstance(row, str):
                 asked = row if isinstance(row, str) else self.prompter.prompt(Row("", row), {}, False).question
                 row = self.prompter.question_row([*earlier, {"role": "user", "content": asked}], images)
-            return self.prompter.prompt(Row("", row), {}, needs_answer=False)
+            columns = {"prompt": question, "question": question}  # all that an environment's `reset` can be told of it
+            return self.prompter.prompt(Row("", row), columns if self.toolbox else {}, needs_answer=False)
         except BadRow as error:
             hint = " --raw skips the template." if "chat template" in str(error) else ""
             raise UserError(f"{sentence(f'Cannot ask this question: {error}')}{hint}") from error

@@ -15,7 +15,7 @@ from memtune.api.data import Data, with_findings
 from memtune.api.model import Model
 from memtune.config import Config
 from memtune.config.fields import with_values
-from memtune.config.functions import UserCode, refuse_taken_names
+from memtune.config.functions import code_of_the_run, forget_code, refuse_taken_names
 from memtune.data import summary
 from memtune.data.chat.replies import conversation_of
 from memtune.data.tokens.prompts import answer_limit
@@ -93,10 +93,12 @@ class Evaluation:
 
     def __init__(self, request: Request, kept_engine: Callable[[bool], Engine] | None = None) -> None:
         self.request, self._kept_engine, self._exits = request, kept_engine, contextlib.ExitStack()
+        forget_code()
         result, config = open_request(request)
         self.result = result
-        references, code, asked = metric_references(config, request), UserCode(), method_of(config)
+        references, code, asked = metric_references(config, request), code_of_the_run(), method_of(config)
         self.metrics = Metrics(references, "--metric", code=code, limits=asked.call_limits())
+        self.metrics.step = self.metrics.steps = (result and result.steps_taken) or 1
         self._toolbox = asked.toolbox(code)
         if not request.metrics:
             asked.add_rewards(self.metrics, self._toolbox)
@@ -210,5 +212,7 @@ class Evaluation:
                 self.result.close()
             if outcomes and self.request.predictions:
                 self._write_predictions(*outcomes)
+        for name in (name for name, scores in outcomes[0].scores.items() if not scores):
+            notice(f"{name} has no score, since it returned None for every answer.")
         figures = outcomes[0].figures() | {"examples": len(self.rows.corpus.sample_sizes)}
         return figures | ({"base": outcomes[1].figures()} if self.request.against_base else {})

@@ -72,6 +72,12 @@ class Result:
     def is_whole_model(self) -> bool:
         return not (self.checkpoint or self.config.lora)
 
+    @property
+    def steps_taken(self) -> int | None:
+        if self.checkpoint:
+            return self.checkpoint.progress.step
+        return finished_step(self.run_folder) if self.run_folder else None
+
     def before_tuning(self) -> Config:
         """Returns `start`, after checking that it is known and that its base model can still be found."""
         if self.start is None:

@@ -11,6 +11,7 @@ from memtune.api.model import Model
 from memtune.config import Config
 from memtune.config.draft import Overrides
 from memtune.config.fields import with_values
+from memtune.config.functions import forget_code
 from memtune.config.sizes import GiB, format_size, parse_size
 from memtune.errors import UserError, notice
 from memtune.plan import advice, search, text
@@ -171,4 +172,7 @@ def estimate(
     `config` and `overrides` are as for `load_config`. `budget` and `host_budget` are sizes, such as "24GiB".
     `gpu` names a card, such as "rtx4090", for which the speed is predicted too.
     """
-    return Forecast(load_config(config, overrides), budget, host_budget, devices, gpu).figures()
+    try:
+        return Forecast(load_config(config, overrides), budget, host_budget, devices, gpu).figures()
+    finally:
+        forget_code()

@@ -11,6 +11,7 @@ from memtune.checkpoint.code import read_recipe
 from memtune.checkpoint.kept import check_kept, read_kept
 from memtune.checkpoint.progress import Progress
 from memtune.config import Config
+from memtune.config.functions import forget_code
 from memtune.data import summary
 from memtune.data.loader import Step
 from memtune.engine.engine import Engine, StepResult
@@ -99,6 +100,7 @@ class Run:
                 self._stops.pass_on()
         finally:
             forget_notices()
+            forget_code()
 
     def _save_unsaved_steps(self, error: BaseException | None) -> endings.Saved:
         if not (error and self._stops) or self._stops.is_urgent or self._has_finished:

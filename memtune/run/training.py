@@ -11,6 +11,7 @@ from typing import Any
 from memtune.api.config import load_config
 from memtune.config import Config
 from memtune.config.draft import Overrides
+from memtune.config.functions import forget_code
 from memtune.errors import forget_notices, is_in_notebook
 from memtune.methods.recipes import RECIPES, recipe_name
 from memtune.run.out_of_memory import with_restarts
@@ -24,6 +25,7 @@ def train(config: str | Path | Mapping[str, Any] | Config, overrides: Overrides 
     `datasets.Dataset`. A signal makes the run save, and then raises `KeyboardInterrupt` or `SystemExit`.
     """
     forget_notices()
+    forget_code()
     loaded = load_config(config, overrides)
     recipe = RECIPES[recipe_name(loaded, distributed="LOCAL_RANK" in os.environ)]
     main = runpy.run_path(str(recipe.path))["main"]

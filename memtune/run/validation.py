@@ -11,7 +11,7 @@ from memtune.agents.toolbox import Toolbox
 from memtune.api.data import Data
 from memtune.checkpoint.progress import Progress
 from memtune.config import Config
-from memtune.config.functions import UserCode
+from memtune.config.functions import code_of_the_run
 from memtune.data.chat.replies import conversation_of
 from memtune.data.loader import Step
 from memtune.data.tokens.prompts import Prompt, answer_limit
@@ -31,7 +31,11 @@ from memtune.scoring.scoring import MetricFailed, Scores
 
 def validation_metrics(config: Config) -> tuple[Metrics, Toolbox | None]:
     """What a run scores its held-out rows with, which includes its method's rewards, and the tools that it answers them with."""
-    references, method, code = config.validation.metrics if config.validation else [], method_of(config), UserCode()
+    references, method, code = (
+        config.validation.metrics if config.validation else [],
+        method_of(config),
+        code_of_the_run(),
+    )
     others = [reference for reference in references if reference not in method.rewards]
     metrics, toolbox = Metrics(others, "validation.metrics", code=code, limits=method.call_limits()), None
     if config.validation:
@@ -56,6 +60,7 @@ class Validation:
         self.settings, self.method = config.validation, method_of(config)
         self.metrics, self.toolbox = validation_metrics(config)
         self.data, self.progress, self.annotator = data, progress, annotator
+        self.metrics.steps = len(data)
         self.loss = loss or self.method.loss_and_annotator()[0]
         self._new_samples: list[dict[str, Any]] = []
         self.prompts: list[Prompt] = []
@@ -137,6 +142,7 @@ class Validation:
                 raise MetricFailed(
                     f"{scorer.setting}: the recipe also logs 'val_{name}'. Give the metric another name."
                 )
+        self.metrics.step = step
         answers, scores = self._answers_and_scores(engine)
         samples = [
             {"step": step, "question": prompt.question, "reference": prompt.row.get("reference", ""), "answer": answer}

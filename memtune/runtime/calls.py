@@ -26,6 +26,7 @@ class CallLimits(NamedTuple):
     retries: int = 2
     concurrency: int = 64
     threads: int = 1
+    group: int = 8  # the most answers in one call of a function that takes several
 
 
 class Outcome(NamedTuple):
@@ -117,7 +118,9 @@ class Caller:
             try:
                 async with places, asyncio.timeout(self.limits.timeout) as clock:
                     return Outcome(await function())
-            except (Exception, SystemExit) as raised:
+            except (Exception, SystemExit, asyncio.CancelledError) as raised:
+                if (task := asyncio.current_task()) and task.cancelling():  # by `close`, and not by the function itself
+                    raise
                 error = _late(self.limits.timeout) if clock.expired() else raised
             if attempt == retries or not may_pass(error):
                 break

@@ -1,5 +1,6 @@
 """Loading the metrics and rewards that a user names, and checking that they suit the rows."""
 
+import copy
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -55,6 +56,7 @@ class Metrics:
         self.scorers: dict[str, Scorer] = {}
         self.code, self.limits = code or UserCode(), limits or CallLimits()
         self._columns: list[str] = []
+        self.step, self.steps = 0, 1  # how many of the run's steps have been taken, and how many it has
         self.add(references, setting, are_rewards)
 
     def add(self, references: Sequence[str], setting: str, are_rewards: bool = False) -> None:
@@ -95,9 +97,9 @@ class Metrics:
                     raise unscorable(name, scorer, prompt, error) from None
         return scored
 
-    def scoring(self, step: int = 0, steps: int = 0) -> Scoring:
-        """What scores answers as they come. `step` is how many of the run's `steps` have been taken."""
-        return Scoring(self.scorers, self.limits, self._columns, step, steps)
+    def scoring(self) -> Scoring:
+        """What scores answers as they come."""
+        return Scoring(self.scorers, self.limits, self._columns, self.step, self.steps)
 
     def scores(self, prompts: Sequence[Prompt], answers: Sequence[str]) -> Scores:
         with self.scoring() as scoring:
@@ -106,13 +108,19 @@ class Metrics:
 
     def try_out(self, prompt: Prompt) -> None:
         """Score a stand-in answer, so that a mistake in a function shows before the model has written anything."""
-        self.scores([prompt], [_trial_answer(prompt)])
+        answer = _trial_answer(prompt)
+        try:
+            self.scores([prompt], [answer])
+        except MetricFailed as error:
+            raise MetricFailed(f"{error} That was a trial before training, with the answer {answer!r:.40}.") from error
 
 
 def _trial_answer(prompt: Prompt) -> Reply:
     """Returns a stand-in answer, for trying a metric before the model has written anything."""
     reference = prompt.row.get("reference") or "This is an answer."
-    return reference if isinstance(reference, Reply) else read_plain(str(reference))
+    answer = copy.copy(reference) if isinstance(reference, Reply) else read_plain(str(reference))
+    answer.ids = list(range(len(answer.split()) + 1))  # a real answer always has a token
+    return answer
 
 
 def on_all_ranks(score: Callable[[], Any]) -> list[Any]:

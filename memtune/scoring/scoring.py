@@ -99,7 +99,11 @@ class Scoring:
         return own, [self._given[number][0] for number in own], [self._given[number][1] for number in own]
 
     def add(self, numbers: Sequence[int], prompts: Sequence[Prompt], answers: Sequence[str]) -> None:
-        """A function in TRL's form gets these answers in one call."""
+        """A function in TRL's form gets a group of these answers in each call."""
+        for start in range(0, len(numbers), size := self.caller.limits.group):
+            self._add_group(*(values[start : start + size] for values in (numbers, prompts, answers)))
+
+    def _add_group(self, numbers: Any, prompts: Any, answers: Any) -> None:
         for number, prompt, answer in zip(numbers, prompts, answers, strict=True):
             self._given[number] = prompt, answer if isinstance(answer, Reply) else read_plain(answer)
         for name, scorer in self._scorers.items():

@@ -56,7 +56,8 @@ def arguments_for(
 ) -> dict[str, Any]:
     """The keyword arguments for one call, as far as the function takes them. A row that lacks one of `columns` has None there."""
     asked, completions = map(list, zip(*map(_prompt_and_completion, prompts, answers), strict=True))
-    arguments: dict[str, Any] = {name: [prompt.row.get(name) for prompt in prompts] for name in columns}
+    rows = [{**prompt.row, **(prompt.columns or {})} for prompt in prompts]
+    arguments: dict[str, Any] = {name: [row.get(name) for row in rows] for name in columns}
     arguments |= {"prompts": asked, "completions": completions, **about_the_run}
     arguments["completion_ids"] = [list(answer.ids) for answer in answers]
     if answers[0].environment is not None:

@@ -271,6 +271,10 @@ def test_eval_generate_preview_plan_and_the_report_know_the_agent(bench, tmp_pat
         )
         with Result(config.output_dir) as result:
             assert result.generate({"prompt": "sky 3", "total": 4}) == "done"
+    assert (
+        "cannot be given a question alone: missing a required argument"
+        in command("generate", config.output_dir, "sky")[2]
+    )
     assert figures["reward"] == figures["base"]["environment"] == metrics(config)[-1]["val_reward"] == 0.5
     assert read_lines(predictions)[0]["messages"][2]["role"] == "tool"
     assert command("report", config.output_dir)[0] == 0

@@ -236,3 +236,40 @@ def test_the_manuals_class_plays_a_real_openenv_environment(bench, tmp_path, mon
         finally:
             server.kill()
     assert [(line["reward"], line["failed_calls"]) for line in metrics(config)] == [(1.5, 0)] * 2
+
+
+def test_validation_and_the_trial_call_a_reward_as_training_does_and_its_file_runs_once(bench, tmp_path, command):
+    (tmp_path / "mine.py").write_text(
+        f"log = open('{tmp_path}/log', 'a', buffering=1)\nprint('null', file=log)\n"
+        "def mine(completion_ids, trainer_state, reference, **_):\n"
+        "    assert all(completion_ids) and reference[0] == {'a': 1}\n"
+        "    print([len(reference), trainer_state.global_step, trainer_state.max_steps], file=log)\n"
+        "    return list(range(len(reference)))"
+    )
+    rows = [{"prompt": f"sky {number}", "answer": "7", "reference": {"a": 1}} for number in range(12)]
+    job = [f"dataset.source={write_rows(tmp_path / 'rows.jsonl', rows)}", f"grpo.rewards=[{tmp_path}/mine.py:mine]"]
+    job += [
+        "grpo.generations=3",
+        "grpo.max_new_tokens=3",
+        "max_steps=2",
+        "validation.share=0.5",
+        "dataset.packed=false",
+    ]
+    config = bench.train(*job)
+    loaded, *calls = read_calls = list(map(json.loads, (tmp_path / "log").read_text().splitlines()))
+    assert loaded is None and all(calls) and max(size for size, _, _ in calls) == 3
+    assert {steps for _, _, steps in calls} == {2} and calls[-1][1] == 2
+    assert command("eval", config.output_dir)[0] == 0
+    assert json.loads((tmp_path / "log").read_text().splitlines()[len(read_calls) + 1]) == [3, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("def mine(completions, **_): return [None] * len(completions)", "every reward has returned None"),
+        ("async def mine(answer, row): raise asyncio.CancelledError", "mine raised CancelledError"),
+    ],
+)
+def test_a_reward_that_never_gives_a_number_stops_the_run(bench, jobs, tmp_path, source, message):
+    with pytest.raises(RunFailed, match=message):
+        bench.train(*with_reward(jobs, tmp_path, source))

@@ -46,7 +46,7 @@ def read_prompts(file: Path, prompter: Prompter, editor: QuestionEditor) -> list
         original = row.value if isinstance(row.value, dict) else {"prompt": row.value}
         try:
             prompt = prompter.prompt(row._replace(value=editor.edited(row.value)), {}, needs_answer=False)
-            prompts.append(prompt._replace(row=_with_room_for_answer(original, prompt.row)))
+            prompts.append(prompt._replace(row=_with_room_for_answer(original, prompt.row), columns=original))
         except BadRow as error:
             raise UserError(f"{sentence(f'{row.where}: {error}')} Fix the row.") from error
     if not prompts:

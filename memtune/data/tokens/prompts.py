@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import sys
 import tempfile
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -48,6 +48,7 @@ class Prompt(NamedTuple):
     is_cut: bool = False  # it is a classifier's input that passed max_seq_len
     dialogue: Dialogue | None = None  # if it is a conversation
     image_paths: Sequence[Path] = ()
+    columns: Mapping[str, Any] | None = None  # the row's own, in which `reference` is never memtune's
 
 
 def random_prompt(ids: list[int]) -> Prompt:
@@ -253,10 +254,10 @@ class Prompter(Encoder):
             reference = read_plain(as_text_or_json(expected, "the answers"))
             reference.accepted = accepted
         elif NO_ANSWER in reference and expected is None:
-            return prompt._replace(row=columns)
+            return prompt._replace(row=columns, columns=columns)
         elif NO_ANSWER in reference:
             reference = read_plain(as_text_or_json(expected, "the answer"))
-        return prompt._replace(row=columns | {"reference": reference})
+        return prompt._replace(row=columns | {"reference": reference}, columns=columns)
 
     def call_prompts(self, row: Row, columns: dict[str, Any], needs_answer: bool) -> Iterator[Prompt]:
         """Yields a prompt for each turn that calls a tool, before the row's last answer."""

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from memtune.agents.episode import Episode
 from memtune.config.schema import GrpoConfig
-from memtune.errors import notice
+from memtune.errors import counted, notice
 from memtune.reporting.log import ROLLOUTS_FILE
+from memtune.scoring.scoring import MetricFailed
 
 _IDLE_STEPS = 5
 
@@ -79,11 +80,18 @@ def sample_of(step: int, episode: Episode, reward: float | None, logged: Mapping
 class Watch:
     """Says when the steps teach nothing."""
 
-    def __init__(self, settings: GrpoConfig, has_tools: bool) -> None:
+    def __init__(self, settings: GrpoConfig, has_tools: bool, steps: int) -> None:
         self._settings, self._idle_steps = settings, 0
+        self._unscored_steps, self._most_unscored = 0, min(steps, _IDLE_STEPS)
         self._limits = "grpo.max_new_tokens" + (", grpo.max_turns or dataset.max_seq_len" if has_tools else "")
 
     def see(self, figures: Mapping[str, float]) -> None:
+        self._unscored_steps = 0 if "reward" in figures else self._unscored_steps + 1
+        if self._unscored_steps == self._most_unscored:
+            raise MetricFailed(
+                f"For {counted(self._unscored_steps, 'step')}, every reward has returned None for every answer, so nothing can "
+                "be learned. Check that grpo.rewards apply to these rows."
+            )
         if figures["cut_off"] > 0.5:
             effect = "are left out of the loss" if self._settings.mask_cut_off else "are trained as they stand"
             notice(f"Most of a step's answers were cut off, and so {effect}. Raise {self._limits}.")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from memtune.agents.settings import AgentSettings
 from memtune.config.fields import with_values
-from memtune.config.functions import UserCode, function_name, refuse_taken_names
+from memtune.config.functions import code_of_the_run, function_name, refuse_taken_names
 from memtune.config.schema import Config, DatasetConfig, GrpoConfig
 from memtune.data.rows.samples import SampleShape
 from memtune.errors import UserError, notice
@@ -100,7 +100,7 @@ class Grpo(Method):
         from memtune.runtime.calls import CallLimits
 
         grpo = self._settings
-        return CallLimits(grpo.timeout, grpo.retries, grpo.concurrency, grpo.threads)
+        return CallLimits(grpo.timeout, grpo.retries, grpo.concurrency, grpo.threads, grpo.generations)
 
     def reward_model(self, on_host: bool) -> SecondModel | None:
         """It makes one pass in a step, so streaming it costs little. Each rank scores its own answers with its own copy."""
@@ -132,7 +132,7 @@ class Grpo(Method):
         from memtune.data.tokens.prompt_rows import PromptEncoder
         from memtune.data.tokens.prompts import Prompter
 
-        tools = toolbox.schemas if (toolbox := self.toolbox(UserCode())) else None
+        tools = toolbox.schemas if (toolbox := self.toolbox(code_of_the_run())) else None
         return RowFormat(PromptEncoder.offering(tools), Prompter.offering(tools), self.shape)
 
     def loss_and_annotator(self) -> tuple["Loss", "BatchAnnotator"]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from memtune.agents.episode import Episode
 from memtune.agents.player import Player, dialogue_of, single_turn
-from memtune.config.functions import UserCode
+from memtune.config.functions import code_of_the_run
 from memtune.data.loader import Step
 from memtune.data.tokens.cache import TokenCache
 from memtune.data.tokens.prompts import Prompt, random_prompt
@@ -38,11 +38,11 @@ class Rollouts(BatchAnnotator):
         shape, length = self._method.shape, int(job.data.training.corpus.lengths.max())
         longest = job.config.dataset.max_seq_len if shape.turns else length + shape.answer_tokens
         check_positions(job, longest, "dataset.max_seq_len" if shape.turns else "grpo.max_new_tokens")
-        self.metrics = Metrics([], "grpo.rewards", code=(code := UserCode()), limits=self._method.call_limits())
-        self._toolbox = self._method.toolbox(code)
+        self.metrics = Metrics([], "grpo.rewards", code=(code := code_of_the_run()), limits=self._method.call_limits())
+        self._toolbox, self.metrics.steps = self._method.toolbox(code), len(job.data)
         self._method.add_rewards(self.metrics, self._toolbox)
         self._prompts_by_row = dict(self._read_prompts())
-        self._watch, self.unwritten = Watch(self.settings, bool(self._toolbox)), list[dict[str, Any]]()
+        self._watch, self.unwritten = Watch(self.settings, bool(self._toolbox), len(job.data)), list[dict[str, Any]]()
         prompts = self.metrics.checked(self._prompts_by_row.values(), bool(self.settings.environment))
         if self._toolbox:
             dialogue_of(prompts[0])
@@ -83,7 +83,8 @@ class Rollouts(BatchAnnotator):
 
     def _new_scoring(self, step: Step) -> Scoring:
         self._close_scoring()
-        self._scoring = self.metrics.scoring(step.number - 1, len(self.job.data))
+        self.metrics.step = step.number - 1
+        self._scoring = self.metrics.scoring()
         return self._scoring
 
     def _close_scoring(self) -> None:
