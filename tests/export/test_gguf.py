@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -12,7 +13,7 @@ from tests.support.libraries import Optional
 from tests.support.llama_cpp import needs_llama_cpp, serving
 from tests.support.tiny import CHATML, exchange, make_model, write_rows
 from tests.support.tokenizer_kinds import TEXTS, byte_level, sentencepiece
-from tests.support.training import LORA, stock_model
+from tests.support.training import LORA, metrics, stock_model
 
 gguf = Optional("gguf")
 LONG = {"max_position_embeddings": 8192}
@@ -38,6 +39,10 @@ GEMMA_ROPE = {
 }
 PHI = LONG | {"pad_token_id": 44, "original_max_position_embeddings": 4096}
 PHI["rope_parameters"] = families.LONG_ROPE | {"original_max_position_embeddings": 4096}
+GEMMA2 = families.WINDOWS | {"query_pre_attn_scalar": 16, "norm_weight": 0.0}
+GEMMA2 |= {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0}
+GEMMA4 = families.GEMMA4 | {"norm_weight": 0.5}
+GPT_OSS = families.WINDOWS | {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 32}
 # Those with LONG have scaled RoPE, and are also asked past 4,096 positions.
 FAMILIES = {
     "llama": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 32}),
@@ -61,6 +66,18 @@ FAMILIES = {
     "gemma3": ("gemma3", whole("gemma3", **LONG, rope_parameters=GEMMA_ROPE, query_pre_attn_scalar=40)),
     "gemma3_text": ("gemma3_text", families.WINDOWS | {"final_logit_softcapping": 2.0, "norm_weight": 0.0}),
     "phi3": ("phi3", PHI),
+    "qwen2_5_vl": families.NEWER_FAMILIES["qwen2_5_vl"],
+    "qwen3_vl": families.NEWER_FAMILIES["qwen3_vl"],
+    "gemma2": ("gemma2", GEMMA2),
+    "gemma2, yarn": ("gemma2", GEMMA2 | rope("yarn", factor=8.0)),
+    "gemma4": ("gemma4", whole("gemma4", **LONG, vocab_size_per_layer_input=330) | {"norm_weight": 0.5}),
+    "gemma4_moe": ("gemma4_text", families.NEWER_FAMILIES["gemma4_moe"][1] | {"norm_weight": 0.5}),
+    "gemma4, on the bridge": ("gemma4", whole("gemma4", attention_dropout=0.1) | {"norm_weight": 0.5}),
+    "gemma4_unified": (
+        "gemma4_unified_text",
+        GEMMA4 | families.KEYS_AS_VALUES | {"final_logit_softcapping": None, "tie_word_embeddings": False},
+    ),
+    "gpt_oss": ("gpt_oss", GPT_OSS | rope("yarn", factor=8.0) | {"tie_word_embeddings": True}),
 }
 
 
@@ -72,6 +89,8 @@ def export(command, source, target, *options):
 
 def assert_same_probabilities(file, folder, length, tolerance=2e-3):
     reference, (ids,) = stock_model(folder).eval(), draw_prompts([length])
+    if reference.config.model_type == "gemma2":  # the default attention leaves out its cap on scores
+        reference.set_attn_implementation("eager")
     with torch.no_grad():
         expected = reference(input_ids=torch.tensor([ids]), use_cache=False).logits[0, -1].log_softmax(-1)
     with serving(file, context=length + 8) as server:
@@ -91,6 +110,37 @@ def test_llama_cpp_gives_transformers_probabilities(command, tmp_path, name):
     tolerance = 1e-2 if name.startswith("gemma") else 2e-3  # llama.cpp looks GELU up in a table of fp16
     for length in (40, 4200) if is_scaled else (40,):
         assert_same_probabilities(file, folder, length, tolerance)
+
+
+@needs_llama_cpp
+@pytest.mark.slow
+def test_gpt_oss_runs_with_a_truncated_yarn_and_the_export_says_so(command, tmp_path):
+    published, truncated = (
+        make_model(tmp_path / str(truncate), "gpt_oss", **GPT_OSS | rope("yarn", factor=8.0, truncate=truncate))
+        for truncate in (False, True)
+    )
+    status, _, said = command("export", published, "--to", tmp_path / "model.gguf")
+    assert status == 0 and "as if its YaRN had truncate=true" in said
+    assert_same_probabilities(tmp_path / "model.gguf", truncated, 200)
+
+
+@needs_llama_cpp
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["full", "lora"])
+@pytest.mark.parametrize("name", ["gemma2", "gemma4", "gemma4_moe", "gemma4_unified", "gpt_oss", "qwen2_5_vl", "qwen3_vl"])
+@pytest.mark.breadth(keep="gpt_oss-lora")
+def test_a_run_that_trained_for_q4_0_scores_the_same_from_its_file(bench, command, tmp_path, name, mode):
+    family, settings = FAMILIES[name]
+    job = [f"model.source={make_model(tmp_path / 'model', family, **settings)}", *(LORA if mode == "lora" else [])]
+    config = bench.train(*job, "quantize_aware=q4_0", "max_steps=2", "optimizer.lr=3e-3", "validation.share=0.2")
+    file = export(command, config.output_dir, tmp_path / "model.gguf")
+    matrices = re.compile(r"(attn_q|_exps)\.weight")
+    kinds = {tensor.tensor_type.name for tensor in gguf.GGUFReader(file).tensors if matrices.search(tensor.name)}
+    assert kinds == {"Q4_0"}
+    scored = json.loads(command("eval", config.output_dir, "--json", "--export", file)[1])
+    assert scored["loss"] == pytest.approx(metrics(config)[-1]["val_loss"], abs=1e-5)
+    merged = export(command, config.output_dir, tmp_path / "merged")
+    assert_same_probabilities(file, merged, 20, 0.25)  # llama.cpp rounds the activations to 8 bits
 
 
 @needs_llama_cpp
@@ -186,6 +236,15 @@ def test_each_quantization_runs_and_stays_near(command, tmp_path, kind, toleranc
             {"layer_types": ["full_attention", "sliding_attention", "sliding_attention"]},
             "regular intervals",
         ),
+        ("gemma2", GEMMA2 | {"query_pre_attn_scalar": 40}, "query_pre_attn_scalar=40"),
+        ("gemma2", GEMMA2 | {"attn_logit_softcapping": None}, "no attn_logit_softcapping"),
+        ("gemma2", GEMMA2 | {"tie_word_embeddings": False}, "output head is not its embedding"),
+        ("gemma2", GEMMA2 | {"layer_types": ["full_attention"] * 3}, "no layer with a sliding window"),
+        ("gemma4_unified_text", GEMMA4 | {"num_kv_shared_layers": 2}, "keys of another layer"),
+        ("gemma4_unified_text", GEMMA4 | {"attention_bias": True}, "no bias for self_attn.q_proj"),
+        ("gemma4_unified_text", GEMMA4 | {"rope_parameters": GEMMA_ROPE}, "rope_type=linear"),
+        ("gpt_oss", GPT_OSS | {"swiglu_limit": 0.8}, "swiglu_limit=0.8"),
+        ("qwen2", rope("yarn", factor=8.0, truncate=False), "truncate=false"),
     ],
 )
 def test_what_llama_cpp_would_get_wrong_is_refused(command, tmp_path, family, settings, reason):
@@ -199,6 +258,33 @@ def test_an_unknown_tokenizer_is_refused(command, tmp_path):
     folder = with_tokenizer(tmp_path / "model", byte_level([r"\w+|\W+"], False))
     status, _, error = command("export", folder, "--to", tmp_path / "a.gguf")
     assert status == 2 and "splits text into words in a way" in error
+
+
+@needs_llama_cpp
+@pytest.mark.slow
+def test_a_tokenizer_may_skip_merges_only_where_they_give_the_same_token(command, tmp_path):
+    (splits,) = (splits for (splits, _), name in PRE_TOKENIZERS.items() if name == "gpt-4o")
+    harmony = byte_level(splits, True)
+    folder = with_tokenizer(tmp_path / "model", harmony)
+    with serving(export(command, folder, tmp_path / "a.gguf")) as server:
+        for text in filter(str.isascii, TEXTS):
+            assert server.tokens(text) == harmony(text, add_special_tokens=False)["input_ids"]
+    described = json.loads((folder / "tokenizer.json").read_text())
+    described["model"]["merges"].pop()
+    (folder / "tokenizer.json").write_text(json.dumps(described))
+    assert "ignore_merges=True" in command("export", folder, "--to", tmp_path / "b.gguf")[2]
+
+
+def test_gemma_4_shows_the_marks_of_its_thoughts_and_keeps_its_merges(command, tmp_path):
+    folder = make_model(tmp_path / "model", "gemma4_unified_text", **GEMMA4, vocab_size=512)
+    tokenizer = sentencepiece("gemma")
+    tokenizer.add_tokens(marks := ["<|channel>", '<|"|>', "<|turn>"], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    fields = gguf.GGUFReader(export(command, folder, tmp_path / "a.gguf")).fields
+    kinds = [fields["tokenizer.ggml.token_type"].contents(number) for number in tokenizer.convert_tokens_to_ids(marks)]
+    assert kinds == [gguf.TokenType.USER_DEFINED, gguf.TokenType.USER_DEFINED, gguf.TokenType.CONTROL]
+    merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
+    assert fields["tokenizer.ggml.merges"].contents() == [" ".join(pair) for pair in merges]
 
 
 def test_nothing_is_written_over(command, assets, tmp_path):

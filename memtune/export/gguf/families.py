@@ -6,6 +6,9 @@ from typing import Any
 from memtune.errors import listing
 from memtune.export.gguf import CannotWrite
 
+# Keys are given without the architecture's name before them.
+Keys = dict[str, Any]
+
 
 @dataclass(frozen=True)
 class Family:
@@ -17,8 +20,11 @@ class Family:
     partial_rotary: bool = False
     biases: tuple[str, ...] = ("attn_q", "attn_k", "attn_v")  # the layers that may have one
     ropes: tuple[str, ...] = ("default", "linear", "yarn")
-    renormalises_experts: bool | None = None  # None: it has no experts
+    renormalises_experts: bool | None = None  # None: it has no experts, or no such choice
     can_tie: bool = True
+    can_untie: bool = True
+    has_windows: bool = False  # it applies `sliding_window`
+    has_gelu: bool = False  # in the place of SiLU
 
 
 _LLAMA = Family(
@@ -28,6 +34,16 @@ _LLAMA = Family(
     ropes=("default", "linear", "yarn", "llama3"),
 )
 _QWEN3_5 = Family("qwen35", norms_add_one=True, has_post_attention_norm=True, partial_rotary=True, biases=())
+_QWEN2, _QWEN3 = Family("qwen2", any_head_dim=False), Family("qwen3")
+_GEMMA = Family("gemma", norms_add_one=True, has_post_attention_norm=True, has_windows=True, has_gelu=True)
+_GEMMA4 = replace(_GEMMA, architecture="gemma4", norms_add_one=False, biases=(), ropes=("default", "proportional"))
+_GPT_OSS = Family(
+    "gpt-oss",
+    has_post_attention_norm=True,
+    biases=("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate_inp", "ffn_gate_up_exps", "ffn_down_exps"),
+    can_tie=False,
+    has_windows=True,
+)
 
 # By the type of the text tower.
 FAMILIES = {
@@ -35,15 +51,22 @@ FAMILIES = {
     "mistral": _LLAMA,
     "ministral3": replace(_LLAMA, architecture="mistral3"),
     "smollm3": Family("smollm3", interleaves_rope=True),
-    "qwen2": Family("qwen2", any_head_dim=False),
+    "qwen2": _QWEN2,
+    "qwen2_5_vl_text": _QWEN2,  # on text, its RoPE in three dimensions is the usual one
     "qwen2_moe": Family("qwen2moe", any_head_dim=False, renormalises_experts=False, can_tie=False),
-    "qwen3": Family("qwen3"),
+    "qwen3": _QWEN3,
+    "qwen3_vl_text": _QWEN3,
     "qwen3_moe": Family("qwen3moe", renormalises_experts=True),
     "qwen3_5_text": _QWEN3_5,
     "qwen3_5_moe_text": replace(_QWEN3_5, architecture="qwen35moe", renormalises_experts=True),
-    "gemma3_text": Family("gemma3", norms_add_one=True, has_post_attention_norm=True, ropes=("default", "linear")),
+    "gemma2": replace(_GEMMA, architecture="gemma2", can_untie=False),
+    "gemma3_text": replace(_GEMMA, architecture="gemma3", ropes=("default", "linear")),
+    "gemma4_text": _GEMMA4,
+    "gemma4_unified_text": _GEMMA4,
+    "gpt_oss": _GPT_OSS,
     "phi3": Family("phi3", any_head_dim=False, partial_rotary=True, biases=(), ropes=("default", "longrope")),
 }
+_DEPTHS_OF_GEMMA_27B = {"gemma2": 46, "gemma3_text": 62}
 
 
 def find_family(config: Any) -> Family:
@@ -55,3 +78,10 @@ def find_family(config: Any) -> Family:
 
 def head_dim(config: Any) -> int:
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def assumed_query_scalar(config: Any) -> int:
+    """What llama.cpp takes for Gemma's query_pre_attn_scalar, which it does not read. It knows the 27B models by their depth."""
+    if config.num_hidden_layers == _DEPTHS_OF_GEMMA_27B[config.model_type]:
+        return config.hidden_size // config.num_attention_heads
+    return head_dim(config)

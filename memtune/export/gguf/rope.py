@@ -7,8 +7,8 @@ import torch
 
 from memtune.errors import notice
 from memtune.export.gguf import CannotWrite
-from memtune.export.gguf.families import Family, head_dim
-from memtune.export.gguf.settings import Keys
+from memtune.export.gguf.families import Family, Keys, head_dim
+from memtune.export.gguf.gemma4 import gemma4_rope
 from memtune.models.native.rope import Rope, read_rope, rope_settings
 from memtune.runtime.tensors import Tensors
 
@@ -20,8 +20,15 @@ def _yarn(config: Any, family: Family, settings: dict[str, Any], rope: Rope) -> 
         settings.get("factor") or config.max_position_embeddings / settings["original_max_position_embeddings"]
     )
     betas = {name: float(settings.get(name) or usual) for name, usual in _YARN_BETAS.items()}
-    if not settings.get("truncate", True) or (betas != _YARN_BETAS and family.architecture != "mistral3"):
-        raise CannotWrite("llama.cpp cannot be told its YaRN's beta_fast, beta_slow or truncate")
+    if betas != _YARN_BETAS and family.architecture != "mistral3":
+        raise CannotWrite("llama.cpp cannot be told its YaRN's beta_fast or beta_slow")
+    if not settings.get("truncate", True):
+        if family.architecture != "gpt-oss":  # whose published models all have it, and run in llama.cpp without it
+            raise CannotWrite("llama.cpp cannot be told its YaRN's truncate=false")
+        notice(
+            "llama.cpp runs every gpt-oss as if its YaRN had truncate=true. That changes some of RoPE's frequencies, "
+            "which matters more as the context grows."
+        )
     return {
         "rope.scaling.type": "yarn",
         "rope.scaling.factor": factor,
@@ -38,6 +45,8 @@ def _sections(frequencies: int) -> list[int]:
 
 
 def rope_description(config: Any, family: Family) -> tuple[Keys, Tensors]:
+    if family.architecture == "gemma4":
+        return gemma4_rope(config, family)
     settings = rope_settings(config, "full_attention")
     kind = settings.get("rope_type", "default")
     if kind not in family.ropes:

@@ -3,11 +3,11 @@
 from typing import Any
 
 from memtune.export.gguf import CannotWrite
-from memtune.export.gguf.families import Family, head_dim
+from memtune.export.gguf.families import Family, Keys, assumed_query_scalar, head_dim
+from memtune.export.gguf.gemma4 import gemma4_keys
 from memtune.models.native.rope import rope_settings
 
-# Keys are given without the architecture's name before them.
-Keys = dict[str, Any]
+_GPT_OSS_GATE = {"swiglu_limit": 7.0, "swiglu_alpha": 1.702}
 
 
 def _period(is_special: list[bool], what: str) -> int:
@@ -50,18 +50,40 @@ def _delta_net(config: Any) -> Keys:
     }
 
 
-def _gemma(config: Any, logit_cap: float | None) -> Keys:
+def _windows(config: Any) -> Keys:
+    return {
+        "attention.sliding_window": config.sliding_window,
+        "attention.sliding_window_pattern": _full_attention_period(config),
+    }
+
+
+def _gemma2(config: Any, logit_cap: float | None) -> Keys:
+    if config.query_pre_attn_scalar != (assumed := assumed_query_scalar(config)):
+        raise CannotWrite(f"it has query_pre_attn_scalar={config.query_pre_attn_scalar}, and llama.cpp assumes {assumed}")
+    caps = {"attn_logit_softcapping": config.attn_logit_softcapping, "final_logit_softcapping": logit_cap}
+    for name, cap in caps.items():
+        if not cap:
+            raise CannotWrite(f"it has no {name}, and llama.cpp always applies one")
+    return _windows(config) | {name: float(cap) for name, cap in caps.items()}
+
+
+def _gemma3(config: Any, logit_cap: float | None) -> Keys:
     local_rope = rope_settings(config, "sliding_attention")
     if local_rope.get("rope_type", "default") != "default":
         raise CannotWrite("its sliding layers have scaled RoPE")
-    if config.use_bidirectional_attention:
-        raise CannotWrite("its attention is bidirectional")
-    keys = {
-        "attention.sliding_window": config.sliding_window,
-        "attention.sliding_window_pattern": _full_attention_period(config),
-        "rope.freq_base_swa": float(local_rope["rope_theta"]),
-    }
+    keys = _windows(config) | {"rope.freq_base_swa": float(local_rope["rope_theta"])}
     return keys | ({"final_logit_softcapping": float(logit_cap)} if logit_cap else {})
+
+
+def _gpt_oss(config: Any) -> Keys:
+    for name, assumed in _GPT_OSS_GATE.items():
+        if getattr(config, name, assumed) != assumed:
+            raise CannotWrite(f"it has {name}={getattr(config, name)}, and llama.cpp assumes {assumed}")
+    return _windows(config) | {
+        "expert_count": config.num_local_experts,
+        "expert_used_count": config.num_experts_per_tok,
+        "expert_feed_forward_length": config.intermediate_size,
+    }
 
 
 def _context_length(config: Any) -> int:
@@ -72,11 +94,11 @@ def _context_length(config: Any) -> int:
     return length
 
 
-def ignored_window(config: Any) -> int | None:
-    """Returns the model's sliding window, if a context can pass it and llama.cpp has none. It has one only for Gemma."""
+def ignored_window(config: Any, family: Family) -> int | None:
+    """Returns the model's sliding window, if a context can pass it and llama.cpp has none."""
     window, kinds = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
-    has_windows = config.model_type not in ("llama", "gemma3_text") and (not kinds or "sliding_attention" in kinds)
-    return window if has_windows and window and window < _context_length(config) else None
+    has_windows = config.model_type != "llama" and (not kinds or "sliding_attention" in kinds)
+    return window if has_windows and not family.has_windows and window and window < _context_length(config) else None
 
 
 def sampling_keys(generation: dict[str, Any]) -> Keys:
@@ -89,11 +111,13 @@ def sampling_keys(generation: dict[str, Any]) -> Keys:
 
 
 def _check(config: Any, family: Family) -> None:
-    key, activation = (
-        ("hidden_activation", "gelu_pytorch_tanh") if family.architecture == "gemma3" else ("hidden_act", "silu")
-    )
+    key, activation = ("hidden_activation", "gelu_pytorch_tanh") if family.has_gelu else ("hidden_act", "silu")
     if getattr(config, key) != activation:
         raise CannotWrite(f"it has {key}={getattr(config, key)}, and llama.cpp assumes {activation}")
+    if getattr(config, "use_bidirectional_attention", None) not in (None, False, "vision"):
+        raise CannotWrite("its attention is bidirectional")
+    if family.has_windows and "sliding_attention" not in config.layer_types:
+        raise CannotWrite("it has no layer with a sliding window, and llama.cpp needs one in this family")
     if not family.any_head_dim and head_dim(config) * config.num_attention_heads != config.hidden_size:
         raise CannotWrite("its head_dim is not hidden_size / num_attention_heads")
     if family.architecture == "smollm3":
@@ -110,10 +134,14 @@ def model_keys(config: Any, family: Family, logit_cap: float | None) -> Keys:
         "block_count": config.num_hidden_layers,
         "vocab_size": config.vocab_size,
         "attention.head_count": config.num_attention_heads,
+        "attention.layer_norm_rms_epsilon": float(config.rms_norm_eps),
+    }
+    if family.architecture == "gemma4":
+        return keys | gemma4_keys(config, logit_cap)
+    keys |= {
         "attention.head_count_kv": config.num_key_value_heads,
         "attention.key_length": head_dim(config),
         "attention.value_length": head_dim(config),
-        "attention.layer_norm_rms_epsilon": float(config.rms_norm_eps),
     }
     if family.architecture != "qwen35moe":  # Ollama would take the file for one in a format of its own
         keys["feed_forward_length"] = config.intermediate_size
@@ -123,6 +151,10 @@ def model_keys(config: Any, family: Family, logit_cap: float | None) -> Keys:
         keys |= _delta_net(config)
     if family.architecture == "phi3":
         keys["attention.sliding_window"] = config.sliding_window or 0
+    if family.architecture == "gemma2":
+        keys |= _gemma2(config, logit_cap)
     if family.architecture == "gemma3":
-        keys |= _gemma(config, logit_cap)
+        keys |= _gemma3(config, logit_cap)
+    if family.architecture == "gpt-oss":
+        keys |= _gpt_oss(config)
     return keys

@@ -5,6 +5,8 @@ With the wrong one a model loads, and is given other tokens than it was trained 
 
 from typing import Any, NamedTuple
 
+from tokenizers.models import BPE
+
 from memtune.errors import notice
 from memtune.export.gguf import CannotWrite
 
@@ -55,7 +57,18 @@ def _unknown(step: dict[str, Any]) -> CannotWrite:
     return CannotWrite(f"its tokenizer has a {step['type']} step that is none of llama.cpp's")
 
 
-def _byte_level(steps: list[dict[str, Any]], ignores_merges: bool) -> Splitting:
+def merges_of(model: dict[str, Any]) -> list[tuple[str, ...]]:
+    return [tuple(pair.split(" ") if isinstance(pair, str) else pair) for pair in model["merges"]]
+
+
+def _merges_make_every_token(backend: dict[str, Any]) -> bool:
+    """If they do, as in gpt-oss, it makes no difference whether a word that is a token skips them."""
+    vocabulary, added = backend["model"]["vocab"], {token["content"] for token in backend["added_tokens"]}
+    merging = BPE(vocabulary, merges_of(backend["model"]))
+    return all(len(merging.tokenize(text)) == 1 for text in vocabulary if text not in added)
+
+
+def _byte_level(steps: list[dict[str, Any]], backend: dict[str, Any]) -> Splitting:
     splits = []
     for step in steps:
         if step["type"] == "ByteLevel" and not step["add_prefix_space"]:
@@ -66,7 +79,12 @@ def _byte_level(steps: list[dict[str, Any]], ignores_merges: bool) -> Splitting:
             splits.append(step["pattern"].get("Regex"))
         elif step["type"] != "NFC":  # llama.cpp does not compose accents, and nearly all text has them composed
             raise _unknown(step)
-    if (name := PRE_TOKENIZERS.get((tuple(splits), ignores_merges))) is None:
+    ignores_merges = bool(backend["model"].get("ignore_merges"))
+    name = PRE_TOKENIZERS.get((tuple(splits), ignores_merges))
+    if name is None and (name := PRE_TOKENIZERS.get((tuple(splits), not ignores_merges))):
+        if not _merges_make_every_token(backend):
+            raise CannotWrite(f"its tokenizer has ignore_merges={ignores_merges}, and llama.cpp assumes the opposite")
+    if name is None:
         raise CannotWrite("its tokenizer splits text into words in a way that memtune knows no name for in llama.cpp")
     if name in APPROXIMATED:
         notice(
@@ -97,7 +115,7 @@ def find_splitting(backend: dict[str, Any]) -> Splitting:
     if model["type"] != "BPE" or model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
         raise CannotWrite("its tokenizer is not plain BPE")
     if any(step["type"] == "ByteLevel" for step in steps):
-        return _byte_level(steps, bool(model.get("ignore_merges")))
+        return _byte_level(steps, backend)
     if not model.get("byte_fallback"):
         raise CannotWrite("its tokenizer has no tokens for bytes")
     return _sentencepiece(steps)

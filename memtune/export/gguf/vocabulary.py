@@ -10,7 +10,7 @@ from gguf import TokenType
 from memtune.data.tokens.text import TextEncoder
 from memtune.errors import listing, notice
 from memtune.export.gguf import CannotWrite
-from memtune.export.gguf.splitting import SPACE, Splitting, find_splitting
+from memtune.export.gguf.splitting import SPACE, Splitting, find_splitting, merges_of
 
 _BYTE = re.compile("<0x[0-9A-F]{2}>")
 # Any of these ends an answer. The last three are meant for filling in code, so they are used only if the others are full.
@@ -28,6 +28,8 @@ _KNOWN_STOPS = {
 }  # fmt: skip
 # llama.cpp's converter takes these for special, whatever the tokenizer says.
 _LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<｜.*｜>|<unused.*>|<pad>|<mask>|<2mass>|\[@BOS@\]")
+# Gemma 4 marks its thoughts and its calls with these. llama.cpp's parser finds them only if they are shown in an answer.
+_SHOWN = {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>'}
 _PHI_3 = re.compile("phi-?3", re.IGNORECASE)
 
 
@@ -52,11 +54,8 @@ class GgufVocabulary:
             number, text = token["id"], token["content"]
             if kinds[number] == TokenType.BYTE:
                 continue
-            if (
-                token["special"]
-                or number in stop_ids
-                or (_LOOKS_SPECIAL.fullmatch(text) and text not in self.own_tokens)
-            ):
+            looks_special = _LOOKS_SPECIAL.fullmatch(text) and text not in self.own_tokens
+            if text not in _SHOWN and (token["special"] or number in stop_ids or looks_special):
                 kinds[number] = TokenType.UNKNOWN if number == self._unknown_id() else TokenType.CONTROL
             else:  # it is looked for in the text before that has its spaces marked
                 text, kinds[number] = (
@@ -71,12 +70,9 @@ class GgufVocabulary:
     def _unknown_id(self) -> int | None:
         return self.tokenizer.unk_token_id if self.is_sentencepiece else None
 
-    def _merges(self) -> list[list[str]]:
-        return [pair.split(" ") if isinstance(pair, str) else pair for pair in self.backend["model"]["merges"]]
-
     def _scores(self, texts: list[str]) -> list[float]:
         """SentencePiece merges the pair that makes the token with the highest score."""
-        merges = self._merges()
+        merges = merges_of(self.backend["model"])
         ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
         return [-float(ranks.get(text, len(merges))) for text in texts]
 
@@ -124,17 +120,15 @@ class GgufVocabulary:
             raise CannotWrite("its special tokens drop spaces that its chat template writes, and llama.cpp's do not")
         return _PHI_3.sub("Phi 3", wanted)
 
-    def keys(self, stop_ids: list[int]) -> dict[str, Any]:
+    def keys(self, stop_ids: list[int], architecture: str) -> dict[str, Any]:
         texts, kinds = self._tokens(stop_ids)
         keys: dict[str, Any] = {"tokens": texts, "token_type": kinds, "add_bos_token": self._adds_bos()}
         if self.is_sentencepiece:
             keys |= {"model": "llama", "scores": self._scores(texts), "add_space_prefix": self._adds_space()}
         else:
-            keys |= {
-                "model": "gpt2",
-                "pre": self.splitting.pre_tokenizer,
-                "merges": list(map(" ".join, self._merges())),
-            }
+            keys |= {"model": "gpt2", "pre": self.splitting.pre_tokenizer}
+        if not self.is_sentencepiece or architecture == "gemma4":  # for that, Ollama's own engine reads no scores
+            keys["merges"] = list(map(" ".join, merges_of(self.backend["model"])))
         keys |= {"add_eos_token": False, **self._special_ids(stop_ids)}
         if len(stop_ids) > 1:
             keys["eos_token_ids"] = stop_ids  # Ollama's own engine reads these

@@ -35,7 +35,7 @@ from memtune.quant.narrowing import narrowed
 from memtune.runtime.files import scratch_beside, sync, writing
 from memtune.runtime.progress import progress_bar
 
-_TABLES = ("token_embd.weight", "output.weight")
+_TABLES = ("token_embd.weight", "per_layer_token_embd.weight", "output.weight")
 _SIXTEEN_BITS = {Kind.F16: torch.float16, Kind.BF16: torch.bfloat16}
 _CHAT = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
 
@@ -51,7 +51,7 @@ def _encoded(name: str, tensor: torch.Tensor, kind: Kind) -> np.ndarray:
     if kind == Kind.F16 and largest > torch.finfo(torch.float16).max:
         raise UserError(f"{name} has values that are too large for f16. Use --quantize bf16.")
     if kind in _SIXTEEN_BITS:
-        return narrowed(tensor, _SIXTEEN_BITS[kind], name).view(torch.uint8).numpy()
+        return narrowed(tensor.contiguous(), _SIXTEEN_BITS[kind], name).view(torch.uint8).numpy()
     return gguf.quantize(tensor.contiguous().numpy(), kind)
 
 
@@ -74,11 +74,13 @@ class GgufExport:
             raise CannotWrite("it is a classifier")
         if model.sees_images:
             raise CannotWrite("it was trained on images, and memtune writes no vision tower")
+        if not (self.plain.tied or self.family.can_untie):
+            raise CannotWrite("its output head is not its embedding, and llama.cpp has no other in this family")
         if whole is not self.config:
             notice("The GGUF file has the text tower alone, so it cannot be shown images.")
         rope_keys, self.rope_tensors = rope_description(self.config, self.family)
         self.keys = model_keys(self.config, self.family, self.plain.logit_cap) | rope_keys
-        self.sampling, self.window = sampling_keys(model.generation_settings()), ignored_window(self.config)
+        self.sampling, self.window = sampling_keys(model.generation_settings()), ignored_window(self.config, self.family)
         if self.window:
             notice(f"llama.cpp has no sliding window for this model, so it is exact only up to {self.window:,} tokens.")
         self.shapes = {name: parameter.detach() for name, parameter in self.plain.named_parameters()}
@@ -109,7 +111,7 @@ class GgufExport:
         self.vocabulary = GgufVocabulary(
             tokenizer, self.config.vocab_size, chat, self.model.config.dataset.special_tokens
         )
-        self.tokenizer_keys = self.vocabulary.keys(self.stop_ids)
+        self.tokenizer_keys = self.vocabulary.keys(self.stop_ids, self.family.architecture)
 
     def converted(self, name: str, tensor: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
         """What one of the model's tensors becomes in the file. One outside the text tower becomes nothing."""
