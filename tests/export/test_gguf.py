@@ -119,7 +119,7 @@ def test_gpt_oss_runs_with_a_truncated_yarn_and_the_export_says_so(command, tmp_
         make_model(tmp_path / str(truncate), "gpt_oss", **GPT_OSS | rope("yarn", factor=8.0, truncate=truncate))
         for truncate in (False, True)
     )
-    status, _, said = command("export", published, "--to", tmp_path / "model.gguf")
+    status, _, said = command("export", published, "--to", tmp_path / "model.gguf", "--quantize", "f32")
     assert status == 0 and "as if its YaRN had truncate=true" in said
     assert_same_probabilities(tmp_path / "model.gguf", truncated, 200)
 
@@ -127,7 +127,9 @@ def test_gpt_oss_runs_with_a_truncated_yarn_and_the_export_says_so(command, tmp_
 @needs_llama_cpp
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", ["full", "lora"])
-@pytest.mark.parametrize("name", ["gemma2", "gemma4", "gemma4_moe", "gemma4_unified", "gpt_oss", "qwen2_5_vl", "qwen3_vl"])
+@pytest.mark.parametrize(
+    "name", ["gemma2", "gemma4", "gemma4_moe", "gemma4_unified", "gpt_oss", "qwen2_5_vl", "qwen3_vl"]
+)
 @pytest.mark.breadth(keep="gpt_oss-lora")
 def test_a_run_that_trained_for_q4_0_scores_the_same_from_its_file(bench, command, tmp_path, name, mode):
     family, settings = FAMILIES[name]
@@ -220,6 +222,18 @@ def test_each_quantization_runs_and_stays_near(command, tmp_path, kind, toleranc
     assert_same_probabilities(file, folder, 20, tolerance)
 
 
+@needs_llama_cpp
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gpt_oss", "gemma4_moe"])
+def test_llama_quantize_gives_experts_mxfp4(command, tmp_path, name):
+    family, settings = FAMILIES[name]
+    folder = make_model(tmp_path / "model", family, **settings)
+    file = export(command, folder, tmp_path / "model.gguf", "--quantize", "mxfp4_moe")
+    kinds = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(file).tensors}
+    assert (kinds["blk.0.ffn_up_exps.weight"], kinds["blk.0.attn_q.weight"]) == ("MXFP4", "Q8_0")
+    assert_same_probabilities(file, folder, 20, 1.5)
+
+
 @pytest.mark.parametrize(
     ("family", "settings", "reason"),
     [
@@ -287,6 +301,13 @@ def test_gemma_4_shows_the_marks_of_its_thoughts_and_keeps_its_merges(command, t
     assert fields["tokenizer.ggml.merges"].contents() == [" ".join(pair) for pair in merges]
 
 
+@pytest.mark.parametrize(("condition", "differs"), [("enable_thinking", True), ("enable_thinking is not false", False)])
+def test_the_export_says_if_llama_server_would_turn_thinking_on(command, tmp_path, condition, differs):
+    template = CHATML + THINKING.replace("enable_thinking is not false", condition)
+    status, _, said = command("export", make_model(tmp_path / "model", template=template), "--to", tmp_path / "a.gguf")
+    assert status == 0 and ("--reasoning off" in said) == differs
+
+
 def test_nothing_is_written_over(command, assets, tmp_path):
     export(command, assets / "tied", tmp_path / "a.gguf")
     assert "exists" in command("export", assets / "tied", "--to", tmp_path / "a.gguf")[2]
@@ -304,7 +325,9 @@ def test_options_that_cannot_work_say_what_to_do(command, assets, tmp_path, monk
         "llama-quantize on the PATH"
         in command("export", assets / "tied", "--to", tmp_path / "a.gguf", "--quantize", "q4_k_m")[2]
     )
-    assert "is for a GGUF file" in command("export", assets / "tied", "--to", tmp_path / "a", "--quantize", "q8_0")[2]
+    assert (
+        "For llama.cpp's types" in command("export", assets / "tied", "--to", tmp_path / "a", "--quantize", "q8_0")[2]
+    )
     assert not list(tmp_path.iterdir())
 
 

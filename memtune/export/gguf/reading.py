@@ -10,6 +10,16 @@ from memtune.export.gguf.writing import GgufExport
 from memtune.export.weights import MergedTensors
 
 
+def _expanded(stored: gguf.ReaderTensor) -> torch.Tensor:
+    try:
+        return torch.tensor(gguf.dequantize(stored.data, stored.tensor_type))
+    except NotImplementedError as error:
+        raise UserError(
+            f"The gguf package cannot expand {stored.tensor_type.name.lower()}, so this file cannot be scored. Upgrade that "
+            "package, or use llama.cpp's llama-perplexity."
+        ) from error
+
+
 class GgufTensors:
     """A reader of the file that `export` wrote. Vectors are not quantised, so they come from the model itself."""
 
@@ -32,5 +42,5 @@ class GgufTensors:
         for key, places in self.export.converted(name, torch.arange(like.numel(), dtype=index_type).view(like.shape)):
             stored = self.stored[key]
             if stored.tensor_type != gguf.GGMLQuantizationType.F32:
-                values[places] = torch.tensor(gguf.dequantize(stored.data, stored.tensor_type))
+                values[places] = _expanded(stored)
         return values.view(like.shape)

@@ -59,7 +59,9 @@ def _windows(config: Any) -> Keys:
 
 def _gemma2(config: Any, logit_cap: float | None) -> Keys:
     if config.query_pre_attn_scalar != (assumed := assumed_query_scalar(config)):
-        raise CannotWrite(f"it has query_pre_attn_scalar={config.query_pre_attn_scalar}, and llama.cpp assumes {assumed}")
+        raise CannotWrite(
+            f"it has query_pre_attn_scalar={config.query_pre_attn_scalar}, and llama.cpp assumes {assumed}"
+        )
     caps = {"attn_logit_softcapping": config.attn_logit_softcapping, "final_logit_softcapping": logit_cap}
     for name, cap in caps.items():
         if not cap:

@@ -57,8 +57,9 @@ def _unknown(step: dict[str, Any]) -> CannotWrite:
     return CannotWrite(f"its tokenizer has a {step['type']} step that is none of llama.cpp's")
 
 
-def merges_of(model: dict[str, Any]) -> list[tuple[str, ...]]:
-    return [tuple(pair.split(" ") if isinstance(pair, str) else pair) for pair in model["merges"]]
+def merges_of(model: dict[str, Any]) -> list[tuple[str, str]]:
+    pairs = (pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"])
+    return [(left, right) for left, right in pairs]
 
 
 def _merges_make_every_token(backend: dict[str, Any]) -> bool:
@@ -80,11 +81,10 @@ def _byte_level(steps: list[dict[str, Any]], backend: dict[str, Any]) -> Splitti
         elif step["type"] != "NFC":  # llama.cpp does not compose accents, and nearly all text has them composed
             raise _unknown(step)
     ignores_merges = bool(backend["model"].get("ignore_merges"))
-    name = PRE_TOKENIZERS.get((tuple(splits), ignores_merges))
-    if name is None and (name := PRE_TOKENIZERS.get((tuple(splits), not ignores_merges))):
-        if not _merges_make_every_token(backend):
-            raise CannotWrite(f"its tokenizer has ignore_merges={ignores_merges}, and llama.cpp assumes the opposite")
-    if name is None:
+    exact, near = (PRE_TOKENIZERS.get((tuple(splits), ignores)) for ignores in (ignores_merges, not ignores_merges))
+    if near and not exact and not _merges_make_every_token(backend):
+        raise CannotWrite(f"its tokenizer has ignore_merges={ignores_merges}, and llama.cpp assumes the opposite")
+    if (name := exact or near) is None:
         raise CannotWrite("its tokenizer splits text into words in a way that memtune knows no name for in llama.cpp")
     if name in APPROXIMATED:
         notice(

@@ -2,7 +2,6 @@
 
 import contextlib
 import shutil
-import subprocess
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,12 +15,14 @@ from memtune.config.sizes import format_size
 from memtune.data.chat.fitting import Fitter
 from memtune.data.chat.template import ChatTemplate
 from memtune.data.rows.forms import Conversation
-from memtune.errors import RunFailed, UserError, listing, notice
+from memtune.errors import UserError, listing, notice
 from memtune.export.chat_defaults import template_with_defaults, with_fixed_thinking
 from memtune.export.description import Vocabulary
-from memtune.export.gguf import CannotWrite
+from memtune.export.gguf import OWN_TYPES, CannotWrite, quantizer
+from memtune.export.gguf.converter import converter_advice
 from memtune.export.gguf.families import find_family
 from memtune.export.gguf.ollama import USUAL_CONTEXT, modelfile, write_modelfile
+from memtune.export.gguf.probe import check_architecture
 from memtune.export.gguf.rope import rope_description
 from memtune.export.gguf.settings import ignored_window, model_keys, sampling_keys
 from memtune.export.gguf.tensors import converted, stays_in_fp32
@@ -44,6 +45,11 @@ def _as_trained(model: ModelSpec) -> str:
     return "f32" if model.decoder.dtype == torch.float32 else "bf16"
 
 
+def _logit_cap(whole: Any) -> float | None:
+    """Gemma 3's class for images ignores its text tower's cap."""
+    return None if whole.model_type == "gemma3" else getattr(whole.get_text_config(), "final_logit_softcapping", None)
+
+
 def _encoded(name: str, tensor: torch.Tensor, kind: Kind) -> np.ndarray:
     lowest, highest = tensor.aminmax()
     if not (largest := torch.maximum(-lowest, highest)).isfinite():
@@ -58,6 +64,16 @@ def _encoded(name: str, tensor: torch.Tensor, kind: Kind) -> np.ndarray:
 def _add(writer: gguf.GGUFWriter, key: str, value: Any) -> None:
     kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
     writer.add_key_value(key, value, kind)
+
+
+def _notice_other_thinking(template: ChatTemplate) -> None:
+    """llama-server turns thinking on unless it is told otherwise, and Gemma 4's template leaves it off."""
+    if isinstance(template.source, str):
+        served = template.with_source("{%- set enable_thinking = true %}" + with_fixed_thinking(template.source))
+        if served.render(_CHAT, as_prompt=True) != template.render(_CHAT, as_prompt=True):
+            notice(
+                "This chat template leaves thinking off, and llama-server turns it on. Run that with --reasoning off."
+            )
 
 
 class GgufExport:
@@ -79,8 +95,11 @@ class GgufExport:
         if whole is not self.config:
             notice("The GGUF file has the text tower alone, so it cannot be shown images.")
         rope_keys, self.rope_tensors = rope_description(self.config, self.family)
-        self.keys = model_keys(self.config, self.family, self.plain.logit_cap) | rope_keys
-        self.sampling, self.window = sampling_keys(model.generation_settings()), ignored_window(self.config, self.family)
+        self.keys = model_keys(self.config, self.family, _logit_cap(whole)) | rope_keys
+        self.sampling, self.window = (
+            sampling_keys(model.generation_settings()),
+            ignored_window(self.config, self.family),
+        )
         if self.window:
             notice(f"llama.cpp has no sliding window for this model, so it is exact only up to {self.window:,} tokens.")
         self.shapes = {name: parameter.detach() for name, parameter in self.plain.named_parameters()}
@@ -107,6 +126,7 @@ class GgufExport:
             self.template = ChatTemplate(tokenizer, stop_tokens=tokenizer.convert_ids_to_tokens(stop_ids))
             stop_ids.insert(0, tokenizer.convert_tokens_to_ids(self.template.ending.token))
             chat = Fitter(self.template).fit(Conversation(_CHAT), as_prompt=True).text
+            _notice_other_thinking(self.template)
         self.stop_ids = list(dict.fromkeys(stop_ids))
         self.vocabulary = GgufVocabulary(
             tokenizer, self.config.vocab_size, chat, self.model.config.dataset.special_tokens
@@ -199,38 +219,31 @@ class GgufExport:
         return min(self.keys["context_length"], max(trained, min(limits)))
 
 
-def _quantize_with_llama_cpp(program: str, source: Path, target: Path, quantization: str) -> None:
-    done = subprocess.run([program, source, target, quantization], capture_output=True, text=True, errors="replace")
-    if done.returncode:
-        last_lines = "\n".join((done.stdout + done.stderr).strip().splitlines()[-3:])
-        raise RunFailed(f"llama-quantize failed. Upgrade llama.cpp, or use --quantize q4_0. It said:\n{last_lines}")
-
-
 def write_gguf(target: Path, model: ModelSpec, vocabulary: Vocabulary, quantization: str | None) -> Path:
     """Write the model, and return the path of its Modelfile. The file gets its final name only once it is complete."""
     as_trained = _as_trained(model)
     quantization = quantization or as_trained
-    is_k_quant, program = "_k" in quantization, shutil.which("llama-quantize")
-    if is_k_quant and not program:
-        raise UserError(
-            f"--quantize {quantization} needs llama.cpp's llama-quantize on the PATH. Install llama.cpp (`brew install "
-            "llama.cpp`, or `conda install -c conda-forge llama.cpp`), or use q8_0 or q4_0, which need nothing."
-        )
-    export, written = GgufExport(model, vocabulary), as_trained if is_k_quant else quantization
-    size, text = export.size(written) + (export.size("q8_0") if is_k_quant else 0), export.modelfile(target)
+    try:
+        export = GgufExport(model, vocabulary)
+    except CannotWrite as error:
+        raise CannotWrite(error.reason, converter_advice(model, target, quantization, as_trained)) from None
+    is_own = quantization in OWN_TYPES
+    written = quantization if is_own else as_trained
+    size, text = export.size(written) + (0 if is_own else export.size("q8_0")), export.modelfile(target)
     with writing(target), contextlib.ExitStack() as stack:
         try:
             folder = stack.enter_context(scratch_beside(target))
         except OSError as error:
             raise UserError(f"Cannot write in {target.parent}: {error.strerror}. Export elsewhere.") from error
+        check_architecture(export.family.architecture, Path(folder))
         if size > (free := shutil.disk_usage(folder).free):
             raise UserError(
                 f"The export takes {format_size(size)}, and {format_size(free)} is free there. Export elsewhere."
             )
         whole = Path(folder, "whole.gguf")
         export.write(whole, target.stem, written)
-        if is_k_quant and program:
-            _quantize_with_llama_cpp(program, whole, Path(folder, "quantized.gguf"), quantization)
+        if not is_own:
+            quantizer.quantize(whole, Path(folder, "quantized.gguf"), quantization)
             whole = Path(folder, "quantized.gguf")
         sync(whole)
         if target.exists():
