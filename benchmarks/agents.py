@@ -146,7 +146,7 @@ def _judges(folder: Path, _: str) -> None:
 
 
 def _on_policy(folder: Path, data: str) -> None:
-    given, rows = json.loads(Path(data).read_text()), []
+    given, rows = read_lines(Path(data)) if data.endswith(".jsonl") else json.loads(Path(data).read_text()), []
     (folder / "held_out.json").write_text(json.dumps(given[-64:]))
     (folder / "training.json").write_text(json.dumps(given[:-64]))
     job = [f"dataset.source={folder}/training.json", "dataset.packed=false", "batch_size=8", "validation=null"]
@@ -166,7 +166,7 @@ def main() -> None:
     checks = {"gradient": _gradient, "judges": _judges, "on-policy": _on_policy}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("check", choices=checks)
-    parser.add_argument("--data", help="for on-policy: a JSON list of questions with answers")
+    parser.add_argument("--data", help="for on-policy: questions with answers, as a JSON list or as JSON lines")
     arguments = parser.parse_args()
     print(hardware())
     with tempfile.TemporaryDirectory(dir=".", prefix=".benchmark-") as folder:
