@@ -20,8 +20,7 @@ from memtune.runtime.tensors import Tensors
 # Each format's scheme and layout, by the package's names.
 FORMATS = {"int4": ("W4A16", "pack-quantized"), "fp8": ("FP8_DYNAMIC", "float-quantized")}
 _EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
-_IN_A_BLOCK = re.compile(r".*?\.(\d+\..*)")
-_TEXT_TOWER = ("model", "language_model", "text_model", "transformer", "decoder")
+_BEFORE_THE_BLOCK = re.compile(r"^.*?\.(?=\d+\.)")
 
 
 class Compression:
@@ -62,6 +61,13 @@ class Compression:
         for key, scales in saved_scales.items():
             yield key, Codes(saved_codes[key].unflatten(-1, (scales.shape[-1], -1)), scales[..., None])
 
+    def loadable(self, part: FileMapping) -> FileMapping:
+        """In a packed folder, `transformers` takes separate experts to be packed too. So those that are not stay joined."""
+        are_experts = len(part.keys) > 1 and len(part.names) == 1 and part.names[0].endswith(MATRICES)
+        if are_experts and self.grid.group and not self.applies_to(part):
+            return FileMapping(part.names, part.names)
+        return part
+
     def applies_to(self, part: FileMapping) -> bool:
         return bool(part.names) and self.names.issuperset(part.names)
 
@@ -96,14 +102,20 @@ class Compression:
         from compressed_tensors import __version__
         from compressed_tensors.quantization import QuantizationConfig
 
+        quantized = [key.removesuffix(".weight_scale") for key in saved if key.endswith(".weight_scale")]
+        their_words = {word for path in quantized for word in path.split(".")}
         patterns = {"lm_head", self.plain.head_path.rpartition(".")[2]}
         for key, tensor in saved.items():
             if key.endswith(".weight") and tensor.dim() == 2 and f"{key}_scale" not in saved:
                 path = key.removesuffix(".weight")
-                tower = next(word for word in path.split(".") if word not in _TEXT_TOWER)
-                in_a_block = _IN_A_BLOCK.fullmatch(path) if tower in ("layers", "h", "blocks") else None
-                patterns.add(in_a_block[1] if in_a_block else tower)
+                own_words = (word for word in path.split(".") if word not in their_words and not word.isdigit())
+                patterns.add(next(own_words, _BEFORE_THE_BLOCK.sub("", path, count=1)))
         ignored = [rf"re:(.*\.)?{re.escape(pattern)}(\..*)?$" for pattern in sorted(patterns)]
+        matches_ignored = re.compile("|".join(pattern.removeprefix("re:") for pattern in ignored)).match
+        if clashing := next(filter(matches_ignored, quantized), None):
+            raise UserError(
+                f"This format cannot tell {clashing} from a layer that is not quantised. Export in 16 bits."
+            )
         config = QuantizationConfig(
             config_groups={"group_0": self.scheme}, format=self.layout, quantization_status="compressed", ignore=ignored
         )

@@ -20,6 +20,7 @@ from memtune.models.stages import FileMapping, StagedModel
 from memtune.peft.lora import LoraLinear
 from memtune.runtime.files import write_json
 
+TRAINED_FOR = "memtune_quantize_aware"  # in the config.json of a run's own model
 SHARD_BYTES = 4 << 30
 # Settings that serve training alone, with the values that serving needs. Stock `generate` fails with router logits.
 _FOR_SERVING = {
@@ -30,9 +31,9 @@ _FOR_SERVING = {
 }
 
 
-def plain_model(model: ModelSpec, dtype: torch.dtype) -> tuple[dict[str, Any], StagedModel]:
+def plain_model(model: ModelSpec, dtype: torch.dtype, own_experts: bool = False) -> tuple[dict[str, Any], StagedModel]:
     """The config.json and the shapes of the model as it is exported: with no adapter, and in one type."""
-    settings = {key: value for key, value in model.settings.items() if key != "quantization_config"}
+    settings = {key: value for key, value in model.settings.items() if key not in ("quantization_config", TRAINED_FOR)}
     # An adapter on a tied head changes the head alone, so the merged model has two tables.
     tied = model.decoder.tied and not isinstance(model.decoder.get_submodule(model.decoder.head_path), LoraLinear)
     if tied != model.decoder.tied:
@@ -40,7 +41,7 @@ def plain_model(model: ModelSpec, dtype: torch.dtype) -> tuple[dict[str, Any], S
     for key in ("dtype", "torch_dtype"):
         name = str(dtype).removeprefix("torch.")
         settings = with_text_setting(settings, key, name) | {key: name}
-    return settings, model.builder.build(settings, dtype)
+    return settings, model.builder._replace(own_experts=own_experts).build(settings, dtype)
 
 
 def _for_serving(settings: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
@@ -61,7 +62,9 @@ def write_model(
     quantize: str | None = None,
 ) -> None:
     """A Hugging Face folder. Tensors come from `read`, or else from the model's sources, with adapters merged in."""
-    settings, plain = plain_model(model, dtype)
+    settings, plain = plain_model(model, dtype, own_experts=bool(quantize))
+    if read and model.config.quantize_aware:  # these are the weights from before the rounding
+        settings[TRAINED_FOR] = model.config.quantize_aware
     shapes = {name: parameter.detach() for name, parameter in plain.named_parameters()}
     checks_room, read = read is None, read or MergedTensors(model, shapes)  # a run has checked for its own result
     compression = Compression(plain, settings, quantize) if quantize else None
@@ -79,6 +82,7 @@ def write_model(
     shards: list[list[FileMapping]] = []
     room = 0
     for part in model.base.export_mappings(plain):
+        part = compression.loadable(part) if compression else part
         if (size := sum(tensor.nbytes for _, tensor in saved([part], None))) > room or not shards:
             shards.append([])
             room = SHARD_BYTES

@@ -152,6 +152,8 @@ class Evaluation:
             config = with_values(config, choose_savers(planner, config, budget_here(planner, config, may_divide=True)))
         if not self._kept_engine:
             config = with_weights_where_they_fit(config, model)
+        if is_the_result:  # an export is rounded already, but a reference model must still be rounded as in training
+            config = dataclasses.replace(config, quantize_aware=data.config.quantize_aware)
         data.set_batch_size(config.batch_size)
         with with_output_dir(config) as config, contextlib.ExitStack() as exits:
             method, steps = method_of(config), functools.partial(data.in_order, self.rows)

@@ -62,6 +62,10 @@ def export(result: Result, to: Path, dtype: str | None, quantize: str | None) ->
         quantize = _default_format(result, to)
     if not is_gguf(to):
         model, torch_dtype = result.model(), weight_dtype(dtype or result.config.dtype)
+        if quantize and model.settings.get("quantization_config", {}).get("quant_method") == "compressed-tensors":
+            notice(
+                "This model is quantised already, so it is rounded a second time. It is better to export its original."
+            )
         with whole_folder(to.expanduser().resolve()) as partial:
             write_model(partial, model, result.vocabulary(), torch_dtype, recipes=result.recipes, quantize=quantize)
         return None

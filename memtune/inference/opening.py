@@ -29,6 +29,7 @@ from memtune.config.schema import DatasetConfig, LoraConfig, ModelConfig
 from memtune.data.tokens.tokenizer import add_own_tokens, has_tokenizer, open_tokenizer
 from memtune.errors import UserError, listing, notice
 from memtune.export.description import Vocabulary
+from memtune.export.huggingface import TRAINED_FOR
 from memtune.hub import download
 from memtune.hub.adapters import CONFIG_FILE
 from memtune.hub.description import read_json_object
@@ -237,8 +238,10 @@ def _open(source: str, base: str | None) -> Result:
     elif (folder / "config.json").is_file():
         start, config = copy.deepcopy(run_config), run_config or Config(dataset=DatasetConfig(UNRECORDED))
         config.model, config.lora = ModelConfig(source), None
-        if not run_config and (labels := stated_labels(read_json_object(folder / "config.json"))):
-            config = with_score_head(config, labels)
+        if not run_config:
+            settings = read_json_object(folder / "config.json")
+            config.quantize_aware = settings.get(TRAINED_FOR)
+            config = with_score_head(config, labels) if (labels := stated_labels(settings)) else config
     else:
         raise UserError(f"{source} is not a run, a checkpoint, an adapter or a model: it has none of their files.")
     record = read_record(folder.parent)

@@ -73,6 +73,7 @@ class Builder(NamedTuple):
     longest_example: int  # in tokens
     bridge_reason: str | None = None  # why to take the bridge, even if the native decoder has all that the model has
     with_towers: bool = False  # use the multimodal class, even if there is one for the text tower alone
+    own_experts: bool = False  # use memtune's module for a bridged model's experts, whatever the config says
 
     def _reason_for_bridge(self, parsed: Any, own_code: bool) -> str | None:
         if own_code:
@@ -107,7 +108,7 @@ class Builder(NamedTuple):
         whole = sees_images or (
             parsed.model_type in TEXT_TOWERS and (self.with_towers or parsed.model_type not in NAMED_AS_TEXT_MODELS)
         )
-        original = build(parsed, dtype, own_code, whole, own_experts=_uses_own_experts(config))
+        original = build(parsed, dtype, own_code, whole, own_experts=self.own_experts or _uses_own_experts(config))
         whose = "that" if own_code else "transformers'"
         return Bridge(
             original, parsed, dtype, longest, sees_images, f"{reason}, so its blocks run as {whose} code, uncompiled."
@@ -124,7 +125,7 @@ class Builder(NamedTuple):
 def _uses_own_experts(config: Config) -> bool:
     """Whether a bridged model's experts must be memtune's, which can be quantised and take adapters."""
     lora = config.lora
-    if not lora:
-        return False
+    if config.quantize_aware or not lora:
+        return bool(config.quantize_aware)
     may_adapt = auto.is_open(lora.targets) or lora.init_from or any(map(names_experts, lora.targets))
     return bool(may_adapt or lora.may_quantize_experts)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from memtune.config.schema import LoraConfig
-from memtune.errors import UserError
+from memtune.errors import UserError, first_line
 from memtune.hub.tensor_files import SafetensorsFiles
 from memtune.quant import mxfp4, nf4
 from memtune.quant.formats import MXFP4, NF4, NF4_FP32_SCALES, WeightFormat
@@ -203,10 +203,15 @@ class _Compressed(QuantizedWeight):
         from compressed_tensors.compressors import BaseCompressor
         from compressed_tensors.quantization import QuantizationScheme
 
-        scheme = QuantizationScheme.model_validate(_compressed_scheme(self.settings))
         state = {part.rpartition(".")[2]: self.files.whole(part) for part in self.parts}
         compressor = BaseCompressor.get_value_from_registry(self.settings["format"])
-        return compressor.decompress(state, scheme)["weight"].to(dtype)
+        try:
+            scheme = QuantizationScheme.model_validate(_compressed_scheme(self.settings))
+            return compressor.decompress(state, scheme)["weight"].to(dtype).view(self.shape)
+        except (ValueError, RuntimeError) as error:
+            raise UserError(
+                f"{self.key} does not fit the quantization_config of its folder ({first_line(error)}). Restore or export it again."
+            ) from error
 
 
 def quantized_weights(files: SafetensorsFiles, settings: dict[str, Any], requantize: bool) -> Iterator[QuantizedWeight]:

@@ -16,6 +16,10 @@ _FAMILIES_WITH_JOINED_EXPERTS = ("gemma4", "gpt_oss")  # stock code reads their 
 
 def rounded_paths(decoder: StagedModel, grid: Grid, family: str) -> list[str]:
     """The linear layers and the experts of the blocks, without the routers. It says which others stay as they are."""
+    if family == "falcon" and grid.name == "int4":
+        raise UserError("transformers cannot load a Falcon model in int4. Use fp8.")
+    if decoder.has_score_head and grid.name == "q4_0":
+        raise UserError("q4_0 is for a GGUF file, which cannot hold a classifier. Use int4.")
     modules: dict[str, Any] = dict(decoder.named_modules())
     suits = {
         path: grid.suits(*modules[path].shape) and not modules[path].stored_transposed
@@ -29,6 +33,10 @@ def rounded_paths(decoder: StagedModel, grid: Grid, family: str) -> list[str]:
             is_plain = not (experts.has_bias or experts.transposed or family.startswith(_FAMILIES_WITH_JOINED_EXPERTS))
             suits[path] = is_plain and grid.suits(*experts.shapes["down_proj"][::-1])
     if not any(suits.values()):
+        if any(getattr(modules[path], "stored_transposed", False) for path in suits):
+            raise UserError(
+                "This model stores its layers transposed, as GPT-2 does, and no quantised format takes those."
+            )
         raise UserError(f"No layer of this model has a size that suits {grid.name}. Choose another format.")
     if left := {path.rpartition(".")[2] for path, is_suited in suits.items() if not is_suited}:
         notice(f"Layers whose size or layout does not suit {grid.name} are not quantised: {listing(sorted(left))}.")

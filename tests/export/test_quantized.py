@@ -1,10 +1,12 @@
 """Quantised exports: stock `transformers` loads them, `eval` scores them, and they hold the weights that training used."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 
 from memtune import Engine, Result
@@ -12,8 +14,8 @@ from memtune.inference.opening import open_result
 from memtune.models.kernels.experts import MATRICES, Experts
 from memtune.quant.rounded import rounded_weight
 from tests.support.families import make_family
-from tests.support.rounding import is_rounded, wide_model
-from tests.support.tiny import make_model
+from tests.support.rounding import MODELS, WIDE, is_rounded, wide_model
+from tests.support.tiny import make_model, write_rows
 from tests.support.training import LORA, metrics, stock_model
 
 pytestmark = pytest.mark.needs("compressed_tensors", "gguf")
@@ -93,6 +95,8 @@ def test_eval_scores_what_a_gguf_file_holds(bench, tmp_path, command):
         files = [result.export(tmp_path / f"{name}.gguf", quantize=name) for name in ("f32", "q8_0", "q4_0")]
         exact, fine, coarse = (abs(result.evaluate(export=file)["loss"] - result.evaluate()["loss"]) for file in files)
     assert exact < 1e-6 < fine < coarse and not list(tmp_path.glob(".*.partial"))
+    other = bench.train(wide_model(tmp_path), *JOB, "max_steps=1").output_dir
+    assert "is not an export of this result" in command("eval", other, "--export", files[0])[2]
     assert "memtune eval RUN --export" in command("eval", files[0])[2]
     assert "is not an export of this model" in command("eval", bench.train(*JOB).output_dir, "--export", files[0])[2]
 
@@ -122,9 +126,48 @@ def test_other_families_load_with_the_weights_that_memtune_scores(tmp_path, fami
     torch.testing.assert_close(decompressed(small, type(expected)), dict(expected.named_parameters()), atol=0, rtol=0)
 
 
-def test_an_export_that_fails_leaves_nothing(bench, tmp_path, command):
-    from safetensors.torch import load_file, save_file
+@pytest.mark.parametrize(
+    ("family", "settings", "packed"),
+    [
+        ("gpt_neox", {}, 8),
+        ("mixtral", {"num_local_experts": 4}, 32),
+        ("qwen3_moe", MODELS["experts"][1] | {"moe_intermediate_size": 96}, 8),
+    ],
+)
+def test_int4_loads_whatever_the_prefix_and_whether_or_not_the_experts_suit_it(tmp_path, family, settings, packed):
+    source = make_model(tmp_path / family, family, **WIDE, **settings)
+    with Result(source) as result:
+        small = result.export(tmp_path / "small", quantize="int4")
+    assert sum(key.endswith("_packed") for key in load_file(small / "model.safetensors")) == packed
+    served, report = AutoModelForCausalLM.from_pretrained(small, output_loading_info=True)
+    served(torch.arange(10, 40)[None])  # which expands the weights
+    assert not any(report.values())
+    for name, weight in stock_model(source).named_parameters():
+        assert (served.get_parameter(name) - weight).norm() < 0.15 * weight.norm(), name
 
+
+def test_a_copy_of_the_model_remembers_its_format_and_an_export_keeps_the_reference(bench, tmp_path, command):
+    pairs = [{"prompt": f"sky {n}", "chosen": "blue tea", "rejected": "one"} for n in range(10)]
+    job = [
+        f"dataset.source={write_rows(tmp_path / 'pairs.jsonl', pairs)}",
+        "preference.loss=dpo",
+        "dataset.packed=false",
+    ]
+    run = bench.train(wide_model(tmp_path), "quantize_aware=int4", *job, *JOB).output_dir
+    assert command("export", shutil.copytree(f"{run}/model", tmp_path / "copy"), "--to", tmp_path / "small")[0] == 0
+    assert open_result(str(tmp_path / "copy")).config.quantize_aware == "int4"
+    assert open_result(str(tmp_path / "small")).config.quantize_aware is None
+    assert command("export", run, "--to", tmp_path / "own")[0] == 0
+    own, exported = (
+        json.loads(command("eval", run, "--json", *more)[1]) for more in ([], ["--export", tmp_path / "own"])
+    )
+    assert exported["margin"] == pytest.approx(own["margin"], abs=1e-4)
+    settings = tmp_path / "own/config.json"
+    settings.write_text(settings.read_text().replace('"num_bits": 4', '"num_bits": 8'))
+    assert "does not fit the quantization_config" in command("generate", tmp_path / "own", "sky")[2]
+
+
+def test_an_export_that_fails_leaves_nothing(bench, tmp_path, command):
     file = Path(wide_model(tmp_path).partition("=")[2], "model.safetensors")
     tensors = load_file(file)
     tensors["model.layers.1.mlp.down_proj.weight"][3, 3] = torch.inf
