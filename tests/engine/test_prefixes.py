@@ -13,11 +13,12 @@ from hypothesis import strategies as st
 from memtune import CrossEntropy, Data, Engine, Model, PackedBatch, Run
 from memtune.data.batching import prefixes
 from memtune.models.bridge import verification
-from memtune.models.kernels import attention, example_attention
+from memtune.models.kernels import attention, delta_rule, example_attention
 from memtune.models.kernels.attention import attend
 from memtune.models.kernels.attention_options import AttentionOptions
 from memtune.models.kernels.example_attention import attend_to_suffix
 from tests.support.compiled import traced_only
+from tests.support.families import QWEN3_5
 from tests.support.processes import on_ranks
 from tests.support.tiny import make_model, write_rows
 from tests.support.training import LORA, SGD, assert_matches, draw_job, draw_savers, stock_model
@@ -295,3 +296,29 @@ def test_where_sharing_would_change_the_result_it_is_off_and_the_run_says_so(
         engine = run.load(Model(config), data := Data(config), CrossEntropy(config))
         assert not engine.shares_prefixes and len(next(iter(data)).batches) == 4
     assert sum(f"Prefixes are not shared, since {reason}" in said for said in notices) == 1
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=25)
+@given(TREES)
+def test_the_delta_rule_on_a_tree_has_the_values_and_gradients_of_its_examples(examples):
+    tree = prefixes.prefix_tree(batch := batch_of(examples))
+    shapes = (1, 4), (1, 4), (2, 4), (2,), (2,)
+    leaves = [torch.randn(tree.tokens, *shape, requires_grad=True) for shape in shapes]
+    inputs = delta_rule.DeltaInputs(*leaves[:3], -0.2 * leaves[3].sigmoid(), leaves[4].sigmoid())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(delta_rule.CHUNK_TOKENS, "cpu", 4)
+        patch.setitem(delta_rule.SEGMENT_ELEMENTS, "cpu", 96)
+        ours = delta_rule.delta_rule(inputs, tree)[tree.rows]
+        plain = delta_rule.delta_rule(delta_rule.DeltaInputs(*(part[tree.rows] for part in inputs)), batch)
+        weights = torch.randn_like(plain)
+        results = [(out, *torch.autograd.grad(out, leaves, weights, retain_graph=True)) for out in (ours, plain)]
+    torch.testing.assert_close(*results, atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.breadth(keep="0|1")
+def test_a_drawn_tree_through_delta_nets_matches_the_plain_loop_under_drawn_savers(bench, tmp_path, seed):
+    draw = random.Random(seed)
+    job = [f"model.source={make_model(tmp_path / 'model', 'qwen3_5_text', norm_weight=0.5, **QWEN3_5)}", *tree_job(tmp_path, draw), *SGD, *(LORA if seed % 2 else [])]
+    train_and_count(config := bench.config(*job, *draw_savers(draw)))
+    assert_matches(config)

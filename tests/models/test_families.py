@@ -136,9 +136,7 @@ def test_shared_prefixes_give_the_same_result(bench, tmp_path, name):
     torch.testing.assert_close(exported(bench.train(*job)), exported(bench.train(*job, "share_prefixes=false")))
 
 
-@pytest.mark.parametrize(
-    ("name", "reason"), [("qwen3_5", "cannot be forked"), ("phi4_mini", "LongRoPE"), ("gpt_oss", "router")]
-)
+@pytest.mark.parametrize(("name", "reason"), [("phi4_mini", "LongRoPE"), ("gpt_oss", "router")])
 def test_prefixes_are_not_shared_where_that_would_change_the_result(bench, tmp_path, name, reason):
     assert reason in Model(bench.config(make_family(tmp_path, name))).decoder.why_no_sharing()
 

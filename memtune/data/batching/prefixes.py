@@ -7,6 +7,7 @@ it, and adds one *run* of new tokens.
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -27,6 +28,13 @@ class PrefixTree(PackedBatch):
     key_rows: torch.Tensor  # [keys]: which of the tree's tokens each key is
     run_rows: torch.Tensor  # [tokens]: where each token is among the keys of its own run
     rows: torch.Tensor  # [the examples' tokens]: which of the tree's tokens each one is
+    parents: tuple[int, ...] = ()  # for each run: which of the tree's tokens comes before its first, or -1 if none does
+
+    def earlier_rows(self, count: int) -> torch.Tensor:
+        """[tokens, count]: the tokens that come just before each one in its example, the oldest first. -1 where it has none."""
+        back = torch.arange(count, 0, -1, device=self.positions.device)
+        rows = self.key_rows[(self.run_rows[:, None] - back).clamp(min=0)]
+        return torch.where(self.positions[:, None] >= back, rows, -1)
 
 
 def common_length(first: np.ndarray, second: np.ndarray) -> int:
@@ -71,7 +79,7 @@ def prefix_tree(batch: PackedBatch) -> PrefixTree | None:
     examples = np.split((batch.input_ids + (batch.positions << 32)).cpu().numpy(), np.cumsum(batch.lengths)[:-1])
     starts = [0, *itertools.accumulate(batch.lengths)]
     tree_index = np.empty(batch.tokens, np.int64)
-    runs, keys, path, count = [], [], tree_index[:0], 0
+    runs, keys, parents, path, count = [], [], [], tree_index[:0], 0
     for index, shared in _walk(examples):
         start, stop = starts[index], starts[index + 1]
         new = stop - start - shared
@@ -79,6 +87,7 @@ def prefix_tree(batch: PackedBatch) -> PrefixTree | None:
         if new:
             runs.append(np.arange(start + shared, stop))
             keys.append(path)
+            parents.append(int(path[shared - 1]) if shared else -1)
             count += new
     if not _pays(count, batch.tokens):
         return None
@@ -95,7 +104,38 @@ def prefix_tree(batch: PackedBatch) -> PrefixTree | None:
         key_rows=torch.from_numpy(np.concatenate(keys)),
         run_rows=torch.from_numpy(np.concatenate(key_index)),
         rows=torch.from_numpy(tree_index),
+        parents=tuple(parents),
     )
+
+
+class Level(NamedTuple):
+    """Stretches of a tree's tokens in which nothing forks, and which all have the same number of forks before them."""
+
+    rows: list[range]
+    parents: list[
+        int
+    ]  # for each: the index of the stretch that it continues, in the level before. Empty in the first level.
+
+
+def levels_of(tree: PrefixTree) -> list[Level]:
+    """The tree, for a layer that carries a state along its tokens. Each level starts from states that the one before ends with."""
+    run_starts = [0, *itertools.accumulate(tree.lengths)]
+    parent_of_run = dict(zip(run_starts, tree.parents, strict=False))
+    bounds = sorted({*run_starts, *(parent + 1 for parent in tree.parents)})
+    levels, ending_at = (
+        list[Level](),
+        dict[int, tuple[int, int]](),
+    )  # a last token's level, and its stretch's index there
+    for start, stop in itertools.pairwise(bounds):
+        depth, parent = ending_at.get(parent_of_run.get(start, start - 1), (-1, None))
+        if depth + 1 == len(levels):
+            levels.append(Level([], []))
+        level = levels[depth + 1]
+        ending_at[stop - 1] = depth + 1, len(level.rows)
+        level.rows.append(range(start, stop))
+        if parent is not None:
+            level.parents.append(parent)
+    return levels
 
 
 @dataclass(frozen=True)

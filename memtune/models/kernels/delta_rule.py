@@ -7,6 +7,7 @@
 The chunked form (Yang, Kautz and Hatamizadeh, 2024) finds a whole chunk's corrections at once, with one triangular solve.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,9 +17,11 @@ from torch.utils.checkpoint import checkpoint
 
 from memtune.config.libraries import import_library
 from memtune.data.batching.batch import PackedBatch
+from memtune.data.batching.prefixes import PrefixTree, levels_of
 from memtune.runtime.compiler import runs_triton
 from memtune.runtime.device import for_device, send
 from memtune.runtime.fast_kernels import Kernel
+from memtune.runtime.tensors import gather_rows
 
 # A GPU wants few launches. On a CPU a smaller chunk has less arithmetic, and less padding at the end of an example.
 CHUNK_TOKENS = {"cpu": 32, "other": 64}
@@ -58,12 +61,14 @@ def _segment(
     starts: Sequence[bool],
     size: int,
     state: torch.Tensor,
-    earlier_states: list[torch.Tensor] | None,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The output for a run of chunks of `size` tokens, and the state [heads, key_dim, value_dim] after them.
+    initial_states: torch.Tensor | None,
+    gives_states: bool,
+) -> tuple[torch.Tensor, ...]:
+    """The output for a run of chunks of `size` tokens, and then the state [heads, key_dim, value_dim] after them.
 
     `slots` says where each token is in the chunks, and `starts` which chunks start an example. Empty slots hold zeros,
-    which leave the state as it is. `earlier_states` gets the state that was reached before each example's start.
+    which leave the state as it is. `initial_states` has one for each example that starts here, unless those are zero. With
+    `gives_states`, the result goes on with the state that was reached before each of those starts.
     """
 
     def in_chunks(x: torch.Tensor) -> torch.Tensor:
@@ -83,12 +88,14 @@ def _segment(
     decay, to_end = _decay(since_start), _decay(since_start[:, :, -1:] - since_start)
     by_chunk = (q * decay, k * decay, (k * to_end).mT, v, resolve, scores, decay[:, :, -1:])
 
-    outputs = []
+    outputs, earlier_states = [], []
+    given = iter(() if initial_states is None else initial_states.unbind())
     for starts_example, *chunk in zip(starts, *(tensor.unbind() for tensor in by_chunk), strict=True):
         queries, keys, keys_at_end, values, resolve, scores, whole_decay = chunk
         if starts_example:
-            if earlier_states is not None:
-                earlier_states.append(state)
+            earlier_states.append(state)
+            state = next(given, state)
+        if starts_example and initial_states is None:
             corrections = resolve @ values
             outputs.append(scores @ corrections)
             state = keys_at_end @ corrections
@@ -97,10 +104,12 @@ def _segment(
             outputs.append(torch.baddbmm(queries @ state, scores, corrections))
             state = torch.baddbmm(state * whole_decay, keys_at_end, corrections)
     out = torch.cat([output.transpose(0, 1) for output in outputs]).index_select(0, slots)
-    return (out * q.shape[-1] ** -0.5).to(inputs.v.dtype), state
+    return (out * q.shape[-1] ** -0.5).to(inputs.v.dtype), state, *(earlier_states if gives_states else ())
 
 
-def chunked_delta_rule(inputs: DeltaInputs, lengths: Sequence[int], gives_states: bool = False) -> tuple[Any, Any]:
+def chunked_delta_rule(
+    inputs: DeltaInputs, lengths: Sequence[int], gives_states: bool = False, initial_states: torch.Tensor | None = None
+) -> tuple[Any, Any]:
     """The output, in the shape of `v`, and each example's last state or None."""
     device, (_, heads, value_dim) = inputs.v.device, inputs.v.shape
     size = min(for_device(device, CHUNK_TOKENS), max(lengths))
@@ -113,14 +122,18 @@ def chunked_delta_rule(inputs: DeltaInputs, lengths: Sequence[int], gives_states
     all_slots = np.concatenate([index % step * size + np.arange(count) for index, count in enumerate(counts)])
     by_token = send(torch.from_numpy(all_slots), device), *inputs
 
+    examples = [sum(starts[segment]) for segment in segments]
+    initial: Sequence[Any] = [None] * len(segments) if initial_states is None else initial_states.split(examples)
+
     outputs, states = [], list[torch.Tensor]()
-    for segment, slots, *parts in zip(segments, *(tensor.split(tokens) for tensor in by_token), strict=True):
-        arguments = DeltaInputs(*parts), slots, starts[segment], size, state, states if gives_states else None
+    for segment, given, slots, *parts in zip(segments, initial, *(one.split(tokens) for one in by_token), strict=True):
+        arguments = DeltaInputs(*parts), slots, starts[segment], size, state, given, gives_states
         if torch.is_grad_enabled():
-            out, state = checkpoint(_segment, *arguments, use_reentrant=False, preserve_rng_state=False)
+            out, state, *earlier = checkpoint(_segment, *arguments, use_reentrant=False, preserve_rng_state=False)
         else:
-            out, state = _segment(*arguments)
+            out, state, *earlier = _segment(*arguments)
         outputs.append(out)
+        states += earlier
     return torch.cat(outputs), torch.stack([*states[1:], state]) if gives_states else None
 
 
@@ -138,33 +151,60 @@ def takes_library_kernel(device: torch.device, dtype: torch.dtype) -> bool:
     return dtype == torch.bfloat16 and runs_triton(Kernel.DELTA_RULE, device)
 
 
-def _rule(inputs: DeltaInputs, batch: PackedBatch, gives_states: bool) -> tuple[Any, Any]:
+def _rule(
+    inputs: DeltaInputs,
+    lengths: Sequence[int],
+    bounds: torch.Tensor,
+    gives_states: bool,
+    initial_states: torch.Tensor | None = None,
+) -> tuple[Any, Any]:
+    """`bounds` is the running sum of `lengths`, on the device."""
     q, k, v, log_decay, strength = inputs
     if not takes_library_kernel(v.device, v.dtype):
-        return chunked_delta_rule(inputs, batch.lengths, gives_states)
+        return chunked_delta_rule(inputs, lengths, gives_states, initial_states)
     kernel = import_library("fla.ops.gated_delta_rule").chunk_gated_delta_rule
     q, k = (part.repeat_interleave(v.shape[1] // part.shape[1], dim=1) for part in (q, k))
     # Each chunk's example, and its index in that example. The library would wait for the device to find or to send these.
-    starts = (range(0, length, _KERNEL_CHUNK_TOKENS) for length in batch.lengths)
+    starts = (range(0, length, _KERNEL_CHUNK_TOKENS) for length in lengths)
     chunks = [(example, index) for example, chunk_starts in enumerate(starts) for index in range(len(chunk_starts))]
     out, states = kernel(
         *(part[None] for part in (q, k, v)),
         g=log_decay[None],
         beta=strength[None],
+        initial_state=initial_states,
         output_final_state=gives_states,
         use_qk_l2norm_in_kernel=True,
-        cu_seqlens=batch.cu_seqlens,
-        chunk_indices=send(torch.tensor(chunks, dtype=batch.cu_seqlens.dtype), v.device),
+        cu_seqlens=bounds,
+        chunk_indices=send(torch.tensor(chunks, dtype=bounds.dtype), v.device),
         chunk_size=_KERNEL_CHUNK_TOKENS,
     )
     return out[0], states
 
 
+def _on_a_tree(inputs: DeltaInputs, tree: PrefixTree) -> torch.Tensor:
+    """The state forks where the examples part. Autograd sums the gradients of the branches there."""
+    levels, device = levels_of(tree), inputs.v.device
+    order = np.concatenate([np.arange(rows.start, rows.stop) for level in levels for rows in level.rows])
+    sizes = [sum(map(len, level.rows)) for level in levels]
+    in_order, back = (send(torch.from_numpy(indices), device) for indices in (order, order.argsort()))
+    by_level = [part.index_select(0, in_order).split(sizes) for part in inputs]
+    outputs, states = [], None
+    for level, *parts in zip(levels, *by_level, strict=True):
+        lengths = list(map(len, level.rows))
+        bounds = send(torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32), device)
+        initial = None if states is None else gather_rows(states, send(torch.tensor(level.parents), device))
+        out, states = _rule(DeltaInputs(*parts), lengths, bounds, level is not levels[-1], initial)
+        outputs.append(out)
+    return torch.cat(outputs).index_select(0, back)
+
+
 def delta_rule(inputs: DeltaInputs, batch: PackedBatch) -> torch.Tensor:
-    out, _ = _rule(inputs, batch, gives_states=False)
+    if isinstance(batch, PrefixTree):
+        return _on_a_tree(inputs, batch)
+    out, _ = _rule(inputs, batch.lengths, batch.cu_seqlens, gives_states=False)
     return out
 
 
 def delta_rule_with_states(inputs: DeltaInputs, batch: PackedBatch) -> tuple[torch.Tensor, torch.Tensor]:
     """The output, and the state after each example, [examples, heads, key_dim, value_dim] in fp32."""
-    return _rule(inputs, batch, gives_states=True)
+    return _rule(inputs, batch.lengths, batch.cu_seqlens, gives_states=True)

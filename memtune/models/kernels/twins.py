@@ -102,16 +102,21 @@ def _attention(
 
 
 def _delta_rule(device: torch.device, dtype: torch.dtype, heads: int, key_dim: int, value_dim: int) -> Results:
-    batch = _batch().to(device)
-    shapes = (heads, key_dim), (heads, key_dim), (heads, value_dim), (heads,), (heads,)
-    inputs = [random_values(batch.tokens, *shape, seed=seed) for seed, shape in enumerate(shapes)]
+    """Of separate examples, with the states that they end with, and of examples whose state forks after a common start."""
+    shapes, results = ((heads, key_dim), (heads, key_dim), (heads, value_dim), (heads,), (heads,)), list[torch.Tensor]()
 
     def as_inputs(q: Any, k: Any, v: Any, decay: Any, strength: Any) -> DeltaInputs:
         return DeltaInputs(q, k, v, -0.1 * F.softplus(decay.float()), strength.sigmoid())
 
+    def rule(batch: PackedBatch, *leaves: torch.Tensor) -> torch.Tensor:
+        return delta_rule(as_inputs(*leaves), batch)
+
+    for batch in (_batch(shared=90).to(device), _batch().to(device)):
+        inputs = [random_values(batch.tokens, *shape, seed=seed) for seed, shape in enumerate(shapes)]
+        results += _with_gradients(functools.partial(rule, batch), inputs, device, dtype)
     with torch.no_grad():
         _, states = delta_rule_with_states(as_inputs(*(tensor.to(device, dtype) for tensor in inputs)), batch)
-    return [states, *_with_gradients(lambda *leaves: delta_rule(as_inputs(*leaves), batch), inputs, device, dtype)]
+    return [states, *results]
 
 
 def _fp16_matmuls(device: torch.device, dtype: torch.dtype) -> Results:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from memtune.data.batching.batch import PackedBatch
+from memtune.data.batching.prefixes import PrefixTree
 from memtune.errors import UserError
 from memtune.models.native import files
 from memtune.models.native.architecture import Architecture, AttentionShape, DeltaNetShape
@@ -114,12 +115,13 @@ class Decoder(StagedModel):
 
     def _position_inputs(self, batch: PackedBatch) -> list[Any]:
         rotations = {rope: rotation_at(batch, rope, self.dtype) for rope in self.ropes}
+        earlier_rows = functools.cache(batch.earlier_rows) if isinstance(batch, PrefixTree) else None
         inputs: list[Any] = []
         for layer in self.architecture.layers:
             if isinstance(layer.mixer, AttentionShape):
                 inputs.append(rotations[layer.mixer.rope] if layer.mixer.rope else None)
             else:
-                inputs.append(batch.positions)
+                inputs.append(earlier_rows(layer.mixer.kernel_size - 1) if earlier_rows else batch.positions)
         return inputs
 
     def embed(self, batch: PackedBatch) -> tuple[torch.Tensor, _Context]:
@@ -146,8 +148,6 @@ class Decoder(StagedModel):
         return self.body.norm(x), self.router_loss_weight * balance_loss(router_logits, per_token)
 
     def why_no_sharing(self) -> str | None:
-        if self.has_delta_nets:
-            return "a delta net's state cannot be forked"
         if any(is_long(rope, self.longest) for rope in self.ropes):
             return "under LongRoPE a token's rotation depends on the length of its example"
         return super().why_no_sharing()

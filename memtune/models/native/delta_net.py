@@ -14,6 +14,7 @@ from memtune.models.native.mixer import Projected
 from memtune.models.native.norm import RMSNorm
 from memtune.models.stages import BlockRunner
 from memtune.quant.linear import Linear
+from memtune.runtime.tensors import gather_rows
 
 
 class CausalConvolution(nn.Module):
@@ -23,13 +24,16 @@ class CausalConvolution(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.empty(channels, 1, kernel_size))
 
-    def forward(self, x: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        """`x` is [tokens, channels]."""
+    def forward(self, x: torch.Tensor, position_input: torch.Tensor) -> torch.Tensor:
+        """`x` is [tokens, channels]. `position_input` has the tokens' positions, or for a prefix tree their `earlier_rows`."""
         weights, reach = self.weight[:, 0].float(), self.weight.shape[2] - 1
         padded, out = F.pad(x, (0, 0, reach, 0)), x * weights[:, reach]
         for tap in range(reach):
-            in_example = positions[:, None] >= reach - tap
-            out = out + torch.where(in_example, padded[tap : tap - reach], 0) * weights[:, tap]
+            if position_input.dim() == 1:
+                in_example, earlier = position_input >= reach - tap, padded[tap : tap - reach]
+            else:
+                in_example, earlier = position_input[:, tap] >= 0, gather_rows(x, position_input[:, tap].clamp(min=0))
+            out = out + torch.where(in_example[:, None], earlier, 0) * weights[:, tap]
         return out.to(x.dtype)
 
 

@@ -64,7 +64,12 @@ class _BlockFormulas:
         else:  # the convolution keeps its input once more for each tap, if it trains
             taps = shape.kernel_size if self.before_weight else 0
             saved = self.itemsize * (2 + taps) * channels + (12 + 2 * self.itemsize + self.before_weight) * value_size
-        return _Part(saved, self.itemsize * (2 * channels + 2 * value_size + self.hidden))
+        gradients = self.itemsize * (2 * channels + 2 * value_size + self.hidden)
+        if (
+            self.work.gathered_keys
+        ):  # on a prefix tree the rule's inputs are sorted, and the convolution's gradient is in fp32
+            saved, gradients = saved + self.itemsize * channels, gradients + 8 * channels
+        return _Part(saved, gradients)
 
     def _mlp(self, size: int) -> _Part:
         itemsize, compiled = self.itemsize, self.work.compiled
