@@ -110,9 +110,7 @@ class Builder(NamedTuple):
         )
         original = build(parsed, dtype, own_code, whole, own_experts=self.own_experts or _uses_own_experts(config))
         whose = "that" if own_code else "transformers'"
-        return Bridge(
-            original, parsed, dtype, longest, sees_images, f"{reason}, so its blocks run as {whose} code, uncompiled."
-        )
+        return Bridge(original, parsed, dtype, longest, sees_images, f"{reason}, so its blocks run as {whose} code.")
 
     def alternatives(self, settings: dict[str, Any], reason: str) -> list["Builder"]:
         """Other ways to build the model, which have modules that the native decoder lacks."""

@@ -58,6 +58,21 @@ def runs_triton(kernel: Kernel, device: torch.device) -> bool:
     return may_use(kernel) and not (is_present(device) and why_no_compiler(device))
 
 
+def _configure() -> None:
+    # A process that trains several models needs more graphs than the 8 that torch allows a function.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 256)
+    # A backward pass that was compiled at its first use could fail where nothing can fall back.
+    torch._functorch.config.force_non_lazy_backward_lowering = True
+    # Or a graph with an adapter would be derived again in each run. The cache's key has both of its passes.
+    torch._functorch.config.autograd_cache_allow_custom_autograd_functions = True
+
+
+def compile_in_pieces(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For another library's code, which may break the graph, and in which any size may follow the number of tokens."""
+    _configure()
+    return torch.compile(function, dynamic=True, options=_OPTIONS | {"cpp.dynamic_threads": True})
+
+
 class Compiled:
     """One compiled form of `function`, shared by all its callers.
 
@@ -88,12 +103,7 @@ class Compiled:
         if not self.usable(tensors[0].device) or tensors[0].shape[0] < 2:
             return self.fallback(*arguments)
         if self.compiled is None:
-            # A process that trains several models needs more graphs than the 8 that torch allows a function.
-            torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 256)
-            # A backward pass that was compiled at its first use could fail where nothing can fall back.
-            torch._functorch.config.force_non_lazy_backward_lowering = True
-            # Or a graph with an adapter would be derived again in each run. The cache's key has both of its passes.
-            torch._functorch.config.autograd_cache_allow_custom_autograd_functions = True
+            _configure()
             # Without `fullgraph`, torch would run uncompiled whatever it could not compile, and say nothing.
             self.compiled = torch.compile(self.function, fullgraph=True, dynamic=False, options=self.options)
         for tensor in tensors:

@@ -5,9 +5,9 @@ import torch
 
 from memtune import CrossEntropy, Engine, load_config
 from memtune.doctor.speed import ThrowawayModel
+from memtune.models.kernels import delta_rule
 from memtune.plan.estimate import Planner
 from memtune.runtime.device import claim_device
-from memtune.models.kernels import delta_rule
 from memtune.runtime.fast_kernels import Kernel
 from tests.cuda.steps import Step, assert_plan_holds, empty_the_card, last_step, work_of
 from tests.cuda.test_prefixes import rows

@@ -319,6 +319,7 @@ def test_the_delta_rule_on_a_tree_has_the_values_and_gradients_of_its_examples(e
 @pytest.mark.breadth(keep="0|1")
 def test_a_drawn_tree_through_delta_nets_matches_the_plain_loop_under_drawn_savers(bench, tmp_path, seed):
     draw = random.Random(seed)
-    job = [f"model.source={make_model(tmp_path / 'model', 'qwen3_5_text', norm_weight=0.5, **QWEN3_5)}", *tree_job(tmp_path, draw), *SGD, *(LORA if seed % 2 else [])]
+    model = make_model(tmp_path / "model", "qwen3_5_text", norm_weight=0.5, **QWEN3_5)
+    job = [f"model.source={model}", *tree_job(tmp_path, draw), *SGD, *(LORA if seed % 2 else [])]
     train_and_count(config := bench.config(*job, *draw_savers(draw)))
     assert_matches(config)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import memtune
 from memtune import Data, Engine, Model, PackedBatch, UserError
@@ -17,6 +17,7 @@ from memtune.export import huggingface
 from memtune.hub import download
 from memtune.loading.files import ModelFiles
 from memtune.models.bridge import layouts
+from tests.support.compiled import graphs_so_far, traced_only
 from tests.support.families import ROUTED, TOWER, WINDOWS
 from tests.support.libraries import Optional
 from tests.support.processes import on_ranks
@@ -272,3 +273,28 @@ def test_the_real_distilgpt2_fine_tunes_and_reloads(bench):
     tuned, base = reloaded(Path(config.output_dir) / "model"), AutoModelForCausalLM.from_pretrained(name)
     assert metrics(config)[-1]["loss"] < metrics(config)[0]["loss"]
     assert not torch.allclose(tuned(ids).logits, base(ids).logits)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["olmo2", "lfm2"])
+@pytest.mark.breadth(keep="olmo2")
+def test_blocks_compile_once_for_any_length_and_match_the_plain_loop(bench, tmp_path, notices, family):
+    settings = {"layer_types": ["conv", "full_attention", "conv"]} if family == "lfm2" else {}
+    job = [f"model.source={make_model(tmp_path / family, family, **settings)}", *JOB, *LORA, "compile=true"]
+    job += ["dataset.packed=false", "checkpoint_blocks=2"]
+    with traced_only():
+        before, config = graphs_so_far(), bench.train(*job, "max_steps=4")
+        graphs = graphs_so_far()
+        bench.train(*job, "max_steps=4", "seed=1", "model.overrides.num_hidden_layers=3")
+    assert 2 < graphs - before < 16 and graphs_so_far() - graphs < 2
+    assert not any("uncompiled" in said for said in notices)
+    assert_matches(config)
+
+
+def test_a_table_that_is_larger_than_the_host_can_be_planned(bench, tmp_path, command):
+    settings = {"num_experts": 4, "num_experts_per_tok": 2, "num_hidden_layers": 4, "ple_layer_ids": [2]}
+    settings |= {"ple_embed_dim": 8192, "eos_token_id": 1, "vocab_size": 320}  # 305 GiB
+    AutoConfig.for_model("qwen4_moe_text", **settings).save_pretrained(tmp_path)
+    job = [f"model.source={tmp_path}", "model.random_weights=true", "dataset.source=synthetic", "dtype=bf16", *LORA]
+    assert Model(bench.config(*job)).decoder.route == "bridge"
+    assert json.loads(command("plan", *bench.arguments(*job), "--json")[1])["model_route"] == "bridge"

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from memtune.config.libraries import import_models
 from memtune.errors import UserError, first_line
@@ -12,9 +13,24 @@ from memtune.models.bridge.tracing import path_of
 from memtune.models.kernels.experts import MATRICES, Experts, Gate, expert_paths
 from memtune.quant.linear import Linear
 
+_LARGE = 1 << 28  # elements; no table that a model works out for itself has as many
+
 
 def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
     return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+
+class _LargeTensorsOnMeta(TorchFunctionMode):
+    """A module makes its weight before that becomes a parameter, and a table may be larger than the host's memory."""
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        options = options or {}
+        if (
+            function is torch.empty
+            and (shape := function(*arguments, **options | {"device": "meta"})).numel() >= _LARGE
+        ):
+            return shape
+        return function(*arguments, **options)
 
 
 def build(config: Any, dtype: torch.dtype, trust_remote_code: bool, with_towers: bool, own_experts: bool) -> Any:
@@ -31,7 +47,7 @@ def build(config: Any, dtype: torch.dtype, trust_remote_code: bool, with_towers:
     ):
         raise UserError(f"The model's type is '{config.model_type}', which is not a causal language model.")
     try:
-        with torch.nn.modules.module.register_module_parameter_registration_hook(_to_meta):
+        with torch.nn.modules.module.register_module_parameter_registration_hook(_to_meta), _LargeTensorsOnMeta():
             model = factory.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
     except Exception as error:
         raise UserError(f"transformers cannot build this {config.model_type} model: {first_line(error)}") from error

@@ -1,5 +1,6 @@
 """How a micro-batch's examples reach a model that expects [examples, tokens]: packed, by length, or alone."""
 
+import functools
 import itertools
 from typing import Any, NamedTuple
 
@@ -40,10 +41,16 @@ def _attention(module: nn.Module, q: Any, k: Any, v: Any, attention_mask: Window
     return attend(q, k, v, options["packed_batch"], attention_options)[None], None
 
 
+@functools.cache
+def _uncompiled_attention() -> Any:
+    """It stays outside a block's graphs, so that the examples' lengths never cause a recompile."""
+    return torch.compiler.disable(_attention)
+
+
 def register_attention() -> None:
     from transformers import AttentionInterface, AttentionMaskInterface
 
-    AttentionInterface.register(ATTENTION, _attention)
+    AttentionInterface.register(ATTENTION, _uncompiled_attention())
     AttentionMaskInterface.register(ATTENTION, _mask)
 
 

@@ -14,6 +14,8 @@ def has_router_loss(model: Any) -> bool:
 
 
 def router_loss_weight(model: Any) -> float:
+    if not any("expert" in name or "router" in name for name, _ in model.named_parameters()):
+        return 0  # a family's config has the setting even if the model is dense
     in_config = getattr(model.config.get_text_config(), "router_aux_loss_coef", 0)
     return getattr(model, "router_aux_loss_coef", 0) or in_config
 

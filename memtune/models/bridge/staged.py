@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from memtune.data.batching.batch import PackedBatch
 from memtune.errors import UserError, first_line
 from memtune.models.bridge import footprint, layouts, routing
+from memtune.models.bridge.compiling import CompiledBlocks
 from memtune.models.bridge.stubs import bare_options, stubbed
 from memtune.models.bridge.tracing import Call, Unsplittable, block_result, path_of, trace_stages
 from memtune.models.stages import (
@@ -70,6 +71,8 @@ class StagedOriginal(StagedModel):
         self.original_attention = {"": config._attn_implementation} | {
             name: part._attn_implementation for name in config.sub_configs if (part := getattr(config, name))
         }
+        # Hooks collect the routers' logits, and would have each call compiled anew.
+        self.can_compile, self._compiled_blocks = not self.has_router_loss, CompiledBlocks()
         self.layout = layouts.ALONE
         try:
             self._split(longest)
@@ -99,6 +102,7 @@ class StagedOriginal(StagedModel):
 
     def run_as_one_stage(self, reason: str) -> None:
         self.start_paths, self.block_paths, self.end_paths = [""], [], [""]
+        self.can_compile = False
         self.logit_scale, self.logit_cap = 1.0, None  # its own `forward` applies them
         self.route, self.one_stage_reason, self.layouts = "one_stage", reason, [layouts.ALONE]
         self.use_layout(layouts.ALONE)
@@ -180,10 +184,13 @@ class StagedOriginal(StagedModel):
         shapes = [inputs["input_ids"].shape for inputs in context.inputs]
         parts = x.split([shape.numel() for shape in shapes])
         for part, shape, calls, added in zip(parts, shapes, context.calls, context.added, strict=True):
-            part = part.unflatten(0, shape).clone()  # a block may change its input in place
+            part = part.unflatten(0, shape)
             if (call := calls.get(index)) is not None:
                 with routing.router_logits(self.original, block) as logits:
-                    part = block(part, *call.arguments, **call.options)
+                    if runner.compile and self.can_compile:
+                        part = self._compiled_blocks.run(block, part, call, self.layout == layouts.PACKED)
+                    else:  # a block may change its input in place
+                        part = block(part.clone(), *call.arguments, **call.options)
                 part = part if self.extra_results is None else part[0]
                 routed.append(logits)
             if index in added:

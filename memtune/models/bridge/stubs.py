@@ -1,12 +1,14 @@
 """Running a `transformers` model with stubs in the place of its modules or its weights."""
 
 import contextlib
+import mmap
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
+
+_MAP_NORESERVE = 0x4000  # or Linux would refuse a table that is larger than the host's memory
 
 
 def bare_options(model: Any) -> dict[str, bool]:
@@ -44,7 +46,10 @@ def stubbed(model: nn.Module, functions: Mapping[str, Callable[..., Any]]) -> It
 def zero_weights(model: nn.Module) -> Iterator[None]:
     """Temporarily give the model zero weights on the host. They are pages that are only read, so they take no memory."""
     slots = [(m, name, p) for m in model.modules() for name, p in m.named_parameters(recurse=False)]
-    zeros = torch.from_numpy(np.zeros(max(p.nbytes for *_, p in slots), np.uint8))
+    pages = mmap.mmap(
+        -1, max(p.nbytes for *_, p in slots), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
+    )
+    zeros = torch.frombuffer(pages, dtype=torch.uint8)
     try:
         for module, name, p in slots:
             setattr(module, name, nn.Parameter(zeros[: p.nbytes].view(p.dtype).view(p.shape), p.requires_grad))

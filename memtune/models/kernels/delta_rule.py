@@ -192,7 +192,7 @@ def _on_a_tree(inputs: DeltaInputs, tree: PrefixTree) -> torch.Tensor:
     for level, *parts in zip(levels, *by_level, strict=True):
         lengths = list(map(len, level.rows))
         bounds = send(torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32), device)
-        initial = None if states is None else gather_rows(states, send(torch.tensor(level.parents), device))
+        initial: Any = None if states is None else gather_rows(states, send(torch.tensor(level.parents), device))
         out, states = _rule(DeltaInputs(*parts), lengths, bounds, level is not levels[-1], initial)
         outputs.append(out)
     return torch.cat(outputs).index_select(0, back)
