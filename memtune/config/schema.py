@@ -321,6 +321,7 @@ class Config(KeepsMarks):
     optimizer_in_bwd: bool | None = setting(None, "Update each block as soon as its gradient is complete.", FREE)
     offload_optimizer: str | None = setting(None, "Where optimizer state is kept.", FREE, choices=PLACES)
     offload_weights: str | None = setting(None, "Where a block is kept when it is not running.", FREE, choices=PLACES)
+    offload_tables: bool | None = setting(None, "Look frozen embeddings up on the host, in the model's files.", FREE)
     resident_blocks: int | None = setting(
         None, "With `offload_weights`: blocks that stay on the device.", FREE, least=0
     )

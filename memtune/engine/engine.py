@@ -359,25 +359,30 @@ class Engine:
             self._last_read_unit = unit
         return unit, name
 
+    def _whole(self, name: str) -> torch.Tensor:
+        if read_rows := self.loaded.table_rows.get(name):
+            return read_rows(torch.arange(len(self.model.shapes[name])))
+        return self.loaded.weights.whole(*self._find(name))
+
     def read_tensor(self, name: str) -> torch.Tensor:
         """As `tensor`, but it may be the weight itself, and so is valid only until the engine next runs."""
-        return self.loaded.weights.whole(*self._find(name)).cpu()
+        return self._whole(name).cpu()
 
     def tensor(self, name: str) -> torch.Tensor:
         """A copy of a parameter, whole and on the host. All ranks must ask for it together."""
-        return self.loaded.weights.whole(*self._find(name)).to(HOST, copy=True)
+        return self._whole(name).to(HOST, copy=True)
 
     def set_tensor(self, name: str, value: torch.Tensor) -> None:
         """Give a parameter that trains another value. All ranks must do so together, each with all of it."""
         if self._is_stepping:
             raise UserError("engine.set_tensor cannot run inside train_step. Call it between steps.")
-        unit, name = self._find(name)
-        shape, value = unit.shapes[name], torch.as_tensor(value).detach()
-        if not shape.requires_grad:
+        if name not in self.model.trained_names and name in self.model.decoder.canonical_names():
             raise UserError(
                 f"{name} is frozen, so no checkpoint or adapter would hold its new value. "
                 "Train it, as with lora.also_train."
             )
+        unit, name = self._find(name)
+        shape, value = unit.shapes[name], torch.as_tensor(value).detach()
         if value.shape != shape.shape:
             raise UserError(f"{name} has shape {list(shape.shape)}, and its new value has {list(value.shape)}.")
         rows = self.loaded.layout.own_rows(len(shape))

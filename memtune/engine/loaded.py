@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+import torch
 from torch import nn
 
 from memtune.config.fields import offloads_to_disk
@@ -19,7 +20,9 @@ from memtune.engine.updates import Updates
 from memtune.engine.weights import ResidentWeights, StreamedWeights, fetched_on_use
 from memtune.errors import UserError, notice
 from memtune.loading.model import ModelSpec
+from memtune.loading.tables import row_reader
 from memtune.models.kernels.verdicts import check_kernels
+from memtune.models.tables import look_up_on_host
 from memtune.optim.groups import Optimizers
 from memtune.runtime import ranks
 from memtune.runtime.allocator import release_free_heap
@@ -50,7 +53,7 @@ class LoadedModel:
         if config.data_parallel != "auto" and not ranks.is_distributed():
             notice("data_parallel does nothing on a single device.")
         check_kernels(model.decoder, self.device, config.compile)
-        self.units = Units(model.decoder)
+        self.units = Units(model.decoder, config.offload_tables)
         self.optimizers = Optimizers(config, step_device(config, self.device, sharded), sharded)
         self.savers = savers = resolve_savers(config, self.device, model.decoder, self.optimizers, sharded)
         for message in savers.notices:
@@ -75,7 +78,9 @@ class LoadedModel:
         elif savers.streamed:
             self.stores.append(open_store(savers.weights, copy_stream, folder))
             self.weights = StreamedWeights(self.device, self.stores[-1], self.units, savers)
-        self._load(model.tensors(self.device))
+        source = model.tensors(self.device)
+        self.table_rows = {name: row_reader(model, source, name) for name in self.units.host_tables}
+        self._load(source)
 
     def _checked_offload_folder(self) -> Path:
         folder = offload_folder(self.config)
@@ -87,6 +92,13 @@ class LoadedModel:
         return folder
 
     def _load(self, source: TensorSource) -> None:
+        def read_whole(name: str) -> torch.Tensor:
+            like = self.decoder.get_parameter(name)
+            return source.read(name, range(len(like)), like.dtype).cpu()
+
+        for name, read_rows in self.table_rows.items():
+            look_up_on_host(self.decoder, name, read_rows, read_whole)
+        self.decoder.has_tables_on_host = bool(self.table_rows)
         for unit in progress_bar(self.units.all, desc="Loading", unit="block", leave=False, delay=2):
             self.weights.load(unit, source)
             release_free_heap()

@@ -132,6 +132,8 @@ def resolve_savers(
         notices.append(one_stage_notice(decoder))
     elif config.mlp_tile_tokens and not decoder.can_tile_mlp:
         notices.append("mlp_tile_tokens does nothing here: only the native decoder's MLP runs in tiles.")
+    if config.offload_tables and not decoder.frozen_tables():
+        notices.append("offload_tables does nothing here: each embedding trains, or is the output head too.")
     if not sharded and not config.fsdp_reshard_after_forward:
         notices.append("fsdp_reshard_after_forward does nothing here: the weights are not sharded.")
 

@@ -52,7 +52,9 @@ class ShardedWeights(ResidentWeights):
                 "Use dtype=fp32, or take them out of lora.also_train."
             )
         try:
-            fully_shard(unit, mesh=self.mesh, reshard_after_forward=False, offload_policy=policy)
+            fully_shard(
+                unit, mesh=self.mesh, reshard_after_forward=False, offload_policy=policy, ignored_params=unit.left_out
+            )
         except RuntimeError as error:
             if "floating point" not in str(error):  # older FSDP2 makes every parameter trainable for a moment
                 raise

@@ -1,6 +1,6 @@
 """Units: the groups of parameters that are fetched, sharded, stepped and saved together."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -14,18 +14,22 @@ from memtune.runtime.ranks import shard_rows
 class Unit(nn.Module):
     """Calling a unit runs a function that uses its modules, so that hooks on the unit (FSDP2's) surround that use."""
 
-    def __init__(self, label: str, modules: dict[str, nn.Module]) -> None:
+    def __init__(self, label: str, modules: dict[str, nn.Module], left_out: Collection[str] = ()) -> None:
         super().__init__()
         self.name = label
         self.members = nn.ModuleList(modules.values())
         self.slots: dict[str, list[tuple[nn.Module, str]]] = {}  # (module, attribute); a tied parameter has two
         self.shapes: dict[str, torch.Tensor] = {}  # each parameter as it is on the meta device
         self.aliases: dict[str, str] = {}
+        self.left_out: set[nn.Parameter] = set()  # tables that stay on the host
         first_names: dict[int, str] = {}
         for prefix, top_module in modules.items():
             for path, module in top_module.named_modules(prefix=prefix):
                 for attribute, parameter in module.named_parameters(recurse=False):
                     name = f"{path}.{attribute}".lstrip(".")
+                    if name in left_out:
+                        self.left_out.add(parameter)
+                        continue
                     first_name = first_names.setdefault(id(parameter), name)
                     self.slots.setdefault(first_name, []).append((module, attribute))
                     self.shapes[first_name] = parameter
@@ -58,7 +62,8 @@ class Unit(nn.Module):
 class Units:
     """A decoder's units. With tied weights, `embedding` and `head` are the same one."""
 
-    def __init__(self, decoder: StagedModel) -> None:
+    def __init__(self, decoder: StagedModel, offload_tables: bool | None = None) -> None:
+        self.host_tables = decoder.frozen_tables() if offload_tables else []
         start, end = (
             {path: decoder.get_submodule(path) for path in paths} for paths in (decoder.start_paths, decoder.end_paths)
         )
@@ -66,10 +71,11 @@ class Units:
             {id(p): p for module in stage.values() for p in module.parameters()} for stage in (start, end)
         )
         tied = bool(at_start.keys() & at_end.keys())
-        self.embedding = Unit("embedding", start | end if tied else start)
+        self.embedding = Unit("embedding", start | end if tied else start, self.host_tables)
         self.head = self.embedding if tied else Unit("head", end)
         self.blocks = [
-            Unit(f"block-{i}", {path: decoder.get_submodule(path)}) for i, path in enumerate(decoder.block_paths)
+            Unit(f"block-{i}", {path: decoder.get_submodule(path)}, self.host_tables)
+            for i, path in enumerate(decoder.block_paths)
         ]
         self.embedding_trains = bool(self.blocks) and any(parameter.requires_grad for parameter in at_start.values())
         self.all = list(dict.fromkeys([self.embedding, *self.blocks, self.head]))

@@ -51,7 +51,8 @@ class Writer:
 
     def _over_a_new_cache(self) -> Steps:
         cache = Cache(self.scheduler.slot_count, padded_rows(self.scheduler.rows, self.device), self.device)
-        return Steps(cache, self._logits, self.sampling, captures=has_graphs(self.device) and not self.fetches)
+        needs_the_host = self.fetches or self.model.decoder.has_tables_on_host
+        return Steps(cache, self._logits, self.sampling, captures=has_graphs(self.device) and not needs_the_host)
 
     def _move_row(self, source: int, target: int) -> None:
         self.steps.cache.move_state(source, target)

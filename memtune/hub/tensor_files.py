@@ -43,6 +43,11 @@ class SafetensorsFiles:
         with safe_open(self.paths[name], "pt") as file:
             return file.get_tensor(name).clone()
 
+    def mapped(self, name: str) -> torch.Tensor:
+        """The tensor in its file. Only the pages that are read come into memory, and the system may take those back."""
+        with safe_open(self.paths[name], "pt") as file:
+            return file.get_tensor(name)
+
     def read(self, name: str, rows: range, dtype: torch.dtype) -> torch.Tensor:
         out = torch.empty(len(rows), *self.shapes[name][1:], dtype=dtype)
         step = max(1, _READ_ELEMENTS // max(1, out[:1].numel()))

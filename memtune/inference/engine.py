@@ -6,6 +6,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import torch
+
 from memtune.config import Config
 from memtune.config.sizes import GiB, format_size
 from memtune.errors import notice
@@ -19,13 +21,22 @@ def weight_bytes(model: ModelSpec) -> int:
     return sum(shape.nbytes for shape in model.shapes.values())
 
 
+def _fits(weights: int, device: torch.device) -> bool:
+    return weights + min(weights, 0.15 * weights + 2 * GiB) < free_memory(device)
+
+
 def with_weights_where_they_fit(config: Config, model: ModelSpec) -> Config:
     """Offload the weights only if they do not fit, since generation fetches them again for every token. The user's setting wins."""
     if config.offload_weights or config.memory_budget not in (None, "auto"):
         return config
     device, size = claim_device(config.device), weight_bytes(model)
-    if size + min(size, 0.15 * size + 2 * GiB) < free_memory(device):
+    if _fits(size, device):
         return config
+    tables = sum(model.shapes[name].nbytes for name in model.decoder.frozen_tables())
+    if tables and config.offload_tables is None:
+        config, size = dataclasses.replace(config, offload_tables=True), size - tables
+        if _fits(size, device):
+            return config
     place = "host" if not is_host(device) and 1.15 * size < host_capacity() else "disk"
     notice(
         f"The weights take {format_size(size)}, so they are streamed from the {place}. That is slow for few prompts."

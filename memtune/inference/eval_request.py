@@ -109,7 +109,7 @@ def open_request(request: Request) -> tuple[Result | None, Config]:
     if result and generates_answers(config, request):
         # Weights that had to be streamed for training may well fit now. The overrides still have the last word.
         result.config = dataclasses.replace(
-            result.config, offload_weights=None, resident_blocks=None, fsdp_cpu_offload=False
+            result.config, offload_weights=None, resident_blocks=None, offload_tables=None, fsdp_cpu_offload=False
         )
         config = _config(result, request)
     if request.trust_remote_code:

@@ -1,6 +1,7 @@
 """A model's tensors in a Hugging Face folder. They are read one at a time, so loading never holds two copies."""
 
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -88,6 +89,13 @@ class ModelFiles:
         mapping = self.mappings[name]
         weight = None if mapping.load else self.quantized.get(mapping.keys[0])
         return weight.packed() if weight and weight.weight_format is weight_format else None
+
+    def mapped_rows(self, name: str, shape: Sequence[int]) -> list[torch.Tensor]:
+        """A table in its files, in one part or in several. There are none if the files hold it in any other way."""
+        keys = self.mappings[name].keys
+        if any(key in self.quantized or self.files.shapes[key][1:] != tuple(shape[1:]) for key in keys):
+            return []
+        return list(map(self.files.mapped, keys)) if sum(self.files.shapes[key][0] for key in keys) == shape[0] else []
 
     def read(self, name: str, rows: range, dtype: torch.dtype) -> torch.Tensor:
         mapping = self.mappings[name]

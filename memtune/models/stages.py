@@ -3,6 +3,7 @@
 The engine and the planner never ask which class a model is. They use only the interface in this file.
 """
 
+import collections
 import contextlib
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -132,6 +133,7 @@ class StagedModel(nn.Module):
     route_notice: str | None = None  # why it does not take the native route
     one_stage_reason: str | None = None  # why it has no blocks
 
+    has_tables_on_host = False  # once it is loaded
     has_score_head = False
     has_dropout = False
     has_router_loss = False
@@ -198,6 +200,21 @@ class StagedModel(nn.Module):
             if any(isinstance(rate, float) and rate > 0 for rate in rates):
                 return "dropout gives each example its own values"
         return None
+
+    def frozen_tables(self) -> list[str]:
+        """The names of the frozen weights that are only ever looked up by token, and so could stay on the host."""
+        uses = collections.Counter(self.canonical_names().values())
+        tables = [
+            f"{path}.weight"
+            for path, module in self.named_modules()
+            if isinstance(module, nn.Embedding) or hasattr(module, "read_rows")
+        ]
+        return [
+            name
+            for name in tables
+            if self.block_paths and uses[name] == 1 and not (table := self.get_parameter(name)).requires_grad
+            if len(table) >= self.vocab_size or "embed_tokens" in name  # which leaves out tables of positions
+        ]
 
     def place_constants(self, device: torch.device) -> None:
         """Put the tables that the model works out for itself on the device."""

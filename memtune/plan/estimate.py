@@ -34,6 +34,7 @@ from memtune.runtime.memory import FRAGMENTATION, device_capacity, peak_limit
 # Resident memory of the process itself, measured on Linux with the CPU build of torch.
 _PROCESS, _COMPILER, _TOKENIZER_PER_TOKEN, _LIBRARY = 440 * MiB, 110 * MiB, 1000, 30 * MiB
 _HOLES_FROM_DEQUANTIZING = 200 * MiB  # free space that is left among the saved activations in the C library's heap
+_LARGE_TABLES = 3 * GiB  # more than any model's plain embedding, which a budget leaves on the device
 _CUDA_PROCESS = 2 * GiB  # an allowance for CUDA's libraries on the host; not measured
 _CUDA_WORKSPACE = 64 * MiB  # cuBLAS, for the forward and the backward thread
 
@@ -82,6 +83,11 @@ class Planner:
         self.growth = growth if may_be_regrouped(self.loss) and not self.method.shape.answers else 1
         shard_counts = {1, self.local_ranks, ranks}
         self._sizes = {count: Sizes(model, count) for count in shard_counts}
+        tables = model.decoder.frozen_tables()
+        self.has_large_tables = sum(model.shapes[name].nbytes for name in tables) >= _LARGE_TABLES
+        self._sizes_without_tables = self._sizes
+        if self.has_large_tables or (tables and model.config.offload_tables):
+            self._sizes_without_tables = {count: Sizes(model, count, offload_tables=True) for count in shard_counts}
         self._second_sizes: dict[int, Sizes] = {}
         if second := self.second_model(model.config):
             frozen = ModelSpec(second.config, Task(), shape_only=True, frozen=True)
@@ -100,7 +106,7 @@ class Planner:
         return layout_for(config, self.ranks, self.local_ranks) if self.distributed else Layout()
 
     def sizes_under(self, config: Config) -> Sizes:
-        return self._sizes[self.layout(config).shards]
+        return (self._sizes_without_tables if config.offload_tables else self._sizes)[self.layout(config).shards]
 
     def second_sizes_under(self, config: Config) -> Sizes | None:
         return self._second_sizes.get(self.layout(config).shards)
@@ -188,7 +194,7 @@ class Planner:
         return GenerationSizes(self.model.decoder, self.device)
 
     def _generation(self, job: Job, sampling: Sampling, room: int) -> Generation:
-        sizes, units, away = self.generation_sizes, self.sizes.units, []
+        sizes, units, away = self.generation_sizes, job.sizes.units, []
         if job.streamed or job.sharded:
             indices = resident_indices(job.savers.resident_blocks, len(units.blocks), len(units.blocks))
             resident = [units.blocks[index] for index in indices]

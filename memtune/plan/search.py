@@ -19,10 +19,13 @@ from memtune.runtime.memory import FRAGMENTATION, highest_peak
 Changes = dict[str, Any]
 SAVERS = (
     "optimizer_in_bwd", "enable_activation_checkpointing", "checkpoint_blocks", "enable_activation_offloading",
-    "mlp_tile_tokens", "offload_optimizer", "offload_weights", "resident_blocks", "keep_attention",
+    "mlp_tile_tokens", "offload_optimizer", "offload_weights", "resident_blocks", "keep_attention", "offload_tables",
 )  # fmt: skip
 MLP_TILE, _LONGEST = 1024, 1 << 21
 _COST_OF_A_CHANGE = 0.005  # as a share of a step: the model of time is not finer than that
+_COST_OF_TABLES = (
+    0.5  # more than recomputing every block, since with tables on the host each generated token waits for it
+)
 
 
 @dataclass(frozen=True)
@@ -104,6 +107,8 @@ def _options(planner: Planner, config: Config, budget: Budget, lean: bool) -> It
         offer(key, [place for place in places if not (is_sharded and place == "disk")])
     if not on_cpu and config.enable_activation_checkpointing is not False:
         offer("enable_activation_offloading", [True])
+    if planner.has_large_tables:
+        offer("offload_tables", [True], always=lean)
     if planner.sizes.can_tile_mlp:
         offer("mlp_tile_tokens", [MLP_TILE], always=lean)
     if may_recompute_all and _may_recompute_fewer(config, budget):
@@ -129,22 +134,22 @@ def _estimates(planner: Planner, config: Config, budget: Budget, lean: bool) -> 
             continue
 
 
-def _resident_blocks(planner: Planner, config: Config, budget: Budget, estimate: Estimate) -> int:
+def _resident_blocks(planner: Planner, config: Config, budget: Budget, estimate: Estimate, changes: Changes) -> int:
     """Returns how many of the streamed blocks could stay on the device instead."""
     if not estimate.savers.streamed or config.resident_blocks is not None:
         return 0
     if config.offload_weights and not budget.is_stated:
         return 0
     room = budget.room(estimate, planner)
-    return max((count for count, size in enumerate(planner.sizes.resident_weights) if size <= room), default=0)
+    sizes = planner.sizes_under(with_values(config, changes))
+    return max((count for count, size in enumerate(sizes.resident_weights) if size <= room), default=0)
 
 
 def cost_of(planner: Planner, config: Config, changes: Changes, estimate: Estimate | None = None) -> float:
     """What settings are ranked by: the time of a step, and a little more for each change, so that none is made for nothing."""
     changed = with_values(config, changes)
-    return step_seconds(planner, changed, (estimate or planner.estimate(changed)).savers) * (
-        1 + _COST_OF_A_CHANGE * len(changes)
-    )
+    seconds = step_seconds(planner, changed, (estimate or planner.estimate(changed)).savers)
+    return seconds * (1 + _COST_OF_A_CHANGE * len(changes) + _COST_OF_TABLES * ("offload_tables" in changes))
 
 
 def _with_attention_kept(planner: Planner, config: Config, budget: Budget, changes: Changes) -> Iterator[Changes]:
@@ -184,7 +189,7 @@ def _with_graphs_kept(planner: Planner, config: Config, budget: Budget, changes:
 def fastest_fit(planner: Planner, config: Config, budget: Budget) -> Changes | None:
     ranked: list[tuple[float, int, Changes]] = []
     for changes, estimate in _estimates(planner, config, budget, lean=False):
-        if resident := _resident_blocks(planner, config, budget, estimate):
+        if resident := _resident_blocks(planner, config, budget, estimate, changes):
             changes = changes | {"resident_blocks": resident}
             estimate = planner.estimate(with_values(config, changes))
         if budget.admits(estimate, planner):

@@ -126,9 +126,9 @@ class StateSizes:
 class Sizes:
     """The sizes of the model's weights and gradients. They must be measured before it is loaded."""
 
-    def __init__(self, model: ModelSpec, ranks: int) -> None:
+    def __init__(self, model: ModelSpec, ranks: int, offload_tables: bool = False) -> None:
         decoder = model.decoder
-        self.units = units = Units(decoder)
+        self.units = units = Units(decoder, offload_tables)
         self.footprint: Callable[[Workload], Footprint] = decoder.footprint()
         self.itemsize, self.hidden_size, self.vocab_size = (
             decoder.dtype.itemsize,

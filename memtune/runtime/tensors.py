@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import torch
 
 from memtune.errors import NonFiniteError
-from memtune.runtime.device import read_back
+from memtune.runtime.device import is_host, read_back
 
 Tensors = dict[str, torch.Tensor]
 
@@ -14,6 +14,21 @@ Tensors = dict[str, torch.Tensor]
 class TensorSource(Protocol):
     def read(self, name: str, rows: range, dtype: torch.dtype) -> torch.Tensor:
         """Some rows of a tensor, in memory of their own."""
+
+
+def with_host_copy(tensor: torch.Tensor, on_host: torch.Tensor) -> torch.Tensor:
+    """Note which host tensor has the same values, so that `host_copy` need not wait for the device."""
+    if tensor is not on_host:
+        vars(tensor)["host_copy"] = on_host
+    return tensor
+
+
+def has_host_copy(tensor: torch.Tensor) -> bool:
+    return "host_copy" in vars(tensor) or is_host(tensor.device)
+
+
+def host_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return vars(tensor)["host_copy"] if "host_copy" in vars(tensor) else tensor.cpu()
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:

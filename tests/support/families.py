@@ -19,6 +19,13 @@ QWEN3_5_MOE = QWEN3_5 | {
     "moe_intermediate_size": 32,
     "shared_expert_intermediate_size": 16,
 }
+QWEN4 = {
+    "num_hidden_layers": 4, "head_dim": 16, "linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "hc_lowrank": 8,
+    "shared_expert_intermediate_size": 32, "indexer_head_dim": 16, "indexer_budget": 16, "ple_layer_ids": [2], "ple_embed_dim": 32,
+    "ngram_vocab_size_base": 100, "split_ngram_parts": 4, "norm_weight": 0.5, "indexer_n_heads": 2, "indexer_kv_heads": 1,
+    "indexer_compress_ratio": 4,
+}  # fmt: skip
 GEMMA4 = {
     "num_hidden_layers": 5, "layer_types": ["sliding_attention", "full_attention"] * 2 + ["full_attention"],
     "head_dim": 16, "global_head_dim": 32, "sliding_window": 9, "final_logit_softcapping": 2.0, "pad_token_id": 44,

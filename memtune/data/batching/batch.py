@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from memtune.errors import UserError
-from memtune.runtime.device import send
+from memtune.runtime.device import is_host, send
+from memtune.runtime.tensors import with_host_copy
 
 IGNORED = -100
 
@@ -102,8 +103,11 @@ class PackedBatch:
         def sent(tensors: Mapping[str, Any]) -> dict[str, torch.Tensor]:
             return {name: send(value, device) for name, value in tensors.items() if isinstance(value, torch.Tensor)}
 
+        tensors = sent(vars(self))
+        if is_host(self.input_ids.device):  # for tables that stay on the host
+            with_host_copy(tensors["input_ids"], self.input_ids)
         return self.with_fields(
-            **sent(vars(self)),
+            **tensors,
             images=tuple(map(sent, self.images)),
             sequence_columns=sent(self.sequence_columns),
             token_columns=sent(self.token_columns),

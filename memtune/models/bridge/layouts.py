@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from memtune.data.batching.prefixes import PrefixTree
 from memtune.models.kernels.attention import attend
 from memtune.models.kernels.attention_options import AttentionOptions
 from memtune.runtime.device import send
+from memtune.runtime.tensors import has_host_copy, host_copy, with_host_copy
 
 PACKED, BY_LENGTH, ALONE = "packed", "by length", "alone"
 ATTENTION = "memtune"  # the name that transformers knows memtune's attention by
@@ -87,19 +89,33 @@ def _groups(batch: PackedBatch, layout: str) -> list[list[int]]:
     return groups
 
 
+def _padded(lengths: Sequence[int], group: Sequence[int], ids: torch.Tensor) -> torch.Tensor:
+    examples = ids.split(list(lengths))
+    return nn.utils.rnn.pad_sequence([examples[index] for index in group], batch_first=True)
+
+
+def _arranged(ids: torch.Tensor, function: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    """The ids as `function` arranges them. Where the host has them, it does the work, and keeps its copy."""
+    if not has_host_copy(ids):
+        return function(ids)
+    on_host = function(host_copy(ids))
+    return with_host_copy(send(on_host, ids.device), on_host)
+
+
 def arrange(batch: PackedBatch, layout: str) -> tuple[list[dict[str, Any]], torch.Tensor | None]:
     """The inputs of each call of the model, and where each of the batch's tokens is among those of all the calls.
 
     Padding comes after an example, where no real token of a causal model can see it, so it needs no mask.
     """
     if layout == PACKED:
-        packed = {"input_ids": batch.input_ids[None], "position_ids": batch.positions[None], "packed_batch": batch}
+        ids = _arranged(batch.input_ids, lambda ids: ids[None])
+        packed = {"input_ids": ids, "position_ids": batch.positions[None], "packed_batch": batch}
         return [packed], None
     assert not isinstance(batch, PrefixTree), "only memtune's attention can give a run its prefix"
-    examples, inputs, total = batch.input_ids.split(batch.lengths), [], 0
+    inputs, total = [], 0
     starts: dict[int, int] = {}
     for group in _groups(batch, layout):
-        ids = nn.utils.rnn.pad_sequence([examples[index] for index in group], batch_first=True)
+        ids = _arranged(batch.input_ids, functools.partial(_padded, batch.lengths, group))
         inputs.append({"input_ids": ids, **(batch.images[group[0]] if batch.images else {})})
         starts |= dict(zip(group, itertools.count(total, ids.shape[1]), strict=False))
         total += ids.numel()

@@ -7,6 +7,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from memtune.data.batching.batch import PackedBatch
+from memtune.models.tables import RowReader
+from memtune.runtime.device import send
+from memtune.runtime.tensors import host_copy
 
 
 class _Lookup(torch.autograd.Function):
@@ -36,13 +39,18 @@ class _Lookup(torch.autograd.Function):
 
 
 class Embedding(nn.Module):
+    read_rows: RowReader | None = None  # if the table stays on the host
+
     def __init__(self, vocab_size: int, size: int, padding_id: int | None, scale: float | None) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(vocab_size, size))
         self.padding_id, self.scale = padding_id, scale
 
     def forward(self, batch: PackedBatch) -> torch.Tensor:
-        x = _Lookup.apply(self.weight, batch, self.padding_id)
+        if self.read_rows:
+            x = send(self.read_rows(host_copy(batch.input_ids)), batch.input_ids.device)
+        else:
+            x = _Lookup.apply(self.weight, batch, self.padding_id)
         if self.scale:  # the factor is rounded to the weights' type, as it was in pre-training
             return x * torch.tensor(self.scale, dtype=x.dtype).item()
         return x
