@@ -55,7 +55,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="Alpaca's rows, as a JSON list")
     parser.add_argument("--modes", nargs="+", choices=("full", "lora"), default=["full", "lora"])
-    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--steps", type=int, default=140)
     arguments, table = parser.parse_args(), []
     texts = [
         "\n".join(filter(None, map(row.get, ("instruction", "input", "output"))))
@@ -65,7 +65,7 @@ def main() -> None:
     for mode in arguments.modes:
         with tempfile.TemporaryDirectory(dir=".", prefix=".benchmark-") as folder:
             job = {"model": {"source": MODEL}, "lora": {} if mode == "lora" else None, "max_steps": arguments.steps}
-            job |= {"dataset": {"max_seq_len": 512}, "batch_size": 1, "save_every_minutes": None}
+            job |= {"dataset": {"max_seq_len": 512}, "batch_size": 2, "save_every_minutes": None}
             plain = memtune.train(job | {"output_dir": f"{folder}/plain"}, rows=rows)
             for name in ("int4", "q4_0"):
                 aware = memtune.train(job | {"output_dir": f"{folder}/{name}", "quantize_aware": name}, rows=rows)
