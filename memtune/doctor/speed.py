@@ -56,6 +56,8 @@ class DrawnOnDevice:
         self.shapes, self.device = shapes, device
 
     def read(self, name: str, rows: range, dtype: torch.dtype) -> torch.Tensor:
+        if not dtype.is_floating_point:  # such as the sizes of a table's parts, which the host may need
+            return torch.ones(len(rows), *self.shapes[name][1:], dtype=dtype)
         values = torch.empty(len(rows), *self.shapes[name][1:], dtype=dtype, device=self.device)
         return values.normal_(0, 0.02) if values.dim() > 1 else values.fill_(1)
 

@@ -158,7 +158,7 @@ class Sizes:
         shards = [largest_shard_bytes(shape, ranks) for shape in model.shapes.values()]
         self.pinned_growth = sum(map(pinned_by_torch, shards)) / sum(shards)
 
-        head, table = decoder.head(), model.shapes[decoder.embedding_weight]
+        head, table = decoder.head(), decoder.get_parameter(decoder.embedding_weight)
         self.head_is_plain, self.rescales_logits = head.is_plain, head.rescales_logits
         # A lookup may build a gradient of the whole table, to be added to the one that is there.
         self.lookup_gradient = table.nbytes if table.requires_grad and not decoder.accumulates_embedding_gradient else 0

@@ -90,3 +90,9 @@ def test_the_grouped_kernels_compute_the_right_values_in_tritons_interpreter():
 def test_a_throwaway_model_has_its_mxfp4_experts_ready_so_that_the_host_does_not_quantise_them(monkeypatch):
     monkeypatch.setattr(type(MXFP4), "encode", lambda *_: pytest.fail("An expert was quantised."))
     assert_plan_holds(last_step("gpt_oss_20B_qlora", blocks=2))
+
+
+def test_tables_on_the_host_leave_the_card_and_add_no_sync():
+    kept, left = (last_step("gemma4_E4B_qlora", *GEMMA4.split(), f"offload_tables={is_on}") for is_on in ("false", "true"))
+    assert_plan_holds(left)
+    assert kept.peak - left.peak > 0.49 * 2**30 and (left.work is None or left.work.syncs == 1)

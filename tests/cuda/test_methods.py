@@ -31,6 +31,7 @@ def test_a_method_runs_and_keeps_to_its_plan(job):
 
 
 def test_episodes_of_four_turns_keep_to_their_plan():
-    step, figures = agent_step("llama3_8B_agent", *FEW.split())
+    """The plan is for prompts that are short, and so share little. Those of this tokenizer are half of an episode."""
+    step, figures = agent_step("llama3_8B_agent", *FEW.split(), "share_prefixes=false")
     assert (figures["turns"], figures["failed_calls"], figures["cut_off"], figures["with_advantage"]) == (4, 0, 0, 1)
     assert_plan_holds(step)

@@ -11,7 +11,7 @@ from memtune.models.kernels.attention import gathered_bytes
 from memtune.models.stages import BlockRunner, Footprint, StagedModel, Workload
 from memtune.runtime.device import has_gpu_kernels
 
-_SHORT, _LONG = 8, 16
+_SHORT, _LONG = 64, 128  # tokens. A recurrent mixer pads to a whole chunk, which is usually the first.
 _GUESSED_TENSORS = 24  # tensors of the hidden states' size, taken to be kept by a block that cannot be run alone
 _EARLY_GRADIENTS = 2 / 7  # one matrix of an MLP that is four times as wide as the hidden states
 
