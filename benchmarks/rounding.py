@@ -2,6 +2,9 @@
 
 The runs take the same steps on the same documents, at the default rate. `int4` is scored in stock `transformers`, and `q4_0` by
 llama.cpp's `llama-perplexity`, which must be on the PATH. The plain run is rounded in the same layers as the others.
+
+aware   The run trains through the rounding from the start.
+taught  A second run starts from the plain run's result, and trains through the rounding with that result as its teacher.
 """
 
 import memtune  # isort: skip (it sets the allocator up before torch loads)
@@ -14,6 +17,7 @@ import re
 import subprocess
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -51,10 +55,17 @@ def _loss(run: Path, name: str, is_rounded: bool, texts: list[str]) -> float:
     return (_loss_in_llama_cpp if name == "q4_0" else _loss_in_transformers)(target, texts)
 
 
+def _as_own_teacher(plain: Path) -> dict[str, Any]:
+    with contextlib.closing(open_result(str(plain))) as result:
+        export(result, teacher := plain / "merged", None, None)
+    return {"model": {"source": str(teacher)}, "distillation": {"teacher": str(teacher), "ratio": 1}}
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, required=True, help="Alpaca's rows, as a JSON list")
     parser.add_argument("--modes", nargs="+", choices=("full", "lora"), default=["full", "lora"])
+    parser.add_argument("--ways", nargs="+", choices=("aware", "taught"), default=["aware", "taught"])
     parser.add_argument("--steps", type=int, default=140)
     arguments, table = parser.parse_args(), []
     texts = [
@@ -67,15 +78,15 @@ def main() -> None:
             job = {"model": {"source": MODEL}, "lora": {} if mode == "lora" else None, "max_steps": arguments.steps}
             job |= {"dataset": {"max_seq_len": 512}, "batch_size": 2, "save_every_minutes": None}
             plain = memtune.train(job | {"output_dir": f"{folder}/plain"}, rows=rows)
+            jobs = {"aware": job, "taught": job | _as_own_teacher(plain)}
             for name in ("int4", "q4_0"):
-                aware = memtune.train(job | {"output_dir": f"{folder}/{name}", "quantize_aware": name}, rows=rows)
-                losses = [
-                    _loss(run, name, is_rounded, held_out)
-                    for run, is_rounded in ((plain, False), (plain, True), (aware, True))
-                ]
-                won_back = (losses[1] - losses[2]) / (losses[1] - losses[0])
-                table.append([f"{name}, {mode}", *(f"{loss:.4f}" for loss in losses), f"{won_back:.0%}"])
-                print(*table[-1], flush=True)
+                exact, rounded = (_loss(plain, name, is_rounded, held_out) for is_rounded in (False, True))
+                for way in arguments.ways:
+                    own = {"output_dir": f"{folder}/{name}-{way}", "quantize_aware": name}
+                    loss = _loss(memtune.train(jobs[way] | own, rows=rows), name, True, held_out)
+                    losses = [f"{one:.4f}" for one in (exact, rounded, loss)]
+                    table.append([f"{name}, {mode}, {way}", *losses, f"{(rounded - loss) / (rounded - exact):.0%}"])
+                    print(*table[-1], flush=True)
     print(hardware())
     print_table(["job", "in bf16", "rounded afterwards", "trained through the rounding", "won back"], table)
 

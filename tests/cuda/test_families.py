@@ -93,6 +93,8 @@ def test_a_throwaway_model_has_its_mxfp4_experts_ready_so_that_the_host_does_not
 
 
 def test_tables_on_the_host_leave_the_card_and_add_no_sync():
-    kept, left = (last_step("gemma4_E4B_qlora", *GEMMA4.split(), f"offload_tables={is_on}") for is_on in ("false", "true"))
+    kept, left = (
+        last_step("gemma4_E4B_qlora", *GEMMA4.split(), f"offload_tables={is_on}") for is_on in ("false", "true")
+    )
     assert_plan_holds(left)
     assert kept.peak - left.peak > 0.49 * 2**30 and (left.work is None or left.work.syncs == 1)

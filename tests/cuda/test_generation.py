@@ -59,8 +59,11 @@ def cannot_capture(notices):
         "gemma2_9B_lora",
     ],
 )
-def test_steps_are_replayed_and_wait_for_the_card_only_every_eight_tokens_and_compile_no_more(job, notices, monkeypatch):
-    monkeypatch.setattr("memtune.runtime.graphs.release_cached", lambda _: None)  # once in a call, and each free is a wait
+def test_steps_are_replayed_and_wait_for_the_card_only_every_eight_tokens_and_compile_no_more(
+    job, notices, monkeypatch
+):
+    # The allocator's cache is released once in a call, and each free is a wait.
+    monkeypatch.setattr("memtune.runtime.graphs.release_cached", lambda _: None)
     with engine_for(*job.split()) as engine:
         generate(engine, 5, 2)
         with torch.compiler.set_stance("fail_on_recompile"):

@@ -119,7 +119,7 @@ def test_a_row_that_is_too_long_to_train_on_is_still_scored_and_a_share_scores_o
             "line 1: its answer does not end with a plain number",
         ),
         ({"question": "a", "answer": "b"}, ["--metric", "json"], "line 1: its answer is not JSON"),
-        ({"question": "a", "answer": "b"}, ["--metric", "math:sqrt"], "must take two arguments"),
+        ({"question": "a", "answer": "b"}, ["--metric", "math:sqrt"], "A reward takes (answer, row)"),
         ({"question": "a", "answer": "b"}, ["--predictions", "test.jsonl"], "which is being read"),
         ({"question": "a", "answer": "b"}, ["--against-base"], "does not say which model it was tuned from"),
         ({"text": "a b"}, ["--metric", "contains"], "line 1 cannot be scored: it is plain text"),

@@ -166,7 +166,7 @@ def test_a_transform_and_a_chat_templates_variables_follow_the_run_to_eval_and_g
     )
     prompts = []
     monkeypatch.setattr(
-        "memtune.engine.engine.write_answers", lambda _, request, __: prompts.extend(request.prompts) or [[1]]
+        "memtune.engine.engine.write_answers", lambda _, request, *__: prompts.extend(request.prompts) or [[1]]
     )
     assert command("generate", folder, "tea")[0] == 0
     assert make_tokenizer().decode(prompts[0]).startswith("one two<|im_start|>")
