@@ -32,6 +32,7 @@ from tests.support.tiny import make_data, make_tokenizer
 from tests.support.training import SGD, plain_loop, stock_model
 
 _SAVERS = "optimizer_in_bwd=true enable_activation_checkpointing=true offload_weights=disk loss.chunk_tokens=7"
+_TOLERANCE = 2e-3  # of the change that training makes
 _MOST_PARAMETERS, _SECONDS, _LAYERS = 5_000_000, 90, 4
 # The size that a tiny model has, by the names that families give it.
 _SMALL = {
@@ -118,10 +119,14 @@ def _outcome(family: str, folder: Path) -> tuple[str, str]:
         result, route = memtune.train(config), memtune.Model(config).decoder.route
     except UserError as error:
         return "refused", first_line(error)
-    first, last, _ = plain_loop(config)
+    first, last, _ = oracle = plain_loop(config)
     ours = dict(stock_model(result / "model").named_parameters())
     change, error = (torch.cat([(one[name] - last[name]).flatten() for name in last]).norm() for one in (first, ours))
-    return ("matches", route) if error < 2e-3 * change else ("WRONG", f"{route}, {error / change:.1%} off")
+    if error < _TOLERANCE * change:
+        return "matches", route
+    worst = max(last, key=lambda name: (ours[name] - last[name]).norm())
+    noise = torch.stack(list(oracle.rounding_errors[1].values())).norm()
+    return "WRONG", f"{route}, {error / change:.1%} off, most in {worst}; rounding alone gives {noise / change:.1%}"
 
 
 def _report(family: str, connection: Connection) -> None:

@@ -56,6 +56,7 @@ class Answer:
     is_finished: bool = False
     goes_on: bool = False  # another turn will follow it, so its keys are kept as long as there is room
     follows: "Answer | None" = None  # the turn before
+    position_shift: int = 0  # what its images add to the positions of the tokens after them
 
     @property
     def length(self) -> int:

@@ -45,7 +45,12 @@ class Writer:
         # That takes a fifth off each small operator. Another library's model might keep a tensor from it for training.
         self.skips_autograd = is_host(self.device) and model.decoder.route == "native"
         self.scheduler = Scheduler(
-            allotment.rows, allotment.slots, shares_prefixes, self.decoding.expires_after, self._move_row
+            allotment.rows,
+            allotment.slots,
+            shares_prefixes,
+            self.decoding.expires_after,
+            self._move_row,
+            self.decoding.image_token,
         )
         self.steps = self._over_a_new_cache()
 
@@ -71,6 +76,15 @@ class Writer:
             with torch.inference_mode() if self.skips_autograd else contextlib.nullcontext():
                 return self.model.decoder(batch, self.runner)
 
+    def _shift_positions(self, answers: Sequence[Answer]) -> None:
+        shifts: dict[object, int] = {}  # the answers to one prompt have the same images
+        for answer in answers:
+            if answer.images and answer.images not in shifts:
+                shifts[answer.images] = self.model.decoder.position_shift(
+                    torch.from_numpy(answer.prompt), answer.images
+                )
+            answer.position_shift = shifts.get(answer.images, 0)
+
     def _prefill(self, admitted: Sequence[Admitted]) -> None:
         if self.scheduler.slot_count != self.steps.cache.slots:
             self.steps.close()
@@ -79,6 +93,7 @@ class Writer:
         for answer, row, _ in admitted:
             if answer.length == 1:  # it has nothing to prefill, so its row still has another answer's state
                 cache.clear_state(row)
+        self._shift_positions([one.answer for one in admitted])
         batches = in_micro_batches(pieces_of(admitted, self.scheduler.slots, may_cut=self.decoding.shares_prefixes))
         for start in range(0, len(batches), together):
             self._forward(

@@ -6,8 +6,6 @@ import itertools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from memtune.data.batching.prefixes import common_length
 from memtune.errors import UserError
 from memtune.generation.answers import Answer, Stops, Tokens, Turns, checked_prompt
@@ -51,13 +49,16 @@ def _empty_answers(request: Request, vocab_size: int, positions: int | None) -> 
 
 
 def _demand(answers: Sequence[Answer], rows: int, shares_prefixes: bool, turns: Turns) -> Demand:
-    prompts = sorted((answer.prompt[:-1] for answer in answers), key=np.ndarray.tobytes)
-    shared = [common_length(*pair) for pair in itertools.pairwise(prompts)] if shares_prefixes else []
+    in_order = sorted(answers, key=lambda answer: answer.prompt.tobytes())
+    shared = [
+        common_length(one.prompt[:-1], other.prompt[:-1]) if one.images is other.images else 0
+        for one, other in itertools.pairwise(in_order if shares_prefixes else ())
+    ]
     lengths = [max(answer.length + min(answer.limit, _FORESEEN_TOKENS), turns.longest or 0) for answer in answers]
     longest_prompt = max((answer.length for answer in answers), default=0)
     # The scheduler also keeps the last prompt that it let in.
     in_a_batch = sum(heapq.nlargest(rows, lengths)) - rows * min(shared, default=0) + longest_prompt
-    prompt_tokens = sum(map(len, prompts)) - sum(shared)
+    prompt_tokens = sum(len(answer.prompt) - 1 for answer in answers) - sum(shared)
     slots = min(sum(lengths) - sum(shared), in_a_batch)
     longest, new_tokens = max(lengths, default=0), turns.count * max((answer.limit for answer in answers), default=0)
     if turns.longest:  # any part of an episode may have to be prefilled
@@ -82,10 +83,12 @@ def write_answers(model: RunningModel, request: Request, may_share_prefixes: boo
     if decoder.has_score_head:
         raise UserError("This model is a classifier, so it cannot generate. Read its scores with engine.forward.")
     decoding = decoder.decoding()
-    # Only the model's own code knows the positions that follow an image.
-    in_stages = not ranks.all_max(any(request.images)) and decoding.in_stages
+    needs_own_code = ranks.all_max(any(request.images)) and decoding.image_token is None
+    in_stages = decoding.in_stages and not needs_own_code
     shares_prefixes = may_share_prefixes and decoding.shares_prefixes and in_stages
     answers = _empty_answers(request, decoder.vocab_size, decoding.max_positions)
+    if any(answer.images and answer.last_token == decoding.image_token for answer in answers):
+        raise UserError("A prompt ends in the middle of an image. Put some text after the image.")
 
     def record(answer: Answer, tokens: Sequence[int], logprobs: Sequence[float]) -> None:
         answer.extend(tokens, logprobs, request.stops)

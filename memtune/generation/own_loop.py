@@ -1,4 +1,4 @@
-"""Writing answers with a model's own `generate`: for one that cannot decode in stages, and for prompts with images."""
+"""Writing answers with a model's own `generate`: for one that cannot decode in stages, or cannot with images."""
 
 import itertools
 from collections.abc import Collection, Iterator, Sequence

@@ -13,12 +13,16 @@ GATHERED_KEYS = 16 * PREFILL_TOKENS  # the most that its pieces attend to in all
 
 
 def pieces_of(admitted: Iterable[Admitted], slots: Mapping[Answer, np.ndarray], may_cut: bool) -> Iterator[Piece]:
-    """A prompt is cut into several pieces if it is long, so that its activations take no more memory than a short one's."""
+    """A long prompt is cut into pieces, so that it takes no more memory than a short one. One with images is a single piece."""
     for answer, row, cached in admitted:
-        tokens = answer.all_tokens()[:-1]
+        tokens, start = answer.all_tokens()[:-1], cached
         size = PREFILL_TOKENS if may_cut else answer.length
-        for start in range(cached, len(tokens), size):
-            yield Piece(tokens[start : start + size], slots[answer][: start + size], row, answer.length)
+        if answer.images and not cached:
+            start = max(size, len(answer.prompt))
+            yield Piece(tokens[:start], slots[answer][:start], row, answer.length, answer.images)
+        for first in range(start, len(tokens), size):
+            own = tokens[first : first + size], slots[answer][: first + size]
+            yield Piece(*own, row, answer.length, position_shift=answer.position_shift)
 
 
 def in_micro_batches(pieces: Iterable[Piece]) -> list[list[Piece]]:

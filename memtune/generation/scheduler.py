@@ -47,6 +47,7 @@ class _Cached(NamedTuple):
     tokens: np.ndarray
     slots: np.ndarray
     is_past_expiry: bool
+    images: object  # all images have the same tokens, so only an answer with these very images can share them
 
 
 class Admitted(NamedTuple):
@@ -70,7 +71,9 @@ class Scheduler:
         shares_prefixes: bool,
         expires_after: int | None,
         move_row: Callable[[int, int], None],
+        image_token: int | None = None,
     ) -> None:
+        self.image_token = image_token
         self.rows, self.shares_prefixes, self.expires_after = rows, shares_prefixes, expires_after
         self._pool, self._move_row = _Slots(slots), move_row
         self.waiting = collections.deque[Answer]()
@@ -98,15 +101,18 @@ class Scheduler:
         """The slots of the longest start of these tokens that the cache has."""
         sources = [self._last_prompt] if self._last_prompt else []
         if answer.follows in self._kept:
-            sources = [self._kept[answer.follows]]
+            sources = [self._kept[answer.follows]._replace(images=answer.images)]
         elif (
             answer.tokens or answer.follows
         ) and self.shares_prefixes:  # it has waited, so its neighbours in the order started long ago
             sources += [
-                _Cached(other.prompt[:-1], slots, self._is_past_expiry(other)) for other, slots in self.slots.items()
+                _Cached(other.prompt[:-1], slots, self._is_past_expiry(other), other.images)
+                for other, slots in self.slots.items()
             ]
         alike = [source for source in sources if source.is_past_expiry == self._is_past_expiry(answer)]
-        starts = [source.slots[: common_length(source.tokens, tokens)] for source in alike]
+        starts = [one.slots[: common_length(one.tokens, tokens)] for one in alike if one.images is answer.images]
+        if answer.images:  # the vision tower gives all of a prompt's features or none
+            starts = [start for start in starts if self.image_token not in answer.prompt[len(start) :]]
         return max(starts, key=len, default=np.empty(0, np.int32))
 
     def _keep_prompt(self, prompt: _Cached | None) -> None:
@@ -153,7 +159,9 @@ class Scheduler:
             if answer.follows in self._kept:
                 self._pool.release(self._kept.pop(answer.follows).slots)
             if self.shares_prefixes and not (answer.tokens or answer.follows):
-                self._keep_prompt(_Cached(tokens, slots, self._is_past_expiry(answer)) if self.waiting else None)
+                self._keep_prompt(
+                    _Cached(tokens, slots, self._is_past_expiry(answer), answer.images) if self.waiting else None
+                )
         return admitted
 
     def _remove(self, answer: Answer) -> None:
@@ -161,7 +169,7 @@ class Scheduler:
         if answer.is_finished and answer.goes_on and self.shares_prefixes:
             tokens = answer.all_tokens()[:-1]
             is_past_expiry = self.expires_after is not None and len(tokens) > self.expires_after
-            self._kept[answer] = _Cached(tokens, self._pool.share(slots[: len(tokens)]), is_past_expiry)
+            self._kept[answer] = _Cached(tokens, self._pool.share(slots[: len(tokens)]), is_past_expiry, answer.images)
         self._pool.release(slots)
         row, last = self.running.index(answer), self.running.pop()
         if last is not answer:

@@ -54,13 +54,14 @@ class _Step:
         device, turns = cache.device, for_device(cache.device, READ_EVERY)
         self.cache = cache
         self.table = torch.empty(rows, width, dtype=torch.int32, device=device)
-        self.inputs = torch.empty(2, rows, dtype=torch.int64, device=device)  # the newest tokens, and their positions
+        # The newest tokens, their places in the table, and their positions for RoPE, which images may have shifted.
+        self.inputs = torch.empty(3, rows, dtype=torch.int64, device=device)
         self.draws = torch.empty(turns, rows, device=device)
         self.results = torch.empty(turns, 2, rows, dtype=torch.float64, device=device)  # tokens and log-probabilities
         self.turn = torch.empty(1, dtype=torch.int64, device=device)
         nothing = torch.zeros(rows, dtype=torch.int64)
         batch = PackedBatch(nothing, nothing, (1,) * rows, nothing[:0], nothing[:0]).to(device)
-        self.batch = batch.with_fields(input_ids=self.inputs[0], positions=self.inputs[1])
+        self.batch = batch.with_fields(input_ids=self.inputs[0], positions=self.inputs[2])
         self.has_run = False
         self.replay: Callable[[], None] | None = None
 
@@ -69,19 +70,19 @@ class _Step:
         inputs, draws = np.zeros(self.inputs.shape, np.int64), np.zeros(self.draws.shape, np.float32)
         for row, (answer, own) in enumerate(zip(answers, slots, strict=True)):
             table[row, : len(own)] = own
-            inputs[:, row] = answer.last_token, answer.length - 1
+            inputs[:, row] = answer.last_token, answer.length - 1, answer.length - 1 + answer.position_shift
             draws[:steps, row] = answer.draws.random(steps, np.float32)
         for target, values in ((self.table, table), (self.inputs, inputs), (self.draws, draws)):
             send_into(target, torch.from_numpy(values))
         self.turn.zero_()
 
     def run(self, logits_of: Callable[[PackedBatch], torch.Tensor], sampling: Sampling) -> None:
-        newest, positions = self.inputs
-        logits = logits_of(self.batch.with_fields(cache=Decode(self.cache, self.table, positions)))
+        newest, places, _ = self.inputs
+        logits = logits_of(self.batch.with_fields(cache=Decode(self.cache, self.table, places)))
         tokens, logprobs = sampling.choose(logits, self.draws.index_select(0, self.turn)[0])
         self.results.index_copy_(0, self.turn, torch.stack([tokens.double(), logprobs.double()])[None])
         newest.copy_(tokens)
-        positions += 1
+        self.inputs[1:].add_(1)
         self.turn += 1
 
 

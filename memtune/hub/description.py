@@ -99,7 +99,17 @@ def stop_ids(*descriptions: dict[str, Any]) -> list[int]:
 
 def can_see(family: str | None) -> bool:
     """Whether memtune can show images to a model of this type. Other vision models train on text alone."""
-    return family in ("mllama", "gemma3", "idefics3", "smolvlm", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe")
+    return family in (
+        "mllama",
+        "gemma3",
+        "gemma4",
+        "idefics3",
+        "smolvlm",
+        "qwen2_5_vl",
+        "qwen3_vl",
+        "qwen3_5",
+        "qwen3_5_moe",
+    )
 
 
 def has_vision_tower(family: str | None, model: ModelConfig) -> bool:

@@ -80,7 +80,7 @@ class Builder(NamedTuple):
             return "The model has code of its own"
         if feature := missing_feature(parsed):
             return f"The model has {feature}"
-        return "The model is shown images" if self.config.model.vision else self.bridge_reason
+        return self.bridge_reason
 
     def parse(self, settings: dict[str, Any]) -> Any:
         """The config as `transformers` reads it, with its defaults."""
@@ -99,18 +99,31 @@ class Builder(NamedTuple):
             has_vision_tower(parsed.model_type, config.model),
             self._reason_for_bridge(parsed, own_code),
         )
-        if reason is None:
-            architecture = read_architecture(parsed, settings.get("tie_word_embeddings"))
+        architecture = None if reason else read_architecture(parsed, settings.get("tie_word_embeddings"))
+        if architecture and not sees_images:
             return Decoder(architecture, dtype, longest, _text_tower(parsed))
-        from memtune.models.bridge.building import build
+        from memtune.models.bridge.building import build, has_only_a_vision_class
         from memtune.models.bridge.model import Bridge
+        from memtune.models.seeing import SeeingDecoder
 
         whole = sees_images or (
             parsed.model_type in TEXT_TOWERS and (self.with_towers or parsed.model_type not in NAMED_AS_TEXT_MODELS)
         )
-        original = build(parsed, dtype, own_code, whole, own_experts=self.own_experts or _uses_own_experts(config))
+        has_unused_towers = not (whole or own_code) and has_only_a_vision_class(parsed)
+        original = build(
+            parsed,
+            dtype,
+            own_code,
+            whole or has_unused_towers,
+            own_experts=self.own_experts or _uses_own_experts(config),
+        )
+        if architecture:
+            return SeeingDecoder(architecture, dtype, longest, TEXT_TOWERS[parsed.model_type], original)
         whose = "that" if own_code else "transformers'"
-        return Bridge(original, parsed, dtype, longest, sees_images, f"{reason}, so its blocks run as {whose} code.")
+        bridge = Bridge(original, parsed, dtype, longest, sees_images, f"{reason}, so its blocks run as {whose} code.")
+        if has_unused_towers:
+            bridge.drop_towers()
+        return bridge
 
     def alternatives(self, settings: dict[str, Any], reason: str) -> list["Builder"]:
         """Other ways to build the model, which have modules that the native decoder lacks."""

@@ -5,7 +5,7 @@ for the tokens that it has, and answers that start alike list the same slots. A 
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ import torch
 from memtune.data.batching.batch import PackedBatch
 from memtune.data.batching.prefixes import PrefixTree
 from memtune.runtime.device import has_native_bf16, is_present, send
+from memtune.runtime.tensors import Tensors
 
 SPARE_SLOT = 0  # pads the lists of slots, and takes the keys of the rows that pad a batch
 StateShape = tuple[tuple[int, ...], torch.dtype]
@@ -73,6 +74,8 @@ class Piece(NamedTuple):
     slots: np.ndarray  # of the answer's earlier tokens, and then of these
     row: int
     answer_length: int  # with its prompt
+    images: Callable[[], Tensors] | None = None  # gives the vision tower's inputs, if these tokens have the images
+    position_shift: int = 0  # if they come after the images
 
 
 class Prefill:
@@ -110,6 +113,7 @@ def prefill_batch(cache: Cache, pieces: Sequence[Piece]) -> PackedBatch:
     positions = torch.from_numpy(
         np.concatenate([np.arange(*bounds) for bounds in zip(starts, key_lengths, strict=True)])
     )
+    positions += torch.from_numpy(np.repeat([piece.position_shift for piece in pieces], lengths))
     earlier_slots = np.unique(
         np.concatenate([piece.slots[:start] for piece, start in zip(pieces, starts, strict=True)])
     )
@@ -134,6 +138,8 @@ def prefill_batch(cache: Cache, pieces: Sequence[Piece]) -> PackedBatch:
             run_rows=torch.from_numpy(np.flatnonzero(key_rows < len(ids))),
             rows=torch.arange(len(ids)),
         )
+    if any(piece.images for piece in pieces):
+        batch = batch.with_fields(images=tuple(piece.images() if piece.images else {} for piece in pieces))
     return batch.to(cache.device).with_fields(cache=Prefill(cache, pieces, earlier_slots))
 
 

@@ -107,6 +107,7 @@ class Decoding(NamedTuple):
     shares_prefixes: bool = False  # tokens can follow any that are in the cache, since it has no state but their keys
     expires_after: int | None = None  # an answer's cache is valid only up to this length, as under LongRoPE
     max_positions: int | None = None  # the length of its table of positions, if it has one
+    image_token: int | None = None  # what an image's features replace, if it can prefill images in stages
 
 
 # From the logits [answers, vocab_size] of each answer's next token, to those tokens.
@@ -169,6 +170,10 @@ class StagedModel(nn.Module):
 
     def decoding(self) -> Decoding:
         raise NotImplementedError
+
+    def position_shift(self, ids: torch.Tensor, images: Callable[[], Tensors]) -> int:
+        """What a prompt's images add to the position of each later token. `images` gives the vision tower's inputs."""
+        return 0
 
     def generate_alone(
         self, inputs: Tensors, choose: ChooseTokens, stop_ids: Collection[int], max_new_tokens: int

@@ -118,6 +118,7 @@ def test_each_kind_of_built_in_config_trains_with_no_download(command, offline, 
         job.append(f"distillation.teacher_overrides={json.dumps(small)}")
     if config.grpo:
         job += ["grpo.max_new_tokens=4", "grpo.tools=[]", "grpo.mask_cut_off=false"]  # tools need a tokenizer
+        job.append("dataset.transform=null")
     assert command("validate", *job)[0] == 0
     job += ["dataset.max_seq_len=16", "max_steps=2", "compile=false", f"output_dir={tmp_path}"]
     assert command("run", recipe_name(config), *job)[0] == 0

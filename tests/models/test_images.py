@@ -1,5 +1,6 @@
-"""Families whose images become tokens: Qwen's, Gemma 3 and SmolVLM."""
+"""Families whose images become tokens: Qwen's, Gemma 3 and 4, and SmolVLM."""
 
+import contextlib
 import json
 from pathlib import Path
 
@@ -8,7 +9,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-from memtune import Data, Model, UserError, load_config
+from memtune import Data, Engine, Model, UserError, load_config
+from memtune.generation.answers import Stops
+from memtune.generation.generate import Request
+from memtune.generation.sampling import Sampling
 from tests.models.test_bridge import SAVERS, assert_model_matches, reloaded
 from tests.support import on_ranks as checks
 from tests.support import vision
@@ -20,7 +24,7 @@ from tests.support.training import LORA, SGD, assert_matches, exported, plain_lo
 
 Image = Optional("PIL.Image")
 
-SEEING = ["qwen3_5", "qwen3_vl", "qwen2_5_vl", "gemma3", "idefics3"]
+SEEING = ["qwen3_5", "qwen3_vl", "qwen2_5_vl", "gemma3", "gemma4", "gemma4_two_way", "idefics3"]
 JOB = [
     *SGD,
     "optimizer.lr=0.01",
@@ -82,7 +86,7 @@ def test_a_full_fine_tune_with_images_matches_the_plain_loop(bench, tmp_path, da
         config = bench.train(*job, *savers)
         ours = dict(reloaded(Path(config.output_dir) / "model").named_parameters())
         assert_matches(config, oracle, ours={key: ours[key].detach() for key in oracle.last})
-    assert not [notice for notice in notices if "one stage" in notice]
+    assert not [notice for notice in notices if "transformers' code" in notice]
 
 
 @pytest.mark.slow
@@ -101,6 +105,8 @@ def test_adapters_match_peft_and_the_export_answers_as_stock_transformers_does(
         images=[[Image.open(tmp_path / "0-0.png")]], text=[text], add_special_tokens=False, return_tensors="pt"
     )
     answer = reloaded(tmp_path / "merged").generate(**inputs, max_new_tokens=4, do_sample=False)[0, -4:]
+    # A folder outside its run would answer in bf16, whose rounding changes a random model's choices.
+    monkeypatch.setattr("memtune.loading.building.weight_dtype", lambda _: torch.float32)
     for result in (config.output_dir, tmp_path / "merged"):
         status, out, error = command("generate", result, "sky", "--image", tmp_path / "0-0.png", "--max-new-tokens=4")
         assert (status, out.strip("\ufffd\n")) == (0, processor.tokenizer.decode(answer).strip("\ufffd\n")), error
@@ -245,3 +251,25 @@ def test_an_adapter_with_the_older_paths_of_a_vision_model_is_merged(command, tm
     status, _, error = command("export", tmp_path / "adapter", "--to", tmp_path / "merged", "--dtype", "fp32")
     assert status == 0, error
     torch.testing.assert_close(reloaded(tmp_path / "merged").state_dict(), adapted.merge_and_unload().state_dict())
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5", "gemma3", "gemma4"])
+@pytest.mark.parametrize("room", [None, 1])
+@pytest.mark.breadth(keep="qwen3_vl")
+def test_prompts_with_the_same_tokens_share_only_the_same_images(bench, tmp_path, monkeypatch, name, room):
+    model, processor = vision.make_seeing_model(tmp_path, name)
+    question = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "sky"}]}]
+    text = processor.apply_chat_template(question, tokenize=False, add_generation_prompt=True)
+    stock, prompts, images, expected = reloaded(tmp_path / name), [], [], []
+    for seed in (0, 3, 1):  # the first two have one size
+        picture = Image.open(tmp_path / vision.make_image(tmp_path / f"{seed}.png", seed))
+        inputs = processor(images=[[picture]], text=[text], add_special_tokens=False, return_tensors="pt")
+        expected += stock.generate(**inputs, max_new_tokens=6, min_new_tokens=6, do_sample=False)[:, -6:].tolist() * 2
+        prompts += [inputs.pop("input_ids")[0]] * 2
+        images += [{key: inputs[key] for key in inputs.keys() - {"attention_mask"}}.copy] * 2
+    config = bench.config(model, "model.vision=true")
+    with contextlib.closing(Engine(Model(config), config)) as engine:
+        if room:  # so that answers wait, and are put in the cache again
+            monkeypatch.setattr(engine.loaded, "room", lambda: room)
+        assert engine.answer(Request(prompts, Sampling(6), Stops([]), images)) == expected
+        assert engine.model.decoder.route == "native"

@@ -32,7 +32,7 @@ def test_every_kernel_has_a_twin_and_doctor_has_a_case_of_it():
 @pytest.mark.breadth(keep="sinks|adapter|MXFP4")
 def test_rounding_to_bf16_alone_stays_well_within_each_tolerance(name):
     case = (CASES | SLOW_CASES)[name]
-    assert twins.distance(case, HOST) < 0.6 * TWINS[case.kernel].tolerance
+    assert twins.distance(case, HOST) <= 0.6 * TWINS[case.kernel].tolerance
 
 
 def test_attention_in_fp16_keeps_gradients_that_fp16_cannot_hold(monkeypatch):

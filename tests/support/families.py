@@ -42,6 +42,9 @@ SCALED_QUERIES = {
     "rope_type": "yarn", "rope_theta": 1e4, "factor": 32.0, "original_max_position_embeddings": 8, "llama_4_scaling_beta": 0.3,
 }  # fmt: skip
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
+GEMMA4_TOWER = TOWER | {
+    "num_key_value_heads": 1, "head_dim": 16, "position_embedding_size": 80, "patch_size": 4, "pooling_kernel_size": 2,
+}  # fmt: skip
 QWEN_TOWER = {
     "depth": 2,
     "hidden_size": 16,
@@ -67,13 +70,7 @@ NEWER_FAMILIES = {
     "qwen3_5_moe_text": ("qwen3_5_moe_text", QWEN3_5_MOE | {"tie_word_embeddings": True}),
     "gpt_oss": ("gpt_oss", WINDOWS | ROUTED | {"num_local_experts": 4, "intermediate_size": 32, "swiglu_limit": 0.8}),
     "gemma3": ("gemma3", _whole(WINDOWS, TOWER | {"patch_size": 8, "vision_use_head": False}, mm_tokens_per_image=4)),
-    "gemma4": (
-        "gemma4",
-        _whole(
-            GEMMA4 | SHARED_KEYS | PER_LAYER,
-            TOWER | {"num_key_value_heads": 1, "head_dim": 16, "position_embedding_size": 16},
-        ),
-    ),
+    "gemma4": ("gemma4", _whole(GEMMA4 | SHARED_KEYS | PER_LAYER, GEMMA4_TOWER)),
     "gemma4_moe": ("gemma4_text", GEMMA4 | KEYS_AS_VALUES | GEMMA4_EXPERTS | {"hidden_size_per_layer_input": 0}),
     "gemma4_unified": ("gemma4_unified_text", GEMMA4 | KEYS_AS_VALUES),
     "mistral3": (
@@ -99,13 +96,20 @@ NEWER_FAMILIES = {
     ),
     "idefics3": ("idefics3", _whole({"model_type": "llama"}, TOWER | {"patch_size": 8}, pad_token_id=4)),
 }
+# Its text is as that of the families above.
+ONLY_WITH_IMAGES = {
+    "gemma4_two_way": (
+        "gemma4",
+        _whole(GEMMA4 | {"use_bidirectional_attention": "vision", "hidden_size_per_layer_input": 0}, GEMMA4_TOWER),
+    )
+}
 WITH_EXPERTS = ["qwen3_moe", "qwen3_5_moe", "qwen3_5_moe_text", "gpt_oss", "gemma4_moe"]
 ON_EXPERTS = "lora.targets=[all-linear,experts]"
 
 
 def make_family(folder, name, **changes):
     """The override that names the model."""
-    family, settings = NEWER_FAMILIES[name]
+    family, settings = (NEWER_FAMILIES | ONLY_WITH_IMAGES)[name]
     if name.startswith(("qwen3_5", "gemma4")):  # with weights near 1, their sharp attention magnifies fp32's rounding
         settings = settings | {"norm_weight": 0.5}
     return f"model.source={make_model(folder / name, family, **settings | changes)}"

@@ -87,6 +87,12 @@ def make_seeing_model(folder, name):
         ids = {"boi_token_index": 300, "image_token_index": 301, "eoi_token_index": 302}
         tiler = transformers.Gemma3ImageProcessorPil(size={"height": 32, "width": 32})
         whole, options = transformers.Gemma3Processor, {"image_seq_length": 4}
+    elif name.startswith("gemma4"):
+        tokens, written = ["<|image>", "<|image|>", "<image|>"], "<|image|>"
+        ids = {"boi_token_id": 300, "image_token_id": 301, "eoi_token_id": 302}
+        tiler = transformers.Gemma4ImageProcessorPil(patch_size=4, pooling_kernel_size=2, max_soft_tokens=70)
+        whole = type("Gemma4Processor", (_NoVideo, transformers.Gemma4Processor), {})
+        options = {"feature_extractor": transformers.Gemma4AudioFeatureExtractor(), "video_processor": None}
     elif name == "idefics3":
         tokens, written, ids = ["<fake_token_around_image>", "<image>", *_TILES], "<image>", {"image_token_id": 301}
         tiler = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
@@ -100,7 +106,8 @@ def make_seeing_model(folder, name):
     tokenizer.chat_template = TEMPLATE.replace("<|image|>", written)
     tokenizer.save_pretrained(folder / name)
     tiler.save_pretrained(folder / name)
-    if name == "gemma3":
+    if name.startswith("gemma"):
         named = dict(zip(("boi_token", "image_token", "eoi_token"), tokens, strict=True))
+        named |= {"boa_token": tokens[0], "eoa_token": tokens[2]}
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder / name, extra_special_tokens=named)
-    return source, whole(tiler, tokenizer, chat_template=tokenizer.chat_template, **options)
+    return source, whole(image_processor=tiler, tokenizer=tokenizer, chat_template=tokenizer.chat_template, **options)

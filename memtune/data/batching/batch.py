@@ -4,7 +4,7 @@ import copy
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +14,14 @@ from memtune.runtime.device import is_host, send
 from memtune.runtime.tensors import with_host_copy
 
 IGNORED = -100
+
+
+class ImageSpan(NamedTuple):
+    """The rows of one image's tokens."""
+
+    example_start: int
+    start: int
+    end: int
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,7 @@ class PackedBatch:
     is_padding: bool = False  # it only keeps a rank with no rows in step with the others, and counts for nothing
     cache: Any = None  # set only during generation: see `models/cache.py`
     weights: torch.Tensor | None = None  # [trained tokens]: each one's weight in the loss, if the rows give any
+    image_spans: tuple[ImageSpan, ...] = ()  # set by a model in which an image's tokens may see each other
     # These follow from the others, so they stay right under `dataclasses.replace`.
     cu_seqlens: torch.Tensor = field(init=False)  # [examples + 1], the running sum of `lengths`, in int32
     cu_trained: torch.Tensor = field(init=False)  # [examples + 1], the same for their trained tokens
@@ -103,12 +112,15 @@ class PackedBatch:
         def sent(tensors: Mapping[str, Any]) -> dict[str, torch.Tensor]:
             return {name: send(value, device) for name, value in tensors.items() if isinstance(value, torch.Tensor)}
 
-        tensors = sent(vars(self))
-        if is_host(self.input_ids.device):  # for tables that stay on the host
+        tensors, images = sent(vars(self)), tuple(map(sent, self.images))
+        if is_host(self.input_ids.device):  # for tables that stay on the host, and the positions in an image
             with_host_copy(tensors["input_ids"], self.input_ids)
+            for on_device, on_host in zip(images, self.images, strict=True):
+                for name, tensor in on_device.items():
+                    with_host_copy(tensor, on_host[name])
         return self.with_fields(
             **tensors,
-            images=tuple(map(sent, self.images)),
+            images=images,
             sequence_columns=sent(self.sequence_columns),
             token_columns=sent(self.token_columns),
         )

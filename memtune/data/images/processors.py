@@ -143,6 +143,16 @@ class _Gemma3(ImageProcessor):
         return {"pixel_values": pixels}, [f"\n\n{self.token}{features}<end_of_image>\n\n"] * len(images)
 
 
+class _Gemma4(ImageProcessor):
+    token = feature_token = "<|image|>"
+    type_ids_name = "mm_token_type_ids"
+    fixed_settings = ("patch_size", "pooling_kernel_size")
+
+    def _process(self, images: list[Any]) -> tuple[dict[str, Any], list[str]]:
+        arrays = dict(self.processor(images, return_tensors="np"))
+        return arrays, [f"<|image>{self.token * count}<image|>" for count in arrays.pop("num_soft_tokens_per_image")]
+
+
 class _SmolVlm(ImageProcessor):
     """An image is a grid of tiles, and then one tile that shows all of it."""
 
@@ -186,7 +196,7 @@ class _Mllama(ImageProcessor):
         return tensors | {"cross_attention_mask": torch.from_numpy(mask)}
 
 
-_FAMILIES = {"mllama": _Mllama, "gemma3": _Gemma3, "idefics3": _SmolVlm, "smolvlm": _SmolVlm}
+_FAMILIES = {"mllama": _Mllama, "gemma3": _Gemma3, "gemma4": _Gemma4, "idefics3": _SmolVlm, "smolvlm": _SmolVlm}
 
 
 def open_processor(model: ModelConfig) -> ImageProcessor | None:

@@ -33,6 +33,13 @@ class _LargeTensorsOnMeta(TorchFunctionMode):
         return function(*arguments, **options)
 
 
+def has_only_a_vision_class(config: Any) -> bool:
+    """Whether `transformers` can build the language model only together with its towers, as for Muse Glimmer."""
+    transformers, kind = import_models(), type(config)
+    sees = kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder
+    return sees and kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+
+
 def build(config: Any, dtype: torch.dtype, trust_remote_code: bool, with_towers: bool, own_experts: bool) -> Any:
     """The model with its parameters on the meta device. The tables that it works out for itself, as RoPE's, are real.
 

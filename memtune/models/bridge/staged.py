@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from memtune.data.batching.batch import PackedBatch
 from memtune.errors import UserError, first_line
 from memtune.models.bridge import footprint, layouts, routing
 from memtune.models.bridge.compiling import CompiledBlocks
 from memtune.models.bridge.stubs import bare_options, stubbed
+from memtune.models.bridge.towers import checkpointed_layers
 from memtune.models.bridge.tracing import Call, Unsplittable, block_result, path_of, trace_stages
 from memtune.models.stages import (
     BlockRunner,
@@ -47,6 +46,7 @@ class StagedOriginal(StagedModel):
     route = "bridge"
     has_dropout = True  # assumed, since any of its modules can draw random numbers
     may_skip_parameters = converts_files = True
+    idle_paths: Sequence[str] = ()  # the towers of a model that is given text alone
     follows_positions = True  # until `verify` finds otherwise
 
     def __init__(
@@ -69,7 +69,9 @@ class StagedOriginal(StagedModel):
         self.has_router_loss = routing.has_router_loss(original)
         self.router_loss_weight = routing.router_loss_weight(original)
         self.original_attention = {"": config._attn_implementation} | {
-            name: part._attn_implementation for name in config.sub_configs if (part := getattr(config, name))
+            name: part._attn_implementation
+            for name in config.sub_configs
+            if (part := getattr(config, name)) and part._attn_implementation
         }
         # Hooks collect the routers' logits, and would have each call compiled anew.
         self.can_compile, self._compiled_blocks = not self.has_router_loss, CompiledBlocks()
@@ -87,7 +89,8 @@ class StagedOriginal(StagedModel):
         self.hidden_size, self.extra_results = stages.hidden_size, stages.extra_results
         self.logit_scale, self.logit_cap = stages.logit_scale, stages.logit_cap
         if self.original.config.sub_configs and not self.sees_images:
-            for path in stages.idle:  # the towers of a model that is given text alone
+            self.idle_paths = stages.idle
+            for path in stages.idle:
                 self.get_submodule(path).requires_grad_(False)
         self.layouts = layouts.candidates(self.original, longest)
         if self.sees_images:  # images need the model's own masks and positions
@@ -99,6 +102,13 @@ class StagedOriginal(StagedModel):
             except Exception:  # the model passes memtune's attention too little, or more than it supports
                 self.layouts.remove(layouts.PACKED)
         self.use_layout(self.layouts[0])
+
+    def drop_towers(self) -> None:
+        """Leave out the towers, so that they are never loaded. An export copies their tensors from the model's files."""
+        for path in self.idle_paths:
+            self.set_submodule(path, nn.Identity())
+        self.start_paths = [path for path in self.start_paths if path not in self.idle_paths]
+        self.text_only = True
 
     def run_as_one_stage(self, reason: str) -> None:
         self.start_paths, self.block_paths, self.end_paths = [""], [], [""]
@@ -122,16 +132,6 @@ class StagedOriginal(StagedModel):
     def place_constants(self, device: torch.device) -> None:
         for module, name, tensor in self.constants:
             setattr(module, name, tensor.to(device))
-
-    def _towers(self) -> dict[str, Any]:
-        """Checkpointed stand-ins for a vision tower's layers, by path. One image is thousands of tokens, so only inputs are kept."""
-        lists = [m for path in self.start_paths for m in self.get_submodule(path).named_modules(prefix=path)]
-        return {
-            f"{path}.{index}": functools.partial(checkpoint, layer, use_reentrant=False)
-            for path, layers in lists
-            if isinstance(layers, nn.ModuleList) and path.endswith((".layers", ".blocks"))
-            for index, layer in enumerate(layers)
-        }
 
     def _record(self, inputs: dict[str, Any]) -> tuple[torch.Tensor, dict[int, Call], dict[int, torch.Tensor]]:
         """The first hidden states, what each block is given, and what is added to its output.
@@ -161,7 +161,7 @@ class StagedOriginal(StagedModel):
 
         functions = {path: functools.partial(block, index) for index, path in enumerate(self.block_paths)}
         with (
-            stubbed(self, {**functions, **self._towers(), self.end_paths[0]: end}),
+            stubbed(self, {**functions, **checkpointed_layers(self, self.start_paths), self.end_paths[0]: end}),
             contextlib.suppress(_ReachedEnd),
         ):
             self.original(**inputs, **bare_options(self.original))

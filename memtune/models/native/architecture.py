@@ -24,6 +24,7 @@ class AttentionShape:
     values_from_keys: bool  # k_proj gives both
     borrows_from: int | None  # the earlier block whose keys and values it attends to, having none of its own
     lends: bool  # later blocks borrow its keys and values
+    sees_whole_images: bool  # an image's tokens attend to its later ones too
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,7 @@ def _attention(config: Any, family: Family, index: int) -> AttentionShape:
     head_dim = getattr(layer, "head_dim", None) or config.hidden_size // config.num_attention_heads
     has_rope = config.model_type != "smollm3" or config.no_rope_layers[index]
     bias = family.attention_bias == "as configured" and config.attention_bias
+    is_two_way = getattr(config, "use_bidirectional_attention", None) == "vision"
     return AttentionShape(
         heads=config.num_attention_heads,
         kv_heads=layer.num_key_value_heads,
@@ -138,6 +140,7 @@ def _attention(config: Any, family: Family, index: int) -> AttentionShape:
         values_from_keys=getattr(config, "attention_k_eq_v", False) and layer_type == "full_attention",
         borrows_from=_lender(config, index),
         lends=any(_lender(config, later) == index for later in range(index, config.num_hidden_layers)),
+        sees_whole_images=config.model_type == "gemma3_text" or (is_two_way and layer_type == "sliding_attention"),
     )
 
 

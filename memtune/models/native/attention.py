@@ -5,6 +5,7 @@ from torch import nn
 
 from memtune.data.batching.batch import PackedBatch
 from memtune.models.kernels.attention import attend
+from memtune.models.kernels.image_attention import with_whole_images
 from memtune.models.native.architecture import Architecture, AttentionShape
 from memtune.models.native.mixer import Projected
 from memtune.models.native.norm import RMSNorm, normalise
@@ -25,7 +26,7 @@ class Attention(Projections):
             sizes["v_proj"] = kv_size
         super().__init__(architecture, sizes, "qkv_proj", shape.qkv_bias)
         self.family, self.eps = family, architecture.norm_eps
-        self.head_dim, self.options = shape.head_dim, shape.options
+        self.head_dim, self.options, self.sees_whole_images = shape.head_dim, shape.options, shape.sees_whole_images
         self.o_proj = Linear(q_size, architecture.hidden_size, shape.output_bias)
         if family.qk_norm:
             self.q_norm = RMSNorm(shape.head_dim, architecture)
@@ -61,7 +62,10 @@ class Attention(Projections):
 
     def mix(self, inputs: tuple[torch.Tensor, ...], batch: PackedBatch, runner: BlockRunner) -> torch.Tensor:
         q, k, v = inputs
-        return attend(q, k, v, batch, self.options, runner.compile, self.sinks, runner.kept_attention)
+        out = attend(q, k, v, batch, self.options, runner.compile, self.sinks, runner.kept_attention)
+        if self.sees_whole_images and batch.image_spans:
+            return with_whole_images(out, q, k, v, batch.image_spans, self.options)
+        return out
 
     def after(self, mixed: torch.Tensor, gate: torch.Tensor | None) -> torch.Tensor:
         if gate is not None:

@@ -17,7 +17,7 @@ from memtune.models.native.delta_net import state_bytes
 from memtune.models.native.embedding import Embedding
 from memtune.models.native.footprint import decoder_footprint
 from memtune.models.native.norm import RMSNorm
-from memtune.models.native.rope import is_long, rotation_at
+from memtune.models.native.rope import Rotation, is_long, rotation_at
 from memtune.models.native.routing import balance_loss
 from memtune.models.stages import (
     AttentionSize,
@@ -66,10 +66,12 @@ class TextTower(NamedTuple):
     served_path: str | None  # in the class that config.json names, unless that is a text model
 
 
-class _Context(NamedTuple):
+class Context(NamedTuple):
     batch: PackedBatch
     position_inputs: list[Any]  # for each block's mixer: a rotation, positions or None. Like blocks share tensors.
     per_layer_inputs: Sequence[torch.Tensor | None]
+    image_rows: torch.Tensor | None = None
+    image_features: Sequence[torch.Tensor] = ()  # added to those rows after each of the first blocks
 
 
 class Decoder(StagedModel):
@@ -113,8 +115,8 @@ class Decoder(StagedModel):
     def body(self) -> Any:
         return self.get_submodule(self.body_path)
 
-    def _position_inputs(self, batch: PackedBatch) -> list[Any]:
-        rotations = {rope: rotation_at(batch, rope, self.dtype) for rope in self.ropes}
+    def _position_inputs(self, batch: PackedBatch, rotation: Rotation | None = None) -> list[Any]:
+        rotations = {rope: rotation or rotation_at(batch, rope, self.dtype) for rope in self.ropes}
         earlier_rows = functools.cache(batch.earlier_rows) if isinstance(batch, PrefixTree) else None
         inputs: list[Any] = []
         for layer in self.architecture.layers:
@@ -124,21 +126,24 @@ class Decoder(StagedModel):
                 inputs.append(earlier_rows(layer.mixer.kernel_size - 1) if earlier_rows else batch.positions)
         return inputs
 
-    def embed(self, batch: PackedBatch) -> tuple[torch.Tensor, _Context]:
+    def embed(self, batch: PackedBatch) -> tuple[torch.Tensor, Context]:
         if any(batch.images):
             raise UserError(
                 "This batch has images, and the model was built without its vision tower. Set model.vision=true."
             )
         x = self.body.embed_tokens(batch).to(self.dtype)
-        return x, _Context(batch, self._position_inputs(batch), self.body.per_layer_inputs(x, batch))
+        return x, Context(batch, self._position_inputs(batch), self.body.per_layer_inputs(x, batch))
 
     def run_block(
-        self, index: int, x: torch.Tensor, context: _Context, earlier: SideOutputs, runner: BlockRunner
+        self, index: int, x: torch.Tensor, context: Context, earlier: SideOutputs, runner: BlockRunner
     ) -> tuple[torch.Tensor, ...]:
         extra = context.per_layer_inputs[index]
         if extra is not None and not extra.requires_grad:
             extra = extra.detach().requires_grad_()  # so that one compiled graph serves in every pass
-        return self.body.layers[index](x, context.batch, context.position_inputs[index], extra, earlier, runner)
+        x, *others = self.body.layers[index](x, context.batch, context.position_inputs[index], extra, earlier, runner)
+        if context.image_rows is not None and index < len(context.image_features):
+            x = x.index_add(0, context.image_rows, context.image_features[index])
+        return x, *others
 
     def finish(self, x: torch.Tensor, context: Any, side_outputs: SideOutputs) -> tuple[torch.Tensor, Any]:
         if not self.has_router_loss:
