@@ -110,13 +110,8 @@ class Builder(NamedTuple):
             parsed.model_type in TEXT_TOWERS and (self.with_towers or parsed.model_type not in NAMED_AS_TEXT_MODELS)
         )
         has_unused_towers = not (whole or own_code) and has_only_a_vision_class(parsed)
-        original = build(
-            parsed,
-            dtype,
-            own_code,
-            whole or has_unused_towers,
-            own_experts=self.own_experts or _uses_own_experts(config),
-        )
+        own_experts = self.own_experts or _uses_own_experts(config)
+        original = build(parsed, dtype, own_code, whole or has_unused_towers, own_experts)
         if architecture:
             return SeeingDecoder(architecture, dtype, longest, TEXT_TOWERS[parsed.model_type], original)
         whose = "that" if own_code else "transformers'"

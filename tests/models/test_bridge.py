@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 
 import memtune
 from memtune import Data, Engine, Model, PackedBatch, UserError
@@ -54,6 +54,16 @@ FAMILIES = {
     "mixtral": {**ROUTED, "num_local_experts": 4, "sliding_window": 9},
     "olmoe": {**ROUTED, "num_experts": 4, "pad_token_id": 3},
     "mamba2": {"num_heads": 8, "head_dim": 16, "n_groups": 1, "state_size": 8, "chunk_size": 16},  # no attention at all
+    "lfm2": {"layer_types": ["conv", "full_attention", "conv"]},  # a convolution in packed blocks
+    "nemotron_h": {
+        "layers_block_type": ["mamba", "attention", "mlp"],
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 16,
+        "n_groups": 1,
+        "ssm_state_size": 8,
+        "chunk_size": 16,
+        "head_dim": 16,
+    },
     "bloom": {},  # its blocks return tuples, and it cannot be packed
     "vaultgemma": {**WINDOWS, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},  # caps, in the bridge
 }
@@ -84,7 +94,7 @@ def assert_model_matches(config, oracle=None, **options):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.breadth(keep="gpt2|mixtral")
+@pytest.mark.breadth(keep="gpt2|mixtral|lfm2")
 def test_each_family_matches_the_plain_loop_and_its_export_reloads(bench, tmp_path, family, device, notices):
     job = [source(tmp_path, family), *JOB, f"device={device}"]
     oracle = plain_loop(bench.config(*job))
@@ -298,3 +308,23 @@ def test_a_table_that_is_larger_than_the_host_can_be_planned(bench, tmp_path, co
     job = [f"model.source={tmp_path}", "model.random_weights=true", "dataset.source=synthetic", "dtype=bf16", *LORA]
     assert Model(bench.config(*job)).decoder.route == "bridge"
     assert json.loads(command("plan", *bench.arguments(*job), "--json")[1])["model_route"] == "bridge"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("more", [[], LORA], ids=["full", "lora"])
+def test_a_model_with_only_a_vision_class_trains_on_text_without_its_tower(bench, tmp_path, command, more):
+    if "muse_glimmer" not in CONFIG_MAPPING:
+        pytest.skip("it needs a newer transformers")
+    parts = {"text_config": SHAPE | {"head_dim": 16}, "vision_config": TOWER | {"num_hidden_layers": 2}}
+    folder = make_model(tmp_path / "source", "muse_glimmer", **parts, out_hidden_size=64, projector_hidden_size=16)
+    config = bench.train(f"model.source={folder}", *JOB, *SAVERS, *more)
+    assert Model(config).decoder.route == "bridge" and not [name for name in Model(config).shapes if "vision" in name]
+    if more:
+        assert_matches(config)
+    else:
+        oracle, ours = plain_loop(config), dict(reloaded(Path(config.output_dir) / "model").named_parameters())
+        for name in [name for name in ours if "vision" in name]:
+            assert torch.equal(ours.pop(name), oracle.last.pop(name))
+        assert_matches(config, oracle, ours=ours)
+    assert command("export", config.output_dir, "--to", tmp_path / "merged")[0] == 0
+    assert reloaded(tmp_path / "merged").state_dict().keys() == reloaded(folder).state_dict().keys()

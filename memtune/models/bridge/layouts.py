@@ -10,6 +10,7 @@ from torch import nn
 
 from memtune.data.batching.batch import PackedBatch
 from memtune.data.batching.prefixes import PrefixTree
+from memtune.models.bridge.recurrent import Groups, recurrent_mixers
 from memtune.models.kernels.attention import attend
 from memtune.models.kernels.attention_options import AttentionOptions
 from memtune.runtime.device import send
@@ -19,6 +20,7 @@ PACKED, BY_LENGTH, ALONE = "packed", "by length", "alone"
 ATTENTION = "memtune"  # the name that transformers knows memtune's attention by
 MAX_PADDING = 1.15
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
+_IN_HYBRIDS = {"attention", "linear_attention", "conv", "mamba", "mlp", "moe"}
 
 
 class Window(NamedTuple):
@@ -57,22 +59,24 @@ def register_attention() -> None:
 
 
 def candidates(model: Any, longest: int) -> list[str]:
-    """The layouts to try, fastest first. Packing needs attention, which memtune then runs, to be all that mixes tokens."""
+    """The layouts to try, fastest first. Packing needs memtune to know all that mixes tokens: attention, and `recurrent_mixers`."""
     config = model.config.get_text_config()
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") in ("dynamic", "longrope"):  # past this length, RoPE follows the batch's longest example
         original = rope.get("original_max_position_embeddings") if rope["rope_type"] == "longrope" else None
         if longest > (original or config.max_position_embeddings):
             return [ALONE]
-    only_attention = (
-        model.is_backend_compatible()
-        and not getattr(model, "_is_stateful", False)
-        and set(getattr(config, "layer_types", None) or ()) <= _PLAIN_LAYERS
+    mixers = nn.ModuleList(recurrent_mixers(model.get_decoder()))
+    convolutions = {module for module in model.get_decoder().modules() if isinstance(module, nn.Conv1d)}
+    can_pack = (
+        (model.is_backend_compatible() or (len(mixers) and model._supports_sdpa))
+        and (len(mixers) or not getattr(model, "_is_stateful", False))
+        and set(getattr(config, "layer_types", None) or ()) <= _PLAIN_LAYERS | (_IN_HYBRIDS if mixers else set())
         and not getattr(config, "attention_chunk_size", None)
         and not hasattr(config, "cross_attention_layers")
-        and not any(isinstance(module, nn.Conv1d) for module in model.get_decoder().modules())
+        and convolutions <= set(mixers.modules())
     )
-    return [PACKED, BY_LENGTH, ALONE] if only_attention else [BY_LENGTH, ALONE]
+    return [PACKED, BY_LENGTH, ALONE] if can_pack else [BY_LENGTH, ALONE]
 
 
 def _groups(batch: PackedBatch, layout: str) -> list[list[int]]:
@@ -102,6 +106,17 @@ def _arranged(ids: torch.Tensor, function: Callable[[torch.Tensor], torch.Tensor
     return with_host_copy(send(on_host, ids.device), on_host)
 
 
+def _places(batch: PackedBatch, groups: Sequence[Sequence[int]]) -> torch.Tensor:
+    """Where each of the batch's tokens is among those of all the padded groups."""
+    starts, total = dict[int, int](), 0
+    for group in groups:
+        longest = batch.lengths[group[0]]
+        starts |= dict(zip(group, itertools.count(total, longest), strict=False))
+        total += longest * len(group)
+    places = torch.cat([torch.arange(length) + starts[index] for index, length in enumerate(batch.lengths)])
+    return send(places, batch.input_ids.device)
+
+
 def arrange(batch: PackedBatch, layout: str) -> tuple[list[dict[str, Any]], torch.Tensor | None]:
     """The inputs of each call of the model, and where each of the batch's tokens is among those of all the calls.
 
@@ -112,12 +127,17 @@ def arrange(batch: PackedBatch, layout: str) -> tuple[list[dict[str, Any]], torc
         packed = {"input_ids": ids, "position_ids": batch.positions[None], "packed_batch": batch}
         return [packed], None
     assert not isinstance(batch, PrefixTree), "only memtune's attention can give a run its prefix"
-    inputs, total = [], 0
-    starts: dict[int, int] = {}
-    for group in _groups(batch, layout):
+    groups, inputs = _groups(batch, layout), []
+    for group in groups:
         ids = _arranged(batch.input_ids, functools.partial(_padded, batch.lengths, group))
         inputs.append({"input_ids": ids, **(batch.images[group[0]] if batch.images else {})})
-        starts |= dict(zip(group, itertools.count(total, ids.shape[1]), strict=False))
-        total += ids.numel()
-    token_indices = torch.cat([torch.arange(length) + starts[index] for index, length in enumerate(batch.lengths)])
-    return inputs, send(token_indices, batch.input_ids.device)
+    return inputs, _places(batch, groups)
+
+
+def groups_for_mixers(batch: PackedBatch) -> Groups | None:
+    """None if the batch is one example, which needs no arranging."""
+    if len(batch.lengths) == 1:
+        return None
+    groups, rows = _groups(batch, BY_LENGTH), torch.arange(batch.tokens)
+    padded = [send(_padded(batch.lengths, group, rows), batch.input_ids.device) for group in groups]
+    return Groups(padded, _places(batch, groups))

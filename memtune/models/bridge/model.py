@@ -9,6 +9,7 @@ from torch import nn
 from memtune.models.bridge import files, footprint, generation, layouts, verification
 from memtune.models.bridge.building import paths_in_whole_model
 from memtune.models.bridge.delta_nets import delta_nets, use_plain_rule
+from memtune.models.bridge.recurrent import MixersApart
 from memtune.models.bridge.staged import StagedOriginal
 from memtune.models.kernels.delta_rule import takes_library_kernel
 from memtune.models.stages import (
@@ -31,6 +32,8 @@ class Bridge(StagedOriginal):
             return reason
         if self.layout != layouts.PACKED:
             return "this model's examples cannot be packed into memtune's attention"
+        if self.recurrent.mixers:
+            return "this model's recurrent layers take whole examples"
         return None if self.follows_positions else "this model does not go by the positions that it is given"
 
     def footprint(self) -> Callable[[Workload], Footprint]:
@@ -39,6 +42,7 @@ class Bridge(StagedOriginal):
     def verify(self, device: torch.device, weights_at_hand: Callable[[], contextlib.AbstractContextManager]) -> None:
         if has_gpu_kernels(device) and not takes_library_kernel(device, self.dtype):
             use_plain_rule(self.original)
+            self.recurrent = MixersApart(self.original.get_decoder())  # since that gave them a new `forward`
         if self.block_paths:
             # Rounding to 8 bits would magnify a last-bit difference between two layouts.
             with exact_matmuls(self.modules()):
@@ -60,7 +64,7 @@ class Bridge(StagedOriginal):
         return mixers
 
     def decoding(self) -> Decoding:
-        uses_our_attention = self.layout == layouts.PACKED and self.follows_positions
+        uses_our_attention = self.layout == layouts.PACKED and self.follows_positions and not self.recurrent.mixers
         return generation.decoding(self.original, uses_our_attention, self.hidden_size)
 
     def generate_alone(

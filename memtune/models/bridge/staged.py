@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from memtune.data.batching.batch import PackedBatch
 from memtune.errors import UserError, first_line
 from memtune.models.bridge import footprint, layouts, routing
 from memtune.models.bridge.compiling import CompiledBlocks
+from memtune.models.bridge.recurrent import Groups, MixersApart
 from memtune.models.bridge.stubs import bare_options, stubbed
 from memtune.models.bridge.towers import checkpointed_layers
 from memtune.models.bridge.tracing import Call, Unsplittable, block_result, path_of, trace_stages
@@ -26,6 +28,7 @@ class _Context(NamedTuple):
     calls: list[dict[int, Call]]  # for each call of the model: the arguments of each block that it does not skip
     added: list[dict[int, torch.Tensor]]  # for each call of the model: what it adds to each block's output
     token_indices: torch.Tensor | None  # where the batch's tokens are among the padded ones
+    groups: Groups | None = None  # for recurrent mixers, if the examples are packed
 
 
 class _ReachedEnd(Exception):
@@ -68,14 +71,13 @@ class StagedOriginal(StagedModel):
         self.dtype, self.hidden_size = dtype, self.get_parameter(self.embedding_weight).shape[1]
         self.has_router_loss = routing.has_router_loss(original)
         self.router_loss_weight = routing.router_loss_weight(original)
-        self.original_attention = {"": config._attn_implementation} | {
-            name: part._attn_implementation
-            for name in config.sub_configs
-            if (part := getattr(config, name)) and part._attn_implementation
+        parts = {"": config} | {name: getattr(config, name) for name in config.sub_configs}
+        self.original_attention = {
+            name: part._attn_implementation for name, part in parts.items() if part and part._attn_implementation
         }
         # Hooks collect the routers' logits, and would have each call compiled anew.
         self.can_compile, self._compiled_blocks = not self.has_router_loss, CompiledBlocks()
-        self.layout = layouts.ALONE
+        self.layout, self.recurrent = layouts.ALONE, MixersApart(original.get_decoder())
         try:
             self._split(longest)
         except Unsplittable as error:
@@ -172,7 +174,8 @@ class StagedOriginal(StagedModel):
         if not self.block_paths:
             return torch.zeros(batch.tokens, 1, device=batch.input_ids.device), _Context(inputs, [], [], token_indices)
         starts, calls, added = zip(*map(self._record, inputs), strict=True)
-        return _joined(starts), _Context(inputs, list(calls), list(added), token_indices)
+        groups = layouts.groups_for_mixers(batch) if self.layout == layouts.PACKED and self.recurrent.mixers else None
+        return _joined(starts), _Context(inputs, list(calls), list(added), token_indices, groups)
 
     def token_rows(self, context: _Context) -> torch.Tensor | None:
         return context.token_indices
@@ -186,7 +189,7 @@ class StagedOriginal(StagedModel):
         for part, shape, calls, added in zip(parts, shapes, context.calls, context.added, strict=True):
             part = part.unflatten(0, shape)
             if (call := calls.get(index)) is not None:
-                with routing.router_logits(self.original, block) as logits:
+                with routing.router_logits(self.original, block) as logits, self.recurrent.arranged(context.groups):
                     if runner.compile and self.can_compile:
                         part = self._compiled_blocks.run(block, part, call, self.layout == layouts.PACKED)
                     else:  # a block may change its input in place

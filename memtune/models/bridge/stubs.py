@@ -52,7 +52,10 @@ def zero_weights(model: nn.Module) -> Iterator[None]:
     zeros = torch.frombuffer(pages, dtype=torch.uint8)
     try:
         for module, name, p in slots:
-            setattr(module, name, nn.Parameter(zeros[: p.nbytes].view(p.dtype).view(p.shape), p.requires_grad))
+            values = zeros[: p.nbytes].view(p.dtype).view(p.shape)
+            if p.dtype == torch.int64:  # a model may divide by these, as by the sizes of its tables
+                values = torch.ones_like(values)
+            setattr(module, name, nn.Parameter(values, p.requires_grad))
         with torch.random.fork_rng([]):
             yield
     finally:

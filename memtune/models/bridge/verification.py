@@ -98,7 +98,7 @@ def verify(bridge: StagedOriginal, device: torch.device, weights_at_hand: Callab
     layout_error = _LAYOUT_ERROR[bridge.dtype]
     faster = (layout for layout in bridge.layouts if layout != ALONE)
     layout = next((layout for layout in faster if agrees(layout, 2, layout_error)), ALONE)
-    if layout == PACKED:
+    if layout == PACKED and not bridge.recurrent.mixers:
         bridge.follows_positions = agrees(PACKED, 2, layout_error, shared=True)
     bridge.use_layout(layout)
     if layout in (BY_LENGTH, ALONE) and not bridge.sees_images:
