@@ -37,7 +37,7 @@ class Bridge(StagedOriginal):
         return None if self.follows_positions else "this model does not go by the positions that it is given"
 
     def footprint(self) -> Callable[[Workload], Footprint]:
-        return footprint.measure(self, self.original.config, self.sees_images)
+        return footprint.measure(self, self.original.config, self.sees_images, self.layout == layouts.PACKED)
 
     def verify(self, device: torch.device, weights_at_hand: Callable[[], contextlib.AbstractContextManager]) -> None:
         if has_gpu_kernels(device) and not takes_library_kernel(device, self.dtype):

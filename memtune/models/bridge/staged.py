@@ -100,7 +100,8 @@ class StagedOriginal(StagedModel):
         if layouts.PACKED in self.layouts:
             try:
                 self.use_layout(layouts.PACKED)
-                footprint.saved_by_a_block(self, tokens=4)
+                for index in footprint.one_of_each_kind(self):
+                    footprint.count_block(self, index, tokens=4)
             except Exception:  # the model passes memtune's attention too little, or more than it supports
                 self.layouts.remove(layouts.PACKED)
         self.use_layout(self.layouts[0])

@@ -1,6 +1,7 @@
 """Running a `transformers` model with stubs in the place of its modules or its weights."""
 
 import contextlib
+import logging
 import mmap
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -50,14 +51,18 @@ def zero_weights(model: nn.Module) -> Iterator[None]:
         -1, max(p.nbytes for *_, p in slots), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
     )
     zeros = torch.frombuffer(pages, dtype=torch.uint8)
+    transformers_log = logging.getLogger("transformers")
+    level = transformers_log.level
     try:
         for module, name, p in slots:
             values = zeros[: p.nbytes].view(p.dtype).view(p.shape)
             if p.dtype == torch.int64:  # a model may divide by these, as by the sizes of its tables
                 values = torch.ones_like(values)
             setattr(module, name, nn.Parameter(values, p.requires_grad))
+        transformers_log.setLevel(logging.ERROR)  # it would warn that its GPU kernels cannot run on the host
         with torch.random.fork_rng([]):
             yield
     finally:
+        transformers_log.setLevel(level)
         for module, name, p in slots:
             setattr(module, name, p)
