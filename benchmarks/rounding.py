@@ -65,6 +65,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, required=True, help="Alpaca's rows, as a JSON list")
     parser.add_argument("--modes", nargs="+", choices=("full", "lora"), default=["full", "lora"])
+    parser.add_argument("--formats", nargs="+", choices=("int4", "q4_0"), default=["int4", "q4_0"])
     parser.add_argument("--ways", nargs="+", choices=("aware", "taught"), default=["aware", "taught"])
     parser.add_argument("--steps", type=int, default=140)
     arguments, table = parser.parse_args(), []
@@ -79,7 +80,7 @@ def main() -> None:
             job |= {"dataset": {"max_seq_len": 512}, "batch_size": 2, "save_every_minutes": None}
             plain = memtune.train(job | {"output_dir": f"{folder}/plain"}, rows=rows)
             jobs = {"aware": job, "taught": job | _as_own_teacher(plain)}
-            for name in ("int4", "q4_0"):
+            for name in arguments.formats:
                 exact, rounded = (_loss(plain, name, is_rounded, held_out) for is_rounded in (False, True))
                 for way in arguments.ways:
                     own = {"output_dir": f"{folder}/{name}-{way}", "quantize_aware": name}

@@ -25,6 +25,7 @@ MODELS = {
     "8B": "llama3_8B",
     "moe": "smollm2_135M",
     "qwen3_5": "smollm2_135M",
+    "granite": "smollm2_135M",
 }
 # About 200 million parameters each, in the proportions of their families' real models.
 _SMALL = {"vocab_size": 49152, "hidden_size": 768, "tie_word_embeddings": True, "num_key_value_heads": 2}
@@ -39,12 +40,13 @@ SMALL_SHAPES = {
     },
 }  # fmt: skip
 _REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_PUBLISHED = {"135M": _REAL, "granite": "ibm-granite/granite-4.0-350m"}
 
 
 def model_folder(size: str, scratch: Path) -> Path:
-    """SmolLM2 is the real model. The others are shapes, with random weights and SmolLM2's tokenizer."""
-    if size == "135M":
-        return download.fetch(_REAL, (*download.DESCRIPTION, *download.WEIGHTS))
+    """SmolLM2 and Granite are the real models. The others are shapes, with random weights and SmolLM2's tokenizer."""
+    if size in _PUBLISHED:
+        return download.fetch(_PUBLISHED[size], (*download.DESCRIPTION, *download.WEIGHTS))
     folder = scratch / f"model-{size}"
     if not folder.is_dir() and size in SMALL_SHAPES:
         torch.manual_seed(0)

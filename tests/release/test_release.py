@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 import memtune
 from memtune.config import catalog
 from memtune.data.tokens.prompts import answer_limit
+from memtune.export.gguf import OWN_TYPES
 from memtune.methods.recipes import RECIPES
 from memtune.reporting.log import read_metrics
 from tests.release import record, record_methods
@@ -69,6 +70,8 @@ def test_a_released_command_line_keeps_its_meaning(command):
         new = now.pop(name)
         if (command, name) == ("generate", "--max-new-tokens"):  # now at least that, as CHANGELOG.md says
             new["default"] = repr(answer_limit([]))
+        if (command, name) == ("export", "--quantize"):  # the command checks these, since llama.cpp's are many
+            new["choices"] = [*OWN_TYPES, "q4_k_m"]
         assert (new["takes_value"], new["default"]) == (old["takes_value"], old["default"]), name
         assert set(old["choices"]) <= set(new["choices"]) and new["required"] <= old["required"], name
     assert not [name for name, added in now.items() if added["required"]]
