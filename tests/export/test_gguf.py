@@ -325,9 +325,7 @@ def test_options_that_cannot_work_say_what_to_do(command, assets, tmp_path, monk
         "llama-quantize on the PATH"
         in command("export", assets / "tied", "--to", tmp_path / "a.gguf", "--quantize", "q4_k_m")[2]
     )
-    assert (
-        "is for a GGUF file" in command("export", assets / "tied", "--to", tmp_path / "a", "--quantize", "q8_0")[2]
-    )
+    assert "is for a GGUF file" in command("export", assets / "tied", "--to", tmp_path / "a", "--quantize", "q8_0")[2]
     assert not list(tmp_path.iterdir())
 
 
