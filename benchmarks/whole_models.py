@@ -18,15 +18,22 @@ from memtune.methods.supervised import Supervised
 from memtune.plan.estimate import Planner
 from memtune.runtime.device import claim_device
 from tests.cuda.episodes import agent_step
-from tests.cuda.steps import RANDOM, Step, empty_the_card, method_step, work_of
+from tests.cuda.images import image_step
+from tests.cuda.steps import QWEN4, RANDOM, Step, empty_the_card, method_step, work_of
 
 _STATE_ON_HOST = "optimizer_in_bwd=true offload_optimizer=host"
+_QWEN4 = f"qwen3_5_35B_A3B_qlora model.source={QWEN4}"
 JOBS = [
     f"qwen3_30B_A3B_qlora {_STATE_ON_HOST}",
     "qwen3_30B_A3B_qlora_offload",
     f"gpt_oss_20B_qlora {_STATE_ON_HOST}",
     "gemma4_E4B_qlora",
+    "gemma4_E4B_qlora offload_tables=true",
     "qwen3_5_9B_qlora",
+    f"{_QWEN4} {_STATE_ON_HOST} offload_tables=true offload_weights=host resident_blocks=34",
+    f"glm4_7_flash_qlora {_STATE_ON_HOST}",
+    "gemma3_4B_lora model.vision=true",
+    "qwen3_vl_8B_qlora",
     "llama3_8B_agent",
     "llama3_8B_distillation distillation.on_policy=true dataset.packed=false dataset.max_seq_len=512 batch_size=8",
 ]
@@ -44,7 +51,9 @@ def _supervised_step(config: Config) -> Step:
 def _row(job: str) -> list[object]:
     name, *overrides = job.split()
     config = load_config(name, [*RANDOM, "max_steps=2", *overrides])
-    if isinstance(method := method_of(config), Supervised):
+    if config.model.vision:
+        step = image_step(name, *overrides)._replace(work=None)  # the stand-ins on the null GPU change the counts
+    elif isinstance(method := method_of(config), Supervised):
         step = _supervised_step(with_cheap_savers(config))
     else:
         step = agent_step(name, *overrides)[0] if method.agent() else method_step(name, *overrides)

@@ -54,11 +54,13 @@ def is_from_first_release(progress: Progress) -> bool:
 
 def ignored_images(progress: Progress, model: ModelConfig) -> bool:
     """Whether the run trained on text alone, though its config did not say so. The first release showed images only to
-    Llama 3.2 Vision."""
-    if not is_from_first_release(progress):
+    Llama 3.2 Vision, and the second showed none to Gemma 4."""
+    if progress.inputs is not None:
         return False
     family = read_settings(model).get("model_type")
-    return can_see(family) and family != "mllama"
+    if is_from_first_release(progress):
+        return can_see(family) and family != "mllama"
+    return family == "gemma4"
 
 
 def validation_fingerprint(progress: Progress, old: Config, new: Config, data: PreparedData) -> list[str] | None:

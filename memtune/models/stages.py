@@ -79,7 +79,7 @@ class Footprint(NamedTuple):
     backward: int  # on top of `saved`, at the peak of the block's backward pass
     early_gradients: float  # the share of the block's own gradients that exists at that moment
     context: int = 0  # what all blocks read, from the embedding stage to its backward pass
-    embedding_backward: int = 0  # what that backward pass takes besides a lookup's needs, as for a vision tower
+    embedding_backward: int = 0  # what that stage takes at its fullest besides a lookup's needs, as for a vision tower
 
 
 class AttentionSize(NamedTuple):

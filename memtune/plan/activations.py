@@ -36,7 +36,7 @@ class Activations:
     early_gradients: float  # the share of the block's own gradients that exists at that moment
     loss: int  # at the fullest moment of the head
     context: int  # what all blocks read, from the embedding stage to its backward pass
-    embedding: int  # at the fullest moment of that backward pass
+    embedding: int  # at the fullest moment of that stage
     conversion: int  # tiles of converted weights and operands, where bf16 is emulated or weights are quantised
 
 

@@ -191,7 +191,12 @@ class Job:
 
     def _at_embedding(self) -> Iterator[Breakdown]:
         sizes, embedding = self.sizes, self.sizes.embedding
-        if not (embedding.gradients and sizes.blocks):
+        if not sizes.blocks:
+            return
+        if not embedding.gradients:  # it has no backward pass, but a frozen vision tower takes memory as it runs
+            gradients = sizes.total.gradients if self.revisits else 0
+            weights, state = self._weights(embedding), self._state(0)
+            yield Breakdown(weights, gradients, state, self.between_stages, self.per_batch.embedding)
             return
         weights = self._weights(embedding) + self._being_written(sizes.block)
         gradients = self._finished_gradients(sizes.blocks)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import tempfile
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -25,6 +26,8 @@ from tests import null_gpu
 from tests.null_gpu.counters import Work, work_so_far
 
 BLOCKS = 4
+# An assumed shape of a 35B-A3B model: `transformers`' defaults, with more experts and a table of n-grams.
+QWEN4 = Path(__file__).with_name("qwen4")
 RANDOM = ["model.random_weights=true", "dataset.source=synthetic", "device=cuda", "save_every_minutes=null"]
 
 

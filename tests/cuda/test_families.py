@@ -12,7 +12,7 @@ from memtune.quant.grouped import grouped_linear
 from memtune.runtime.compiler import why_uncompiled
 from memtune.runtime.fast_kernels import Kernel, using
 from tests import null_gpu
-from tests.cuda.steps import assert_plan_holds, compiles_here, last_step, work_of
+from tests.cuda.steps import QWEN4, assert_plan_holds, compiles_here, last_step, work_of
 
 LAYER_TYPES = ",".join(["sliding_attention", "full_attention"] * 2)
 GEMMA4 = f"model.overrides.num_kv_shared_layers=2 model.overrides.layer_types=[{LAYER_TYPES}]"
@@ -98,3 +98,20 @@ def test_tables_on_the_host_leave_the_card_and_add_no_sync():
     )
     assert_plan_holds(left)
     assert kept.peak - left.peak > 0.49 * 2**30 and (left.work is None or left.work.syncs == 1)
+
+
+@pytest.mark.parametrize(
+    ("job", "syncs"),
+    [
+        (f"qwen3_5_35B_A3B_qlora model.source={QWEN4} offload_tables=true", 1),
+        # Given packed positions, `transformers` reads back whether there are several examples.
+        ("glm4_7_flash_qlora", 2),
+        ("granite4_350M_lora model.overrides.layer_types=[attention,mamba,attention,mamba]", 2),
+    ],
+    ids=["qwen4", "latent attention", "mamba in packed blocks"],
+)
+def test_bridged_families_keep_to_their_plans(job, syncs):
+    with using(Kernel.DELTA_RULE, False):
+        step = last_step(*job.split())
+    assert_plan_holds(step)
+    assert step.work is None or step.work.syncs == syncs

@@ -147,7 +147,8 @@ def test_a_models_own_dropout_is_replayed_by_a_recompute(bench, tmp_path):
     assert abs(metrics(plain)[0]["loss"] - plain_loop(plain)[2][0]) > 1e-3
 
 
-def test_layers_that_mix_tokens_outside_attention_are_never_packed(bench, tmp_path, notices, monkeypatch):
+def test_a_mixer_that_memtune_does_not_recognise_is_never_packed(bench, tmp_path, notices, monkeypatch):
+    monkeypatch.setattr("memtune.models.bridge.recurrent._NAMES", ())
     job = [source(tmp_path, "lfm2", layer_types=["conv", "full_attention", "conv"], pad_token_id=3), *JOB]
     assert Model(bench.config(*job)).decoder.layout == layouts.BY_LENGTH
     # Nor does one slip through the check with real weights.

@@ -202,14 +202,17 @@ def test_a_changed_image_is_tokenised_again_and_one_that_the_processor_refuses_i
         first_batch(bench, *job)
 
 
-def test_a_run_of_the_first_release_goes_on_ignoring_images(bench, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("release", "family"), [("first", "gemma3"), ("second", "gemma4")])
+def test_a_run_of_a_release_goes_on_ignoring_images(bench, tmp_path, monkeypatch, release, family):
     vision.make_image(tmp_path / "a.png", 0)
     rows = write_rows(tmp_path / "rows.jsonl", [{"messages": exchange("sky", "blue"), "image": "a.png"}])
-    job = [vision.make_seeing_model(tmp_path, "gemma3")[0], f"dataset.source={rows}", *LORA, "save_every_n_steps=1"]
+    job = [vision.make_seeing_model(tmp_path, family)[0], f"dataset.source={rows}", *LORA, "save_every_n_steps=1"]
     unbroken = bench.train(*job, "model.vision=false", "max_steps=2")
     with monkeypatch.context() as as_released:
         as_released.setattr("memtune.data.prepared.open_processor", lambda model: None)
-        as_released.setattr(Data, "origins", None)
+        as_released.setattr("memtune.run.preparing.input_digests", lambda *_: None)
+        if release == "first":
+            as_released.setattr(Data, "origins", None)
         first = bench.train(*job, "max_steps=1")
     resumed = bench.train(*job, "max_steps=2", "resume_from_checkpoint=true", f"output_dir={first.output_dir}")
     torch.testing.assert_close(exported(resumed), exported(unbroken), atol=0, rtol=0)

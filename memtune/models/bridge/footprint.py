@@ -19,7 +19,7 @@ from memtune.models.kernels.experts import Experts
 from memtune.models.stages import BlockRunner, Footprint, StagedModel, Workload
 from memtune.runtime.device import has_gpu_kernels
 
-_TOKENS = 128  # in the example that is counted. A recurrent mixer pads to a whole chunk, which is usually half of that.
+_TOKENS = 128  # in the example that is counted, unless a recurrent mixer would pad that to a longer chunk
 _SHORT = 32  # tokens. A tensor that is four times as large for twice as many has a value for each pair of them.
 _GUESSED_TENSORS = 24  # tensors of the hidden states' size, taken to be kept by a block that cannot be run alone
 _EARLY_GRADIENTS = 2 / 7  # one matrix of an MLP that is four times as wide as the hidden states
@@ -132,17 +132,17 @@ def _per_pair(model: StagedModel, index: int, examples: int) -> _Counts:
     return _Counts(sum(of_pairs(short.saved, long.saved)), 0, 0, max(of_pairs(short.made, long.made), default=0))
 
 
-def _by_workload(model: StagedModel, index: int, is_packed: bool) -> Callable[[Workload], _Counts]:
-    counted = count_block(model, index, _TOKENS)
+def _by_workload(model: StagedModel, index: int, is_packed: bool, tokens: int) -> Callable[[Workload], _Counts]:
+    counted = count_block(model, index, tokens)
     alone = together = _Counts(0, 0, 0)
     if counted.made and not is_packed:
         # A matmul may copy an operand that it broadcasts, but only if there are several examples.
         alone, together = (_per_pair(model, index, examples) for examples in (1, 2))
 
     def counts(work: Workload) -> _Counts:
-        linear = _Counts(*(size * work.tokens / _TOKENS for size in counted.counts))
+        linear = _Counts(*(size * work.tokens / tokens for size in counted.counts))
         per_pair = together if work.tokens > work.longest else alone
-        more_saved = work.tokens * (per_pair.saved * work.longest - alone.saved * _TOKENS)
+        more_saved = work.tokens * (per_pair.saved * work.longest - alone.saved * tokens)
         return linear._replace(saved=linear.saved + more_saved, largest=per_pair.largest * work.tokens * work.longest)
 
     return counts
@@ -150,10 +150,11 @@ def _by_workload(model: StagedModel, index: int, is_packed: bool) -> Callable[[W
 
 def measure(model: StagedModel, config: Any, has_vision: bool, is_packed: bool) -> Callable[[Workload], Footprint]:
     """Measure the blocks, and return the footprint as a function of the workload. `config` is `transformers`' config."""
-    itemsize, kinds = model.dtype.itemsize, [_by_workload(model, index, is_packed) for index in one_of_each_kind(model)]
-    guessed = (
-        _GUESSED_TENSORS * itemsize * model.hidden_size * config.get_text_config().num_hidden_layers if not kinds else 0
-    )
+    itemsize, text = model.dtype.itemsize, config.get_text_config()
+    mamba_chunk = getattr(text, "mamba_chunk_size", None) or getattr(text, "chunk_size", None) or 0
+    tokens = max(_TOKENS, mamba_chunk)
+    kinds = [_by_workload(model, index, is_packed, tokens) for index in one_of_each_kind(model)]
+    guessed = 0 if kinds else _GUESSED_TENSORS * itemsize * model.hidden_size * text.num_hidden_layers
 
     def saved_by(counts: _Counts, device: torch.device) -> float:
         if not has_gpu_kernels(device):
@@ -165,6 +166,8 @@ def measure(model: StagedModel, config: Any, has_vision: bool, is_packed: bool) 
         blocks = [kind(work) for kind in kinds]
         saved = int(max((saved_by(counts, work.device) for counts in blocks), default=work.tokens * guessed))
         backward = saved // (5 if work.compiled and model.can_compile else 2) + work.images * image.in_block
+        if mamba_chunk:  # its scan is never compiled, and most of what it saves has a gradient at one moment
+            backward = max(backward, 2 * saved // 3)
         for counts in blocks:  # about half of what a block saves is there by then
             backward = max(backward, int(saved_by(counts, work.device) / 2 + counts.largest) - saved)
         if work.gathered_keys and has_gpu_kernels(work.device):
