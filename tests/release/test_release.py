@@ -1,4 +1,4 @@
-"""What was released keeps working. `record.py` and `record_methods.py` wrote the folders beside this file, each with
+"""What was released keeps working. The `record*.py` scripts wrote the folders beside this file, each with
 the code of the commit that the folder is named after."""
 
 import functools
@@ -16,7 +16,7 @@ from memtune.data.tokens.prompts import answer_limit
 from memtune.export.gguf import OWN_TYPES
 from memtune.methods.recipes import RECIPES
 from memtune.reporting.log import read_metrics
-from tests.release import record, record_methods
+from tests.release import record, record_agents, record_methods
 from tests.support.training import LORA, SGD, assert_matches
 
 RELEASE = Path(__file__).with_name("1ece2de")
@@ -24,9 +24,11 @@ RELEASED = json.loads(Path(__file__).with_name("3defb05").joinpath("interface.js
 UNDOCUMENTED = {("download", "--to"), ("migrate", "--output")}  # the release took them, and its manual did not say so
 CHANGELOG = Path(__file__).parents[2] / "CHANGELOG.md"
 METHODS_RELEASE = Path(__file__).with_name("c7c94be")
+AGENTS_RELEASE = Path(__file__).with_name("a592fdf")
 # Each stored run's folder, its copy of a recipe, and its number of ranks.
 RUNS = {name: (RELEASE, record.recipe_for(ranks), ranks) for name, (_, ranks, _) in record.RUNS.items()}
 RUNS |= {name: (METHODS_RELEASE, f"{recipe}.py", 1) for name, (recipe, _) in record_methods.RUNS.items()}
+RUNS |= {name: (AGENTS_RELEASE, f"{recipe}.py", 1) for name, (recipe, _) in record_agents.RUNS.items()}
 
 
 @pytest.fixture

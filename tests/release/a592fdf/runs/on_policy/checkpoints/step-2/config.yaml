@@ -1,0 +1,114 @@
+model:
+  source: models/llama
+  random_weights: false
+  overrides: {}
+  freeze: []
+  trust_remote_code: false
+  revision: null
+  vision: null
+  image_processor: {}
+lora:
+  rank: 4
+  alpha: 12.0
+  dropout: 0.0
+  targets:
+  - all-linear
+  use_dora: false
+  quantize_base: false
+  also_train: []
+  init_from: null
+  use_rslora: false
+  quantize_experts: false
+  requantize: null
+dataset:
+  source: prompts.jsonl
+  name: null
+  split: train
+  mix: []
+  streaming: false
+  max_rows: null
+  form: auto
+  columns: {}
+  encoding: null
+  image_dir: null
+  max_seq_len: 128
+  packed: false
+  train_on_input: false
+  last_turn_only: false
+  system_prompt: null
+  chat_template: null
+  special_tokens: []
+  skip_bad_rows: false
+  transform: null
+  template: null
+  chat_template_kwargs: {}
+  data_dir: null
+  date: null
+validation: null
+preference: null
+distillation:
+  teacher: models/teacher
+  ratio: 1.0
+  divergence: reverse_kl
+  temperature: 1.0
+  quantize_teacher: false
+  offload_teacher: null
+  teacher_overrides: {}
+  on_policy: true
+  max_new_tokens: 6
+classification: null
+grpo: null
+optimizer:
+  _component_: memtune.optim.AdamW
+  lr: 0.01
+  eps: 1.0e-05
+full_precision_params: []
+min_size_for_low_bit: 4096
+stochastic_rounding: true
+param_groups: []
+lr_scheduler: null
+loss:
+  chunk_tokens: auto
+examples_per_step: null
+batch_size: 3
+gradient_accumulation_steps: 1
+epochs: 1
+max_steps: 2
+max_steps_per_epoch: null
+clip_grad_norm: null
+shuffle: true
+seed: 0
+device: cpu
+dtype: fp32
+matmul_dtype: auto
+quantize_aware: null
+compile: false
+share_prefixes: true
+enable_activation_checkpointing: null
+checkpoint_blocks: null
+keep_attention: null
+enable_activation_offloading: null
+mlp_tile_tokens: null
+optimizer_in_bwd: null
+offload_optimizer: null
+offload_weights: null
+offload_tables: null
+resident_blocks: null
+optimizer_step_on: device
+offload_dir: null
+data_parallel: auto
+fsdp_cpu_offload: false
+fsdp_reshard_after_forward: true
+memory_budget: auto
+check_memory: true
+save_every_minutes: 15.0
+save_every_n_steps: 2
+keep_last_n_checkpoints: 2
+resume_from_checkpoint: auto
+resume_with_changed_data: false
+export: null
+log_to: []
+profile_step: null
+output_dir: runs/on_policy
+overwrite: false
+recipe: {}
