@@ -127,17 +127,17 @@ class Work:
         Shared prefixes count each time that they stand, so a trainer that computes them once can pass the ceiling.
         """
         model, batches = Model(self.config), timed(self.batches)
-        shape, each = model.decoder.architecture, 4 if model.lora else 6
-        experts = shape.layers[0].experts
+        settings, each = model.settings, 4 if model.lora else 6
+        share = settings.get("num_experts_per_tok", 1) / settings.get("num_local_experts", 1)
 
         def used(parameters: Iterable[tuple[str, torch.Tensor]]) -> float:
             """A token goes through only some of the experts."""
-            share = experts.per_token / experts.count if experts else 1
             return sum(p.numel() * (share if ".experts." in name else 1) for name, p in parameters)
 
         in_blocks = used((name, p) for name, p in model.stored.named_parameters() if "layers" in name and p.dim() > 1)
         in_adapters = used((name, p) for name, p in model.shapes.items() if "lora_" in name)
         pairs = sum(length**2 for batch in batches for length in batch.lengths) / 2
-        attention = 12 * pairs * sum(mixer.heads * mixer.head_dim for mixer in model.decoder.attentions)
-        head = each * shape.vocab_size * shape.hidden_size * sum(batch.trained_tokens for batch in batches)
+        widths = [p.shape[1] for name, p in model.stored.named_parameters() if name.endswith("o_proj.weight")]
+        attention = 12 * pairs * sum(widths)
+        head = each * settings["vocab_size"] * settings["hidden_size"] * sum(batch.trained_tokens for batch in batches)
         return each * in_blocks + 6 * in_adapters + (attention + head) / sum(batch.tokens for batch in batches)
