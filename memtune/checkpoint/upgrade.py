@@ -52,15 +52,21 @@ def is_from_first_release(progress: Progress) -> bool:
     return progress.data_origins is None
 
 
-def ignored_images(progress: Progress, model: ModelConfig) -> bool:
-    """Whether the run trained on text alone, though its config did not say so. The first release showed images only to
-    Llama 3.2 Vision, and the second showed none to Gemma 4."""
-    if progress.inputs is not None:
-        return False
+def _showed_no_images(model: ModelConfig, is_first_release: bool) -> bool:
+    """The first release showed images only to Llama 3.2 Vision, and the second showed none to Gemma 4."""
     family = read_settings(model).get("model_type")
-    if is_from_first_release(progress):
-        return can_see(family) and family != "mllama"
-    return family == "gemma4"
+    return can_see(family) and family != "mllama" if is_first_release else family == "gemma4"
+
+
+def ignored_images(progress: Progress, model: ModelConfig) -> bool:
+    """Whether a checkpoint trained on text alone, though its config did not say so."""
+    return progress.inputs is None and _showed_no_images(model, is_from_first_release(progress))
+
+
+def run_ignored_images(run_folder: Path, model: ModelConfig) -> bool:
+    """The same for a finished run. Neither of those releases recorded how it held rows out."""
+    is_old = "rows_by_position" not in read_record(run_folder)
+    return is_old and _showed_no_images(model, export_lacks_template_defaults(run_folder))
 
 
 def validation_fingerprint(progress: Progress, old: Config, new: Config, data: PreparedData) -> list[str] | None:

@@ -49,6 +49,8 @@ class Chat:
         # None of training's savers applies. It answers as its export will, with no 8-bit matmuls.
         keys = "model", "lora", "dataset", "output_dir", "dtype", "seed", "quantize_aware"
         kept = {key: getattr(trained, key) for key in keys}
+        if trained.model.vision is False:  # that was about the data, and a question may still have an image
+            kept["model"] = dataclasses.replace(trained.model, vision=None)
         config, self.method = Config(**kept, device=device, compile=False), method_of(trained)
         if self.method.has_score_head:
             config = self.method.applied_to(method_of(config))

@@ -76,7 +76,8 @@ def _config(result: Result | None, request: Request) -> Config:
         raise UserError(
             f"{request.source} is no classifier, so it has no score head to evaluate. Add {asked.section}=null."
         )
-    return dataclasses.replace(config, model=result.config.model, lora=result.config.lora)
+    model = dataclasses.replace(result.config.model, vision=False) if result.ignored_images else result.config.model
+    return dataclasses.replace(config, model=model, lora=result.config.lora)
 
 
 def metric_references(config: Config, request: Request) -> list[str]:

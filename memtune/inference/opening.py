@@ -23,7 +23,12 @@ from memtune.checkpoint.runs import (
 )
 from memtune.checkpoint.saved import Checkpoint
 from memtune.checkpoint.trust import untrusted_functions
-from memtune.checkpoint.upgrade import export_lacks_template_defaults, read_saved_config
+from memtune.checkpoint.upgrade import (
+    export_lacks_template_defaults,
+    ignored_images,
+    read_saved_config,
+    run_ignored_images,
+)
 from memtune.config import Config
 from memtune.config.schema import DatasetConfig, LoraConfig, ModelConfig
 from memtune.data.tokens.tokenizer import add_own_tokens, has_tokenizer, open_tokenizer
@@ -78,6 +83,15 @@ class Result:
         if self.checkpoint:
             return self.checkpoint.progress.step
         return finished_step(self.run_folder) if self.run_folder else None
+
+    @property
+    def ignored_images(self) -> bool:
+        """Whether its training left out any images in the data."""
+        if self.start and self.start.model.vision is False:
+            return True
+        if self.checkpoint:
+            return ignored_images(self.checkpoint.progress, self.config.model)
+        return self.run_folder is not None and run_ignored_images(self.run_folder, self.config.model)
 
     def before_tuning(self) -> Config:
         """Returns `start`, after checking that it is known and that its base model can still be found."""

@@ -74,7 +74,7 @@ class ModelSpec:
             notice(
                 "The model's config.json leaves its router loss off. model.overrides.output_router_logits=true adds it."
             )
-        self.lora = effective_lora(config, task, self.stored, self.adapter)
+        self.lora = self._effective_lora()
         self.base = self._open_base(config)
         adds_tokens = bool(config.dataset.special_tokens)
         if self.lora and adds_tokens and not (self.adapter or self._is_frozen):
@@ -99,6 +99,10 @@ class ModelSpec:
         }
         if not (self.trained_names or self._is_frozen):
             raise UserError("model.freeze leaves nothing to train. Remove a pattern.")
+
+    def _effective_lora(self) -> LoraConfig | None:
+        family = self._stored_settings.get("model_type", "")
+        return effective_lora(self.config, self.task, self.stored, family, self.adapter)
 
     def _open_base(self, config: Config) -> Base:
         return Base(config.model, self.stored, self._quantization, bool(self.lora and self.lora.requantize))
@@ -132,7 +136,7 @@ class ModelSpec:
         """Take a run's resolved config. The decoder is built again if that has other adapters, images or labels."""
         saw_images, old_task, old_model = self.sees_images, self.task, self.config.model
         self.config, self.task = config, task
-        lora = effective_lora(config, task, self.stored, self.adapter)
+        lora = self._effective_lora()
         if self.sees_images != saw_images or task != old_task or _as_built(lora) != _as_built(self.lora):
             self._build()
         elif config.model != old_model:  # it names the commit that the run keeps to

@@ -125,7 +125,7 @@ class SeeingDecoder(Decoder):
         )
 
         def footprint(work: Workload) -> Footprint:
-            text, image = of_text(work), image_bytes(self.original.config, self.dtype.itemsize, work.longest)
+            text, image = of_text(work), image_bytes(self.original.config, self.dtype.itemsize, work)
             return text._replace(
                 context=text.context + work.images * image.states,
                 embedding_backward=text.embedding_backward + image.in_tower(work.images, is_trained),

@@ -70,6 +70,7 @@ class Workload(NamedTuple):
     mlp_tile_tokens: int | None
     gathered_keys: int = 0  # the examples' tokens, if prefixes may be shared
     keeps_graphs: bool = False  # some blocks are not recomputed, so compiled code is asked to keep less
+    image_tokens: int | None = None  # the most for one image, if the processor is set to a number
 
 
 class Footprint(NamedTuple):

@@ -87,8 +87,9 @@ def activations(
     tile_tokens = config.mlp_tile_tokens if sizes.can_tile_mlp else None
     longest = min(tokens, method_of(config).shape.longest_example(config.dataset.max_seq_len))
     images = 0 if config.dataset.source == SYNTHETIC else config.batch_size  # one to an example
+    image_tokens = config.model.image_processor.get("max_soft_tokens")
     model = sizes.footprint(
-        Workload(tokens, longest, images, device, compiled, tile_tokens, sharing.keys, keeps_graphs)
+        Workload(tokens, longest, images, device, compiled, tile_tokens, sharing.keys, keeps_graphs, image_tokens)
     )
     embedding = 4 * hidden + model.embedding_backward
     work = HeadWork(

@@ -150,6 +150,8 @@ def further_savers(planner: Planner, config: Config, tokens: int | None = None) 
         {"offload_optimizer": "disk" if on_cpu else "host"},
         {"offload_weights": "disk" if on_cpu else "host"},
     ]
+    if planner.has_large_tables:
+        offers.append({"offload_tables": True})
     if not planner.model.decoder.has_router_loss:
         offers.append({"batch_size": 1, "gradient_accumulation_steps": rows})
     current_peak, helpful = planner.estimate(config, tokens).device.total, []

@@ -111,6 +111,8 @@ def test_each_kind_of_built_in_config_trains_with_no_download(command, offline, 
         small |= {"hidden_size": 512, "vision_config": {"depth": 1}}
     if "A3B" in name:
         small["moe_intermediate_size"] = small.pop("intermediate_size")
+    if "glm" in name:  # its first block has no experts
+        small |= {"num_hidden_layers": 2, "num_key_value_heads": 4, "moe_intermediate_size": 64}
     config = load_config(name)
     job = ["--config", name, "model.random_weights=true", "dataset.source=synthetic"]
     job.append(f"model.overrides={json.dumps(small)}")

@@ -16,14 +16,15 @@ from tests.null_gpu.true_integers import TrueIntegers
 _TEXT_TOKENS = 16  # on each side of an image that could fill the example
 
 
-def _image(config, room):
+def _image(config, room, soft_tokens):
     """The tower's inputs for one image, and the number of its tokens. `config` is that of `transformers`."""
     vision = config.vision_config
     if config.model_type == "gemma3":
         return {"pixel_values": torch.zeros(1, 3, vision.image_size, vision.image_size)}, config.mm_tokens_per_image
     if config.model_type == "gemma4":
-        places = torch.cartesian_prod(torch.arange(60), torch.arange(42))[None]
-        return {"pixel_values": torch.zeros(1, 60 * 42, 3 * vision.patch_size**2), "image_position_ids": places}, 280
+        places = torch.cartesian_prod(torch.arange(60), torch.arange(9 * soft_tokens // 60))[None]
+        pixels = torch.zeros(1, 9 * soft_tokens, 3 * vision.patch_size**2)
+        return {"pixel_values": pixels, "image_position_ids": places}, soft_tokens
     if config.model_type == "idefics3":
         in_a_tile = (vision.image_size // vision.patch_size // config.scale_factor) ** 2
         pixels = torch.ones(1, room // in_a_tile, 3, vision.image_size, vision.image_size)
@@ -36,7 +37,7 @@ def _image(config, room):
 
 def _batch(model, config):
     own, length = model.decoder.original.config, config.dataset.max_seq_len
-    inputs, tokens = _image(own, length - 2 * _TEXT_TOKENS)
+    inputs, tokens = _image(own, length - 2 * _TEXT_TOKENS, config.model.image_processor.get("max_soft_tokens", 280))
     ids = [10] * _TEXT_TOKENS + [own.image_token_id] * tokens + [11] * (length - _TEXT_TOKENS - tokens)
     inputs["mm_token_type_ids"] = (torch.tensor([ids]) == own.image_token_id).long()
     batch = PackedBatch.from_examples([(ids, ids)] * config.batch_size)

@@ -12,6 +12,7 @@ from tests.cuda.test_families import GEMMA4
     [
         "gemma3_4B_lora",
         f"gemma4_E4B_qlora {GEMMA4}",
+        f"gemma4_E4B_qlora {GEMMA4} model.image_processor.max_soft_tokens=1120",
         "qwen3_vl_8B_qlora dataset.max_seq_len=256",
         "smolvlm_256M_lora",
     ],

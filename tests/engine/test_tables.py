@@ -82,9 +82,6 @@ def test_the_budget_takes_it_only_for_a_card_that_needs_it(command):
     def plan(budget):
         return command("plan", "--config", "gemma4_E4B_qlora", "device=cuda", "--budget", budget, "--json")[1]
 
-    small, large = plan("8GiB"), plan("24GiB")
-    assert (
-        ON_HOST in small
-        and "offload_weights" not in json.dumps(json.loads(small)["overrides"])
-        and ON_HOST not in large
-    )
+    small, large = json.loads(plan("8GiB")), json.loads(plan("24GiB"))
+    assert ON_HOST in small["overrides"] and not any("offload_weights" in one for one in small["overrides"])
+    assert ON_HOST not in large["overrides"] and ON_HOST in large["further_savers"]

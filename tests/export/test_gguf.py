@@ -7,7 +7,7 @@ import torch
 from transformers import AutoTokenizer
 
 from memtune.export.gguf.splitting import APPROXIMATED, PRE_TOKENIZERS
-from tests.support import families
+from tests.support import families, vision
 from tests.support.answers import draw_prompts
 from tests.support.libraries import Optional
 from tests.support.llama_cpp import needs_llama_cpp, serving
@@ -143,6 +143,23 @@ def test_a_run_that_trained_for_q4_0_scores_the_same_from_its_file(bench, comman
     assert scored["loss"] == pytest.approx(metrics(config)[-1]["val_loss"], abs=1e-5)
     merged = export(command, config.output_dir, tmp_path / "merged")
     assert_same_probabilities(file, merged, 20, 0.25)  # llama.cpp rounds the activations to 8 bits
+
+
+@pytest.mark.needs("PIL")
+@pytest.mark.parametrize("name", ["gemma3", "gemma4", "qwen3_vl", "qwen2_5_vl", "idefics3"])
+@pytest.mark.breadth(keep="gemma3")
+def test_adapters_that_trained_on_images_give_the_file_of_their_merged_model(bench, command, tmp_path, name):
+    data = f"dataset.source={vision.make_image_data(tmp_path / 'images.jsonl')}"
+    job = [vision.make_seeing_model(tmp_path, name)[0], data, "dataset.max_seq_len=200", *LORA, "max_steps=2"]
+    run = bench.train(*job).output_dir
+    status, _, said = command("export", run, "--to", tmp_path / "run.gguf", "--quantize", "f32")
+    assert status == 0 and "cannot be shown images" in said, said
+    export(command, export(command, run, tmp_path / "merged"), tmp_path / "merged.gguf", "--quantize", "f32")
+    found, wanted = (
+        {tensor.name: torch.tensor(tensor.data) for tensor in gguf.GGUFReader(tmp_path / file).tensors}
+        for file in ("run.gguf", "merged.gguf")
+    )
+    torch.testing.assert_close(found, wanted, atol=0, rtol=0)
 
 
 @needs_llama_cpp

@@ -130,6 +130,13 @@ def test_adapters_match_peft_and_merge(bench, tmp_path, command, family, more):
     torch.testing.assert_close(reloaded(tmp_path / "merged")(IDS).logits, adapted(IDS).logits, atol=1e-4, rtol=1e-4)
 
 
+def test_peft_loads_the_default_adapters_of_a_mamba_model(bench, tmp_path, command):
+    config = bench.train(source(tmp_path, "nemotron_h"), *JOB, "lora.rank=4")
+    adapted = peft.PeftModel.from_pretrained(stock_model(tmp_path / "source"), Path(config.output_dir) / "adapter")
+    assert command("export", config.output_dir, "--to", tmp_path / "merged")[0] == 0
+    torch.testing.assert_close(reloaded(tmp_path / "merged")(IDS).logits, adapted(IDS).logits, atol=1e-4, rtol=1e-4)
+
+
 def test_a_router_loss_is_the_same_when_examples_are_padded(bench, tmp_path, monkeypatch):
     monkeypatch.setattr(layouts, "candidates", lambda *_: [layouts.BY_LENGTH, layouts.ALONE])
     assert_model_matches(bench.train(source(tmp_path, "mixtral"), *JOB))

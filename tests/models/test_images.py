@@ -202,8 +202,22 @@ def test_a_changed_image_is_tokenised_again_and_one_that_the_processor_refuses_i
         first_batch(bench, *job)
 
 
+def score(command, result, rows):
+    return json.loads(command("eval", result, f"dataset.source={rows}", "--json")[1])["loss"]
+
+
+@pytest.mark.parametrize("mode", [[], LORA], ids=["full", "lora"])
+def test_a_run_that_ignored_images_is_scored_without_them_and_can_still_be_shown_one(bench, tmp_path, command, mode):
+    image, turns = tmp_path / vision.make_image(tmp_path / "a.png", 0), {"messages": exchange("sky", "blue")}
+    rows = write_rows(tmp_path / "rows.jsonl", [turns | {"image": "a.png"}])
+    job = [vision.make_seeing_model(tmp_path, "gemma4")[0], f"dataset.source={rows}", "dataset.max_seq_len=200"]
+    run = bench.train(*job, *mode, "model.vision=false", "max_steps=1").output_dir
+    assert score(command, run, rows) == score(command, run, write_rows(tmp_path / "text.jsonl", [turns]))
+    assert command("generate", run, "sky", "--image", image, "--max-new-tokens", "2")[0] == 0
+
+
 @pytest.mark.parametrize(("release", "family"), [("first", "gemma3"), ("second", "gemma4")])
-def test_a_run_of_a_release_goes_on_ignoring_images(bench, tmp_path, monkeypatch, release, family):
+def test_a_run_of_a_release_goes_on_ignoring_images(bench, tmp_path, monkeypatch, command, release, family):
     vision.make_image(tmp_path / "a.png", 0)
     rows = write_rows(tmp_path / "rows.jsonl", [{"messages": exchange("sky", "blue"), "image": "a.png"}])
     job = [vision.make_seeing_model(tmp_path, family)[0], f"dataset.source={rows}", *LORA, "save_every_n_steps=1"]
@@ -214,6 +228,14 @@ def test_a_run_of_a_release_goes_on_ignoring_images(bench, tmp_path, monkeypatch
         if release == "first":
             as_released.setattr(Data, "origins", None)
         first = bench.train(*job, "max_steps=1")
+        wanted = score(command, first.output_dir, rows)
+    run = Path(first.output_dir)
+    assert score(command, run / "checkpoints/step-1", rows) == wanted
+    record = (run / "run.json").read_text()
+    kept = ["format_version", "finished_step", *(["trained_on_chat"] if release == "second" else [])]
+    (run / "run.json").write_text(json.dumps({key: json.loads(record)[key] for key in kept}))
+    assert score(command, run, rows) == wanted
+    (run / "run.json").write_text(record)
     resumed = bench.train(*job, "max_steps=2", "resume_from_checkpoint=true", f"output_dir={first.output_dir}")
     torch.testing.assert_close(exported(resumed), exported(unbroken), atol=0, rtol=0)
 

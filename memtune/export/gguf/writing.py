@@ -88,8 +88,6 @@ class GgufExport:
             raise CannotWrite("it runs as code of its own")
         if self.plain.has_score_head:
             raise CannotWrite("it is a classifier")
-        if model.sees_images:
-            raise CannotWrite("it was trained on images, and memtune writes no vision tower")
         if not (self.plain.tied or self.family.can_untie):
             raise CannotWrite("its output head is not its embedding, and llama.cpp has no other in this family")
         if whole is not self.config:

@@ -162,7 +162,7 @@ def measure(model: StagedModel, config: Any, has_vision: bool, is_packed: bool) 
         return counts.saved - counts.in_experts - counts.in_delta_rule * takes_library_kernel(device, model.dtype)
 
     def footprint(work: Workload) -> Footprint:
-        image = image_bytes(config, itemsize, work.longest) if has_vision else ImageBytes()
+        image = image_bytes(config, itemsize, work) if has_vision else ImageBytes()
         blocks = [kind(work) for kind in kinds]
         saved = int(max((saved_by(counts, work.device) for counts in blocks), default=work.tokens * guessed))
         backward = saved // (5 if work.compiled and model.can_compile else 2) + work.images * image.in_block

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from memtune.models.stages import Workload
+
 _GEMMA4_TOKENS = 280  # for each image, unless its processor is set otherwise
 
 
@@ -36,18 +38,18 @@ class ImageBytes(NamedTuple):
         return images * self.kept_by_tower + self.in_tower_layer if is_trained else self.in_tower_layer // 2
 
 
-def _patches(config: Any, longest: int) -> int:
+def _patches(config: Any, work: Workload) -> int:
     """An example may be all image, unless images have a fixed size."""
     vision = config.vision_config
     if config.model_type == "gemma3":
         return (vision.image_size // vision.patch_size) ** 2
     if config.model_type == "gemma4":
-        return _GEMMA4_TOKENS * vision.pooling_kernel_size**2
-    return longest * (getattr(vision, "spatial_merge_size", None) or config.scale_factor) ** 2
+        return (work.image_tokens or _GEMMA4_TOKENS) * vision.pooling_kernel_size**2
+    return work.longest * (getattr(vision, "spatial_merge_size", None) or config.scale_factor) ** 2
 
 
-def image_bytes(config: Any, itemsize: int, longest: int) -> ImageBytes:
-    """`config` is the whole model's, and `longest` the most tokens in an example."""
+def image_bytes(config: Any, itemsize: int, work: Workload) -> ImageBytes:
+    """`config` is the whole model's."""
     vision, hidden_size = config.vision_config, config.text_config.hidden_size
     one_layer = 16 * vision.hidden_size + 4 * vision.intermediate_size
     if config.model_type == "mllama":  # its blocks attend to the features, which do not replace tokens
@@ -55,6 +57,6 @@ def image_bytes(config: Any, itemsize: int, longest: int) -> ImageBytes:
         kept = (vision.num_hidden_layers + vision.num_global_layers) * vision.hidden_size + 2 * vision.vision_output_dim
         states, mask = itemsize * patches * hidden_size, 2 * patches
         return ImageBytes(2 * states, 6 * states, itemsize * patches * kept, itemsize * patches * (one_layer + mask))
-    layers, per_patch = getattr(vision, "depth", None) or vision.num_hidden_layers, itemsize * _patches(config, longest)
-    between_blocks = len(getattr(vision, "deepstack_visual_indexes", ())) * longest * hidden_size
+    layers, per_patch = getattr(vision, "depth", None) or vision.num_hidden_layers, itemsize * _patches(config, work)
+    between_blocks = len(getattr(vision, "deepstack_visual_indexes", ())) * work.longest * hidden_size
     return ImageBytes(2 * itemsize * between_blocks, 0, per_patch * layers * vision.hidden_size, per_patch * one_layer)
