@@ -137,6 +137,11 @@ def test_peft_loads_the_default_adapters_of_a_mamba_model(bench, tmp_path, comma
     torch.testing.assert_close(reloaded(tmp_path / "merged")(IDS).logits, adapted(IDS).logits, atol=1e-4, rtol=1e-4)
 
 
+def test_a_module_can_have_the_name_of_a_method_of_the_bridge(bench, tmp_path):
+    """RWKV calls its output layer `head`."""
+    assert_model_matches(bench.train(source(tmp_path, "rwkv"), *JOB, *SAVERS))
+
+
 def test_a_router_loss_is_the_same_when_examples_are_padded(bench, tmp_path, monkeypatch):
     monkeypatch.setattr(layouts, "candidates", lambda *_: [layouts.BY_LENGTH, layouts.ALONE])
     assert_model_matches(bench.train(source(tmp_path, "mixtral"), *JOB))

@@ -128,6 +128,13 @@ class StagedOriginal(StagedModel):
             )
         self.layout = layout
 
+    def get_submodule(self, target: str) -> nn.Module:
+        """Paths are the original's. A module can have the name of one of this class's methods, as RWKV's `head` does."""
+        return self.original.get_submodule(target) if target else self
+
+    def set_submodule(self, target: str, module: nn.Module, strict: bool = False) -> None:
+        self.original.set_submodule(target, module, strict)
+
     def train(self, mode: bool = True) -> "StagedOriginal":
         self.original.train(mode)
         return self
