@@ -128,7 +128,7 @@ class Work:
         """
         model, batches = Model(self.config), timed(self.batches)
         settings, each = model.settings, 4 if model.lora else 6
-        share = settings.get("num_experts_per_tok", 1) / settings.get("num_local_experts", 1)
+        share = settings.get("num_experts_per_tok", 1) / (settings.get("num_local_experts") or 1)
 
         def used(parameters: Iterable[tuple[str, torch.Tensor]]) -> float:
             """A token goes through only some of the experts."""
