@@ -59,9 +59,20 @@ _SMALL = {
     0: "bos_token_id num_kv_shared_layers",
     3: "pad_token_id",
 }  # fmt: skip
+_ZAMBA = {"layers_block_type": ["mamba", "hybrid"] * 2, "attention_hidden_size": 128, "attention_head_dim": 32}
 # Settings that these families need besides.
 _OWN = {
+    "bailing_hybrid": {"num_expert_group": 1},
+    "dbrx": {"attn_config": {"rope_theta": 10000.0, "clip_qkv": 8.0, "kv_n_heads": 2}},
+    # Dory divides its scales by `initializer_range`. At the usual value, rounding alone changes a step beyond recognition.
+    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1, "initializer_range": 0.2},
+    "gpt_neo": {"attention_layers": ["global", "local"] * 2, "attention_types": [[["global", "local"], 2]]},
+    "kolibri1_1": {"index_layers": [], "index_num_heads": 1},
     "mamba2": {"num_heads": 8},
+    "mimo_v2_flash": {"num_key_value_heads": 2, "head_dim": 24},
+    "xlstm": {"embedding_dim": 64, "num_blocks": 4},
+    "zamba": _ZAMBA,
+    "zamba2": _ZAMBA | {"hybrid_layer_ids": [1, 3], "mamba_headdim": 16, "kv_channels": 16},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "qwen4_exp_text": {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_budget": 16, "indexer_compress_ratio": 4},
     "youtu": {"pad_token_id": None},  # `transformers` would set that row of the embedding to zero as it loads
@@ -74,6 +85,8 @@ _SIZES = {name: size for size, names in _SMALL.items() for name in names.split()
 def _shrunk(settings: dict[str, Any], fills_gaps: bool) -> dict[str, Any]:
     layers, small = settings.get("num_hidden_layers"), {}
     for name, value in settings.items():
+        if name in ("per_layer_config", "qk_head_dim"):  # a class works these out from its other sizes
+            continue
         if isinstance(value, dict) and name.endswith("_config"):
             value = _shrunk(value, fills_gaps)
         elif (
@@ -90,7 +103,9 @@ def _shrunk(settings: dict[str, Any], fills_gaps: bool) -> dict[str, Any]:
         small[name] = value
     if "qk_rope_head_dim" in small and "head_dim" in small:
         small["head_dim"] = small["qk_rope_head_dim"]
-    return small | ({"is_decoder": True} if "is_decoder" in small else {})
+    if "is_decoder" in small:
+        small["is_decoder"] = True
+    return small | _OWN.get(settings.get("model_type", ""), {})
 
 
 def _without_lists(settings: dict[str, Any]) -> dict[str, Any]:
@@ -104,7 +119,7 @@ def _without_lists(settings: dict[str, Any]) -> dict[str, Any]:
 def _tiny_config(family: str, fills_gaps: bool, keeps_lists: bool) -> Any:
     """A class may need the sizes that it leaves empty, and may have to work out its lists itself."""
     usual = AutoConfig.for_model(family)
-    settings = _shrunk(usual.to_dict(), fills_gaps) | _OWN.get(family, {})
+    settings = _shrunk(usual.to_dict(), fills_gaps)
     return type(usual).from_dict(settings if keeps_lists else _without_lists(settings))
 
 
