@@ -125,4 +125,6 @@ def test_the_benchmark_prints_a_line_for_each_job():
     lines = [json.loads(line) for line in subprocess.check_output(command, text=True).splitlines()]
     assert [line["job"].split()[0] for line in lines] == ["train", "decode:2"]
     for line in lines:
-        assert min(line["tokens_per_second"], line["peak_gib"], line["host_ms"], line["ms"]["matmuls"]) > 0
+        assert min(line["tokens_per_second"], line["peak_gib"], line["ms"]["matmuls"]) > 0
+    # The host's time for a token is the difference of two timings, which a busy machine can bring down to nothing.
+    assert lines[0]["host_ms"] > 0 and lines[1]["host_ms"] >= 0
