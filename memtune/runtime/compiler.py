@@ -59,6 +59,7 @@ def runs_triton(kernel: Kernel, device: torch.device) -> bool:
 
 
 def _configure() -> None:
+    """This comes before each call, since torch keeps its settings for each thread, and a GPU's backward pass has its own."""
     # A process that trains several models needs more graphs than the 8 that torch allows a function.
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 256)
     # A backward pass that was compiled at its first use could fail where nothing can fall back.
@@ -69,8 +70,13 @@ def _configure() -> None:
 
 def compile_in_pieces(function: Callable[..., Any]) -> Callable[..., Any]:
     """For another library's code, which may break the graph, and in which any size may follow the number of tokens."""
-    _configure()
-    return torch.compile(function, dynamic=True, options=_OPTIONS | {"cpp.dynamic_threads": True})
+    compiled = torch.compile(function, dynamic=True, options=_OPTIONS | {"cpp.dynamic_threads": True})
+
+    def run(*arguments: Any) -> Any:
+        _configure()
+        return compiled(*arguments)
+
+    return run
 
 
 class Compiled:
@@ -102,8 +108,8 @@ class Compiled:
         # The compiler treats sizes 0 and 1 as special, and would build another graph for each.
         if not self.usable(tensors[0].device) or tensors[0].shape[0] < 2:
             return self.fallback(*arguments)
+        _configure()
         if self.compiled is None:
-            _configure()
             # Without `fullgraph`, torch would run uncompiled whatever it could not compile, and say nothing.
             self.compiled = torch.compile(self.function, fullgraph=True, dynamic=False, options=self.options)
         for tensor in tensors:

@@ -2,6 +2,7 @@ import os
 import re
 import shutil
 import types
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ import memtune
 from memtune.runtime import compiler, ranks
 from memtune.runtime.allocator import configure_allocators
 from memtune.runtime.device import claim_device
+from tests.support.compiled import traced_only
 from tests.support.processes import in_own_process
 from tests.support.training import SGD, assert_matches
 
@@ -62,6 +64,14 @@ def test_code_that_torch_would_silently_leave_uncompiled_gives_a_notice_and_take
 
     assert compiler.Compiled(with_a_break, fallback=lambda x: x + 5)(torch.ones(3)).tolist() == [6, 6, 6]
     assert "Running uncompiled" in notices[0] and "with_a_break" in compiler.why_uncompiled(torch.device("cpu"))
+
+
+def test_another_thread_such_as_that_of_a_gpus_backward_pass_compiles_more_than_eight_graphs():
+    compiled = compiler.Compiled(lambda x: x + 1, fallback=lambda x: x)
+    with traced_only(), ThreadPoolExecutor(1) as thread:
+        compiled(torch.zeros(2))
+        results = list(thread.map(compiled, [torch.zeros(2, width) for width in range(2, 12)]))
+    assert all(result.all() for result in results)
 
 
 def test_a_cpu_build_of_torch_beside_a_gpu_is_named_with_what_to_install(monkeypatch, notices):
