@@ -55,7 +55,8 @@ class LoadedModel:
         check_kernels(model.decoder, self.device, config.compile)
         self.units = Units(model.decoder, config.offload_tables)
         self.optimizers = Optimizers(config, step_device(config, self.device, sharded), sharded)
-        self.savers = savers = resolve_savers(config, self.device, model.decoder, self.optimizers, sharded)
+        has_tables = bool(model.decoder.frozen_tables())
+        self.savers = savers = resolve_savers(config, self.device, model.decoder, self.optimizers, sharded, has_tables)
         for message in savers.notices:
             notice(message)
         if savers.step_on_host or is_host(self.device):
@@ -112,7 +113,8 @@ class LoadedModel:
     def change_savers(self, config: Config) -> None:
         """Between two steps, take a config that differs only in how activations are kept."""
         self.config = config
-        self.savers = resolve_savers(config, self.device, self.decoder, self.optimizers, self.layout.is_sharded)
+        sharded, has_tables = self.layout.is_sharded, bool(self.decoder.frozen_tables())
+        self.savers = resolve_savers(config, self.device, self.decoder, self.optimizers, sharded, has_tables)
         self.stores.remove(self.inputs)
         self.inputs.close()
         self.inputs = open_store(self.savers.inputs, self._copy_stream, offload_folder(config))

@@ -123,8 +123,9 @@ def _recomputed_blocks(config: Config, blocks: int, grouped: bool, streamed: boo
 
 
 def resolve_savers(
-    config: Config, device: torch.device, decoder: StagedModel, optimizers: Optimizers, sharded: bool
+    config: Config, device: torch.device, decoder: StagedModel, optimizers: Optimizers, sharded: bool, has_tables: bool
 ) -> Savers:
+    """`has_tables` says whether the decoder has `frozen_tables`, which take too long to find for each setting that a plan tries."""
     notices: list[str] = []
     blocks, on_cpu = len(decoder.block_paths), is_host(device)
     _check_matmul_dtype(config, device, decoder, notices)
@@ -132,7 +133,7 @@ def resolve_savers(
         notices.append(one_stage_notice(decoder))
     elif config.mlp_tile_tokens and not decoder.can_tile_mlp:
         notices.append("mlp_tile_tokens does nothing here: only the native decoder's MLP runs in tiles.")
-    if config.offload_tables and not decoder.frozen_tables():
+    if config.offload_tables and not has_tables:
         notices.append("offload_tables does nothing here: each embedding trains, or is the output head too.")
     if not sharded and not config.fsdp_reshard_after_forward:
         notices.append("fsdp_reshard_after_forward does nothing here: the weights are not sharded.")

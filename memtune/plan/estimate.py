@@ -84,6 +84,7 @@ class Planner:
         shard_counts = {1, self.local_ranks, ranks}
         self._sizes = {count: Sizes(model, count) for count in shard_counts}
         tables = model.decoder.frozen_tables()
+        self._has_tables = bool(tables)
         self.has_large_tables = sum(model.shapes[name].nbytes for name in tables) >= _LARGE_TABLES
         self._sizes_without_tables = self._sizes
         if self.has_large_tables or (tables and model.config.offload_tables):
@@ -230,7 +231,9 @@ class Planner:
     def estimate(self, config: Config, tokens: int | None = None) -> Estimate:
         """Predict the memory under `config`. `tokens` is the most that a micro-batch computes; by default its rows are full."""
         sizes, layout, (optimizers, state) = self.sizes_under(config), self.layout(config), self._optimizers(config)
-        savers = resolve_savers(config, self.device, self.model.decoder, optimizers, layout.is_sharded)
+        savers = resolve_savers(
+            config, self.device, self.model.decoder, optimizers, layout.is_sharded, self._has_tables
+        )
         tokens = tokens or self.micro_batch_tokens(config)
         per_batch = activations(
             sizes, self.loss, config, self.device, tokens, self._sharing(config), savers.keeps_graphs, self.card
